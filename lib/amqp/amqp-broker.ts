@@ -1,0 +1,98 @@
+import type { ConnectionOptions as TlsOptions } from 'node:tls';
+import { connect, type ChannelModel } from 'amqplib';
+import type {
+  Broker,
+  BrokerChannel,
+  BrokerConnection,
+  ChannelEvents,
+  ConnectionEvents,
+  ConnectRequest,
+} from '../broker/port.js';
+import { systemClock } from '../core/clock.js';
+import { AmqpChannel } from './amqp-channel.js';
+import { parseAmqpUrl, type AmqpEndpoint } from './amqp-url.js';
+import { translateError } from './translate-error.js';
+
+export interface AmqpSettings {
+  tls?: TlsOptions;
+  /** In seconds. A `heartbeat` in the URL wins. */
+  heartbeat?: number;
+}
+
+class AmqpConnection implements BrokerConnection {
+  readonly version: string;
+  private readonly ended: Promise<void>;
+  private leaving = false;
+
+  constructor(
+    private readonly model: ChannelModel,
+    private readonly socket: AbortController,
+    events: ConnectionEvents,
+  ) {
+    this.version = model.connection.serverProperties.version;
+    let failure: Error | undefined;
+    model.on('error', (error: Error) => (failure ??= error));
+    model.on('blocked', (reason: string) => events.blocked(reason));
+    model.on('unblocked', () => events.unblocked());
+    this.ended = new Promise((resolve) => {
+      model.once('close', (error?: Error) => {
+        // amqplib only half-closes the socket, which a silent peer would keep open for ever.
+        systemClock.defer(() => socket.abort());
+        events.closed(this.leaving ? undefined : translateError(error ?? failure ?? new Error('Connection closed')));
+        resolve();
+      });
+    });
+  }
+
+  async openChannel(events: ChannelEvents = {}): Promise<BrokerChannel> {
+    return new AmqpChannel(await this.model.createChannel(), events);
+  }
+
+  close(): Promise<void> {
+    this.leaving = true;
+    this.model.close().catch(() => undefined);
+    return this.ended;
+  }
+
+  destroy(): void {
+    this.leaving = true;
+    this.socket.abort();
+  }
+}
+
+/** The port on a real RabbitMQ. */
+export class AmqpBroker implements Broker {
+  readonly clock = systemClock;
+  readonly addresses: readonly string[];
+  // Truly private, so that logging this object shows no password or key.
+  readonly #endpoints: AmqpEndpoint[];
+  readonly #settings: AmqpSettings;
+
+  constructor(urls: readonly string[], settings: AmqpSettings = {}) {
+    this.#endpoints = urls.map(parseAmqpUrl);
+    this.#settings = settings;
+    this.addresses = this.#endpoints.map(({ address }) => address);
+  }
+
+  async connect({ address, name, signal }: ConnectRequest, events: ConnectionEvents): Promise<BrokerConnection> {
+    signal?.throwIfAborted();
+    const socket = new AbortController();
+    const giveUp = (): void => socket.abort();
+    signal?.addEventListener('abort', giveUp);
+    try {
+      const model = await connect(
+        { heartbeat: this.#settings.heartbeat, ...this.#endpoints[address]?.options },
+        { ...this.#settings.tls, noDelay: true, signal: socket.signal, clientProperties: { connection_name: name } },
+      );
+      return new AmqpConnection(model, socket, events);
+    } catch (error) {
+      throw signal?.aborted ? signal.reason : translateError(error as Error);
+    } finally {
+      signal?.removeEventListener('abort', giveUp);
+    }
+  }
+
+  watch(): () => void {
+    return () => undefined;
+  }
+}

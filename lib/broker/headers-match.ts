@@ -1,0 +1,24 @@
+import { isDeepStrictEqual } from 'node:util';
+import type { FieldTable } from '../core/message.js';
+
+/** Compiles the arguments of a binding to a headers exchange into the test that RabbitMQ applies. */
+export function headersMatcher(bindingArguments: FieldTable): (headers: FieldTable | undefined) => boolean {
+  const mode = bindingArguments['x-match'];
+  const withX = mode === 'all-with-x' || mode === 'any-with-x';
+  const needsAll = mode !== 'any' && mode !== 'any-with-x';
+  const criteria = Object.entries(bindingArguments).filter(
+    ([name, value]) => value !== undefined && name !== 'x-match' && (withX || !name.startsWith('x-')),
+  );
+
+  return (headers = {}) => {
+    for (const [name, wanted] of criteria) {
+      const met =
+        Object.hasOwn(headers, name) &&
+        (wanted === null ||
+          wanted === headers[name] ||
+          (typeof wanted === 'object' && isDeepStrictEqual(wanted, headers[name])));
+      if (met !== needsAll) return met;
+    }
+    return needsAll;
+  };
+}

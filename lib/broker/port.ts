@@ -1,0 +1,155 @@
+import type { Clock } from '../core/clock.js';
+import type { FieldTable, MessageProperties, WireMessage } from '../core/message.js';
+
+/** AMQP 0-9-1 in bytes and reply codes. Everything above it runs unchanged on RabbitMQ and in memory. */
+export interface Broker {
+  readonly clock: Clock;
+  /** Where connections go, without credentials, in failover order. */
+  readonly addresses: readonly string[];
+  /** Rejects with a `BrokerError` when the broker refuses, and with any other error when it cannot be reached. */
+  connect(request: ConnectRequest, events: ConnectionEvents): Promise<BrokerConnection>;
+  /** Lets a test broker ask an application what it is still doing. Returns a function that ends the watch. */
+  watch(probe: () => Activity[]): () => void;
+}
+
+/** Something that an application has begun and not finished. */
+export interface Activity {
+  description: string;
+  /**
+   * - `running`: ends by itself.
+   * - `running-to-deadline`: ends by itself, or when a timer on the broker's clock fires.
+   * - `waiting`: ends only when the broker acts or a timer on its clock fires.
+   * - `recovering`: ends by itself, provided the broker is up.
+   */
+  kind: 'running' | 'running-to-deadline' | 'waiting' | 'recovering';
+}
+
+export interface ConnectRequest {
+  /** An index into `Broker.addresses`. */
+  address: number;
+  name: string;
+  /** Gives up the attempt. It has no effect once the connection is open. */
+  signal?: AbortSignal;
+}
+
+export interface ConnectionEvents {
+  /** Called once, after each channel's `closed`. There is no error after `close()` or `destroy()`. */
+  closed(error?: Error): void;
+  blocked(reason: string): void;
+  unblocked(): void;
+}
+
+export interface BrokerConnection {
+  /** The broker's version, such as `4.3.6`. */
+  readonly version: string;
+  openChannel(events?: ChannelEvents): Promise<BrokerChannel>;
+  /** May overtake what channels have not yet written, so close them first. Never rejects. */
+  close(): Promise<void>;
+  /** Drops the connection without a goodbye. */
+  destroy(): void;
+}
+
+/** Listeners must not throw. */
+export interface ChannelEvents {
+  /** Called once. The error is a `BrokerError` when the broker closed this channel, and absent otherwise. */
+  closed?(error?: Error): void;
+  /** Publishes count from 1 after `enableConfirms`. With `multiple`, every earlier one is settled too. */
+  confirmed?(sequence: number, multiple: boolean, accepted: boolean): void;
+  /** A mandatory message reached no queue. Precedes its confirm. */
+  returned?(message: WireMessage): void;
+  /** The broker ended a consumer. */
+  cancelled?(consumerTag: string): void;
+  /** There is room again after `publish` returned false. */
+  drained?(): void;
+}
+
+/**
+ * A refusal rejects the call with a `BrokerError` and closes the channel. On a closed channel, asynchronous calls
+ * reject, `publish` throws, and settlements and `close` do nothing.
+ */
+export interface BrokerChannel {
+  readonly isOpen: boolean;
+
+  declareExchange(exchange: ExchangeDefinition): Promise<void>;
+  checkExchange(name: string): Promise<void>;
+  deleteExchange(name: string): Promise<void>;
+  /** An empty name asks the broker for one. */
+  declareQueue(queue: QueueDefinition): Promise<QueueStatus>;
+  checkQueue(name: string): Promise<QueueStatus>;
+  /** Resolves to the number of messages deleted, as does `purgeQueue`. */
+  deleteQueue(name: string): Promise<number>;
+  purgeQueue(name: string): Promise<number>;
+  bind(binding: BindingDefinition): Promise<void>;
+  unbind(binding: BindingDefinition): Promise<void>;
+
+  enableConfirms(): Promise<void>;
+  enableTransactions(): Promise<void>;
+  commit(): Promise<void>;
+  rollback(): Promise<void>;
+  /** Throws, having sent nothing, when the message cannot be encoded. False asks the caller to wait for `drained`. */
+  publish(message: WireMessage, mandatory: boolean): boolean;
+
+  /** Applies to each consumer that starts afterwards. */
+  setPrefetch(count: number): Promise<void>;
+  /** Resolves to the consumer tag; deliveries may come first. `deliver` must not throw. */
+  consume(queue: string, options: ConsumeOptions, deliver: (delivery: Delivery) => void): Promise<string>;
+  cancel(consumerTag: string): Promise<void>;
+  get(queue: string, options?: { noAck?: boolean }): Promise<Delivery | undefined>;
+  ack(tag: number, multiple: boolean): void;
+  nack(tag: number, multiple: boolean, requeue: boolean): void;
+  reject(tag: number, requeue: boolean): void;
+
+  /** Writes what is buffered first. Never rejects. */
+  close(): Promise<void>;
+}
+
+export interface ExchangeDefinition {
+  name: string;
+  type: string;
+  durable: boolean;
+  autoDelete: boolean;
+  internal: boolean;
+  arguments: FieldTable;
+}
+
+export interface QueueDefinition {
+  name: string;
+  durable: boolean;
+  exclusive: boolean;
+  autoDelete: boolean;
+  arguments: FieldTable;
+}
+
+export interface BindingDefinition {
+  source: string;
+  destination: string;
+  destinationType: 'queue' | 'exchange';
+  routingKey: string;
+  arguments: FieldTable;
+}
+
+export interface QueueStatus {
+  name: string;
+  /** Ready messages: those that a consumer holds are not counted. */
+  messages: number;
+  consumers: number;
+}
+
+export interface ConsumeOptions {
+  noAck?: boolean;
+  exclusive?: boolean;
+  consumerTag?: string;
+  arguments?: FieldTable;
+}
+
+export interface Delivery {
+  tag: number;
+  redelivered: boolean;
+  exchange: string;
+  routingKey: string;
+  content: Buffer;
+  properties: MessageProperties;
+}
+
+/** The pseudo-queue of direct reply-to. */
+export const DIRECT_REPLY_TO = 'amq.rabbitmq.reply-to';
