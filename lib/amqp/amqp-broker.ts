@@ -80,10 +80,9 @@ export class AmqpBroker implements Broker {
     const giveUp = (): void => socket.abort();
     signal?.addEventListener('abort', giveUp);
     try {
-      const model = await connect(
-        { heartbeat: this.#settings.heartbeat, ...this.#endpoints[address]?.options },
-        { ...this.#settings.tls, noDelay: true, signal: socket.signal, clientProperties: { connection_name: name } },
-      );
+      const { tls, heartbeat } = this.#settings;
+      const socketOptions = { ...tls, noDelay: true, signal: socket.signal, clientProperties: { connection_name: name } };
+      const model = await connect({ heartbeat, ...this.#endpoints[address]?.options }, socketOptions);
       return new AmqpConnection(model, socket, events);
     } catch (error) {
       throw signal?.aborted ? signal.reason : translateError(error as Error);
