@@ -8,5 +8,9 @@ export default {
     '^(\\.{1,2}/.*)\\.js$': '$1',
   },
   modulePathIgnorePatterns: ['<rootDir>/dist', '<rootDir>/.cache'],
+  globalSetup: '<rootDir>/test/support/rabbit/global-setup.js',
+  globalTeardown: '<rootDir>/test/support/rabbit/global-teardown.js',
+  // Tests mostly wait for a broker, so two workers pay even on two cores, where jest would choose one.
+  maxWorkers: 2,
   testTimeout: 30_000,
 };

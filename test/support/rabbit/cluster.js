@@ -1,0 +1,39 @@
+import { createSandbox } from './sandbox.js';
+import { createServer } from './server.js';
+
+/** Starts `size` clustered nodes. The other options are those of `startNode`, and apply to each. */
+export async function startCluster({ version, size = 3, config = [], ...options } = {}) {
+  const sandbox = await createSandbox(version);
+  const names = Array.from({ length: size }, (_, index) => `rabbit${index + 1}@localhost`);
+  const settings = [...(size > 1 ? discoverySettings(names) : []), ...[config].flat()];
+  const nodes = [];
+  const onAll = (action) => async () => void (await Promise.all(nodes.map((node) => node[action]())));
+  const cluster = {
+    nodes,
+    // After a full outage a node waits for its peers, so they must start together.
+    start: onAll('start'),
+    stop: onAll('stop'),
+    kill: onAll('kill'),
+    async dispose() {
+      await cluster.kill();
+      await Promise.all(nodes.map((node) => node.releasePorts()));
+      await sandbox.dispose();
+    },
+  };
+
+  try {
+    for (const name of names) nodes.push(await createServer(sandbox, name, { ...options, config: settings }));
+    await cluster.start();
+  } catch (error) {
+    await cluster.dispose();
+    throw error;
+  }
+  return cluster;
+}
+
+function discoverySettings(names) {
+  return [
+    'cluster_formation.peer_discovery_backend = classic_config',
+    ...names.map((name, index) => `cluster_formation.classic_config.nodes.${index + 1} = ${name}`),
+  ];
+}
