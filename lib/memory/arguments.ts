@@ -1,0 +1,170 @@
+import { isDeepStrictEqual } from 'node:util';
+import type { DeadLetterRoute } from './deaths.js';
+import type { Argument, Arguments } from './encoding.js';
+import { notModelled, preconditionFailed, resource } from './refusals.js';
+import { LONGEST_TTL } from './stored-message.js';
+import type { MemoryVersion, Traits } from './versions.js';
+
+export type QueueType = 'classic' | 'quorum';
+
+/** What a queue's arguments ask for. A limit that is not set is Infinity. */
+export interface QueueSettings {
+  readonly messageTtl: number;
+  readonly expires: number;
+  readonly maxLength: number;
+  readonly maxBytes: number;
+  readonly maxPriority: number;
+  readonly overflow: string;
+  readonly deliveryLimit: number | undefined;
+  readonly singleActiveConsumer: boolean;
+  readonly deadLetter: DeadLetterRoute | undefined;
+  readonly atLeastOnce: boolean;
+}
+
+/** Returns RabbitMQ's complaint, if it has one. */
+type Check = (argument: Argument, all: Arguments, version: MemoryVersion) => string | undefined;
+
+const isInteger = (type: string): boolean => /^((unsigned)?(byte|short)|(un)?signedint|long)$/.test(type);
+const unacceptable = (type: string): string => `{unacceptable_type,${type}}`;
+
+const integer =
+  (least: number, most = Infinity, excess = 'value_too_large'): Check =>
+  ({ type, value }, _all, version) => {
+    if (!isInteger(type)) return version === '3.10' ? unacceptable(type) : `"expected integer, got ${type}"`;
+    const number = value as number;
+    if (number < least) return number === 0 ? '{value_zero,0}' : `{value_negative,${number}}`;
+    return number > most ? `{${excess},${number}}` : undefined;
+  };
+
+const ofType =
+  (wanted: string): Check =>
+  ({ type }) =>
+    type === wanted ? undefined : unacceptable(type);
+
+const oneOf =
+  (complaint: string, ...allowed: string[]): Check =>
+  ({ type, value }) =>
+    type !== 'longstr' ? unacceptable(type) : allowed.includes(value as string) ? undefined : complaint;
+
+const deadLetterKey: Check = ({ type }, all) => {
+  if (type !== 'longstr') return unacceptable(type);
+  return all.has('x-dead-letter-exchange') ? undefined : 'routing_key_but_no_dlx_defined';
+};
+
+/** Every modelled argument, in the order in which RabbitMQ checks them. */
+const CHECKS: Record<string, Check> = {
+  'x-expires': integer(1, LONGEST_TTL),
+  'x-message-ttl': integer(0, LONGEST_TTL),
+  'x-dead-letter-exchange': ofType('longstr'),
+  'x-dead-letter-routing-key': deadLetterKey,
+  'x-dead-letter-strategy': oneOf('invalid_dlx_strategy', 'at-most-once', 'at-least-once'),
+  'x-max-length': integer(0),
+  'x-max-length-bytes': integer(0),
+  'x-max-priority': integer(0, 255, 'max_value_exceeded'),
+  'x-overflow': oneOf('invalid_overflow', 'drop-head', 'reject-publish', 'reject-publish-dlx'),
+  'x-single-active-consumer': ofType('bool'),
+  'x-queue-type': ofType('longstr'),
+  'x-quorum-initial-group-size': integer(1),
+  'x-delivery-limit': () => undefined,
+};
+
+const DEAD_LETTERING = ['x-dead-letter-exchange', 'x-dead-letter-routing-key'];
+const LENGTHS = ['x-max-length', 'x-max-length-bytes'];
+const MODES = ['x-overflow', 'x-single-active-consumer', 'x-queue-type'];
+
+/** The arguments of each type of queue, in the order in which RabbitMQ compares them. */
+const KNOWN: Record<QueueType, string[]> = {
+  classic: ['x-expires', 'x-message-ttl', ...DEAD_LETTERING, ...LENGTHS, 'x-max-priority', ...MODES],
+  quorum: [
+    ...[...DEAD_LETTERING, 'x-dead-letter-strategy', 'x-expires', ...LENGTHS, ...MODES],
+    ...['x-quorum-initial-group-size', 'x-delivery-limit', 'x-message-ttl'],
+  ],
+};
+
+export function refuseUnmodelled(args: Arguments, modelled: readonly string[], owner: string): void {
+  for (const name of args.keys()) if (!modelled.includes(name)) throw notModelled(`arg '${name}' for ${owner}`);
+}
+
+/** Refuses by name whatever would otherwise be accepted and ignored. */
+export function modelledQueueType(name: string, args: Arguments): QueueType {
+  const queue = resource('queue', name);
+  refuseUnmodelled(args, Object.keys(CHECKS), queue);
+  const limit = args.get('x-delivery-limit');
+  if (limit && !isInteger(limit.type)) throw notModelled(`arg 'x-delivery-limit' of type '${limit.type}' for ${queue}`);
+  const type = args.get('x-queue-type')?.value ?? 'classic';
+  if (type === 'classic' || type === 'quorum') return type;
+  throw notModelled(`arg 'x-queue-type' with ${show(type)} for ${queue}`);
+}
+
+function check(name: string, test: Check, args: Arguments, owner: string, version: MemoryVersion): void {
+  const argument = args.get(name);
+  const complaint = argument && test(argument, args, version);
+  if (complaint) throw preconditionFailed(`invalid arg '${name}' for ${owner}: ${complaint}`);
+}
+
+export function parseQueueArguments(name: string, type: QueueType, args: Arguments, traits: Traits): QueueSettings {
+  const queue = resource('queue', name);
+  const exchange = args.get('x-dead-letter-exchange');
+  if (exchange && exchange.type !== 'longstr') {
+    throw preconditionFailed(`invalid type '${exchange.type}' for arg 'x-dead-letter-exchange' in ${queue}`);
+  }
+  for (const [key, test] of Object.entries(CHECKS)) {
+    if (KNOWN[type].includes(key)) check(key, test, args, queue, traits.version);
+  }
+  const foreign = [...args.keys()].find((key) => !KNOWN[type].includes(key));
+  if (foreign) throw preconditionFailed(`invalid arg '${foreign}' for ${queue} of queue type rabbit_${type}_queue`);
+
+  const value = <T>(key: string, fallback: T): T => (args.get(key)?.value as T | undefined) ?? fallback;
+  return {
+    messageTtl: value('x-message-ttl', Infinity),
+    expires: value('x-expires', Infinity),
+    maxLength: value('x-max-length', Infinity),
+    maxBytes: value('x-max-length-bytes', Infinity),
+    maxPriority: value('x-max-priority', 0),
+    overflow: value('x-overflow', 'drop-head'),
+    deliveryLimit: value('x-delivery-limit', traits.quorum.defaultDeliveryLimit),
+    singleActiveConsumer: value('x-single-active-consumer', false),
+    deadLetter: exchange && {
+      exchange: exchange.value as string,
+      routingKey: value<string | undefined>('x-dead-letter-routing-key', undefined),
+    },
+    atLeastOnce: value<string>('x-dead-letter-strategy', '') === 'at-least-once',
+  };
+}
+
+export function parseConsumerPriority(queueName: string, args: Arguments, traits: Traits): number {
+  const queue = resource('queue', queueName);
+  refuseUnmodelled(args, ['x-priority'], `a consumer of ${queue}`);
+  check('x-priority', integer(-Infinity), args, queue, traits.version);
+  return (args.get('x-priority')?.value as number | undefined) ?? 0;
+}
+
+const show = (value: unknown): string =>
+  `'${typeof value === 'object' ? JSON.stringify(value) : String(value as string)}'`;
+
+const inequivalent = (owner: string, name: string, received: string, current: string): Error =>
+  preconditionFailed(`inequivalent arg '${name}' for ${owner}: received ${received} but current is ${current}`);
+
+export function assertSame(owner: string, name: string, received: unknown, current: unknown): void {
+  if (!isDeepStrictEqual(received, current)) throw inequivalent(owner, name, show(received), show(current));
+}
+
+export function assertSameArgument(owner: string, name: string, received: Arguments, current: Arguments): void {
+  const [given, kept] = [received.get(name), current.get(name)];
+  if (given && kept) return assertSame(owner, name, given.value, kept.value);
+  const describe = (argument?: Argument): string =>
+    argument ? `the value ${show(argument.value)} of type '${argument.type}'` : 'none';
+  if (given ?? kept) throw inequivalent(owner, name, describe(given), describe(kept));
+}
+
+export function assertSameQueueArguments(
+  owner: string,
+  type: QueueType,
+  received: Arguments,
+  current: Arguments,
+): void {
+  for (const name of KNOWN[type]) {
+    const isDefaultType = name === 'x-queue-type' && type === 'classic' && received.get(name)?.value !== 'quorum';
+    if (!isDefaultType) assertSameArgument(owner, name, received, current);
+  }
+}

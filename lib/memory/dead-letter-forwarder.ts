@@ -1,0 +1,89 @@
+import type { Timer } from '../core/clock.js';
+import { Fifo } from './fifo.js';
+import type { StoredMessage } from './stored-message.js';
+import type { VirtualHost } from './virtual-host.js';
+
+const IN_FLIGHT = 32;
+const RETRY_INTERVAL = 180_000;
+
+interface Attempt {
+  readonly letter: StoredMessage;
+  /** The queues that have taken it already. */
+  readonly reached: Set<string>;
+}
+
+/** At-least-once dead-lettering: a quorum queue keeps each dead letter until every target has taken it. */
+export class DeadLetterForwarder {
+  bytes = 0;
+  private waiting = new Fifo<StoredMessage>();
+  private stuck: Attempt[] = [];
+  private stuckSince = 0;
+  private retryTimer: Timer | undefined;
+
+  constructor(
+    private readonly host: VirtualHost,
+    private readonly bytesOf: (letter: StoredMessage) => number,
+    private readonly forwarded: () => void,
+  ) {}
+
+  get length(): number {
+    return this.waiting.length + this.stuck.length;
+  }
+
+  add(letter: StoredMessage): void {
+    this.waiting.push(letter);
+    this.bytes += this.bytesOf(letter);
+    this.host.afterwards(() => this.forward());
+  }
+
+  purge(): number {
+    const count = this.length;
+    this.suspend();
+    this.waiting = new Fifo();
+    this.stuck = [];
+    this.bytes = 0;
+    return count;
+  }
+
+  suspend(): void {
+    this.retryTimer?.cancel();
+    this.retryTimer = undefined;
+    this.host.routeWatchers.delete(this.scheduleRetry);
+  }
+
+  resume(): void {
+    this.host.afterwards(() => this.retry());
+  }
+
+  /** RabbitMQ retries on a fixed beat. Only the beat after a change can succeed, so the others are skipped. */
+  private readonly scheduleRetry = (): void => {
+    const untilBeat = RETRY_INTERVAL - ((this.host.clock.now() - this.stuckSince) % RETRY_INTERVAL);
+    this.retryTimer ??= this.host.setTimer(untilBeat, () => this.retry());
+  };
+
+  private retry(): void {
+    this.suspend();
+    this.stuck = this.stuck.filter((attempt) => !this.deliver(attempt));
+    this.forward();
+  }
+
+  private forward(): void {
+    while (this.host.isRunning && this.stuck.length < IN_FLIGHT && this.waiting.length > 0) {
+      const attempt = { letter: this.waiting.shift()!, reached: new Set<string>() };
+      if (!this.deliver(attempt) && this.stuck.push(attempt) === 1) this.stuckSince = this.host.clock.now();
+    }
+    if (this.stuck.length > 0) this.host.routeWatchers.add(this.scheduleRetry);
+    this.forwarded();
+  }
+
+  private deliver({ letter, reached }: Attempt): boolean {
+    let refused = false;
+    for (const target of this.host.routeDeadLetter(letter)) {
+      if (reached.has(target.name) || target.publish(letter, this)) reached.add(target.name);
+      else refused = true;
+    }
+    if (refused || reached.size === 0) return false;
+    this.bytes -= this.bytesOf(letter);
+    return true;
+  }
+}

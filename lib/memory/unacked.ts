@@ -1,0 +1,51 @@
+import type { Batch, Consumer } from './queue.js';
+import type { Entry } from './ready-list.js';
+import { preconditionFailed } from './refusals.js';
+
+export interface Pending {
+  readonly tag: number;
+  readonly consumer: Consumer;
+  readonly entry: Entry;
+}
+
+/** A channel's deliveries that are not settled yet. */
+export class Unacked {
+  private readonly byTag = new Map<number, Pending>();
+  /** No lower tag is pending, so settling `multiple` never walks the same tags twice. */
+  private lowest = 1;
+
+  add(pending: Pending): void {
+    this.byTag.set(pending.tag, pending);
+    if (pending.tag < this.lowest || this.byTag.size === 1) this.lowest = pending.tag;
+  }
+
+  take(tag: number, multiple: boolean): Pending[] {
+    if (multiple && tag === 0) return this.takeAll();
+    if (!this.byTag.has(tag)) throw preconditionFailed(`unknown delivery tag ${tag}`);
+    const taken: Pending[] = [];
+    for (let next = multiple ? this.lowest : tag; next <= tag; next++) {
+      const pending = this.byTag.get(next);
+      if (pending && this.byTag.delete(next)) taken.push(pending);
+    }
+    if (multiple || tag === this.lowest) this.lowest = tag + 1;
+    return taken;
+  }
+
+  takeAll(): Pending[] {
+    const taken = [...this.byTag.values()].sort((a, b) => a.tag - b.tag);
+    this.byTag.clear();
+    return taken;
+  }
+}
+
+/** Groups deliveries by consumer. Those in `also` get a batch even if they hold nothing. */
+export function toBatches(deliveries: Pending[], also: Iterable<Consumer> = []): Batch[] {
+  const batches = new Map<Consumer, Batch>();
+  for (const consumer of also) batches.set(consumer, { consumer, entries: [] });
+  for (const { consumer, entry } of deliveries) {
+    const batch = batches.get(consumer);
+    if (batch) batch.entries.push(entry);
+    else batches.set(consumer, { consumer, entries: [entry] });
+  }
+  return [...batches.values()];
+}
