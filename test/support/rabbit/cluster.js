@@ -24,11 +24,18 @@ export async function startCluster({ version, size = 3, config = [], ...options 
   try {
     for (const name of names) nodes.push(await createServer(sandbox, name, { ...options, config: settings }));
     await cluster.start();
+    if (size > 1) await checkFormed(nodes);
   } catch (error) {
     await cluster.dispose();
     throw error;
   }
   return cluster;
+}
+
+/** A node that fails to join its peers starts alone, and serves clients as if all were well. */
+async function checkFormed(nodes) {
+  const members = JSON.parse(await nodes[0].ctl('cluster_status', '--formatter', 'json')).running_nodes;
+  if (members.length !== nodes.length) throw new Error(`Of ${nodes.length} nodes, only ${members} formed a cluster.`);
 }
 
 function discoverySettings(names) {

@@ -1,5 +1,7 @@
 // One RabbitMQ process in a sandbox, which can be stopped and started again on the same data and ports.
+import { once } from 'node:events';
 import { readFile } from 'node:fs/promises';
+import { connect as connectTcp } from 'node:net';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { connect } from 'amqplib';
@@ -16,6 +18,8 @@ const PROBE_INTERVAL_MS = 100;
 
 /** Resolves when the node serves its clients, and rejects with the reason when it does not. */
 export async function probe(node) {
+  // The TLS listener opens after the plain one.
+  if (node.tlsPort) await once(connectTcp(node.tlsPort, LOOPBACK).end().resume(), 'close');
   try {
     const connection = await connect(node.url, { timeout: PROBE_TIMEOUT_MS, noDelay: true });
     await connection.on('error', () => {}).close();
