@@ -1,0 +1,74 @@
+import js from '@eslint/js';
+import { defineConfig, globalIgnores } from 'eslint/config';
+import globals from 'globals';
+import tseslint from 'typescript-eslint';
+
+// Lowest first. A folder of lib/ imports only from the layers before its own.
+const layers = [
+  ['core', 'telemetry'],
+  ['broker'],
+  ['connection', 'topology'],
+  ['publishing'],
+  ['consuming', 'delay'],
+  ['rpc', 'dead-letter'],
+];
+
+const allowedImports = {
+  ...Object.fromEntries(layers.flatMap((layer, index) => layer.map((name) => [name, layers.slice(0, index).flat()]))),
+  telemetry: ['core'],
+  amqp: ['broker', 'core'],
+  memory: ['broker', 'core'],
+  testing: ['memory', 'broker', 'core'],
+};
+
+const nestInternals = {
+  regex: '^@nestjs/.*/internal([/.]|$)',
+  message: "Nest's internals differ between its versions.",
+};
+const amqplib = {
+  regex: '^amqplib(/|$)',
+  message: 'Only lib/amqp imports amqplib. Use the port in lib/broker.',
+};
+
+function otherFoldersThan(folder, allowed) {
+  const otherFolder = `(?!(${[folder, ...allowed].join('|')})/)[\\w-]+/`;
+  return {
+    regex: `^(\\.\\./)+(${otherFolder}|index\\.js$)|^nestjs-warren(/|$)`,
+    message: `Imports point one way: lib/${folder} may import ${allowed.join(', ') || 'no other folder'}.`,
+  };
+}
+
+function restrictImports(...patterns) {
+  return { 'no-restricted-imports': ['error', { patterns: [nestInternals, ...patterns] }] };
+}
+
+export default defineConfig(
+  globalIgnores(['**/dist', '**/coverage', '**/.cache']),
+  js.configs.recommended,
+  tseslint.configs.recommended,
+  {
+    languageOptions: { globals: globals.node },
+    linterOptions: { reportUnusedDisableDirectives: 'error' },
+    rules: {
+      ...restrictImports(),
+      eqeqeq: ['error', 'always', { null: 'ignore' }],
+    },
+  },
+  {
+    files: ['lib/**/*.ts'],
+    extends: [tseslint.configs.recommendedTypeChecked],
+    languageOptions: { parserOptions: { projectService: true, tsconfigRootDir: import.meta.dirname } },
+    rules: restrictImports(amqplib),
+  },
+  Object.entries(allowedImports).map(([folder, allowed]) => ({
+    files: [`lib/${folder}/**/*.ts`],
+    rules: restrictImports(otherFoldersThan(folder, allowed), ...(folder === 'amqp' ? [] : [amqplib])),
+  })),
+  {
+    files: ['test/**'],
+    rules: { '@typescript-eslint/no-explicit-any': 'off' },
+  },
+  {
+    rules: { '@typescript-eslint/no-unused-vars': ['error', { argsIgnorePattern: '^_', ignoreRestSiblings: true }] },
+  },
+);
