@@ -3,7 +3,7 @@ import type { DeadLetterRoute } from './deaths.js';
 import type { Argument, Arguments } from './encoding.js';
 import { notModelled, preconditionFailed, resource } from './refusals.js';
 import { LONGEST_TTL } from './stored-message.js';
-import type { MemoryVersion, Traits } from './versions.js';
+import type { Traits } from './versions.js';
 
 export type QueueType = 'classic' | 'quorum';
 
@@ -22,15 +22,15 @@ export interface QueueSettings {
 }
 
 /** Returns RabbitMQ's complaint, if it has one. */
-type Check = (argument: Argument, all: Arguments, version: MemoryVersion) => string | undefined;
+type Check = (argument: Argument, all: Arguments) => string | undefined;
 
 const isInteger = (type: string): boolean => /^((unsigned)?(byte|short)|(un)?signedint|long)$/.test(type);
 const unacceptable = (type: string): string => `{unacceptable_type,${type}}`;
 
 const integer =
   (least: number, most = Infinity, excess = 'value_too_large'): Check =>
-  ({ type, value }, _all, version) => {
-    if (!isInteger(type)) return version === '3.10' ? unacceptable(type) : `"expected integer, got ${type}"`;
+  ({ type, value }) => {
+    if (!isInteger(type)) return `"expected integer, got ${type}"`;
     const number = value as number;
     if (number < least) return number === 0 ? '{value_zero,0}' : `{value_negative,${number}}`;
     return number > most ? `{${excess},${number}}` : undefined;
@@ -96,9 +96,9 @@ export function modelledQueueType(name: string, args: Arguments): QueueType {
   throw notModelled(`arg 'x-queue-type' with ${show(type)} for ${queue}`);
 }
 
-function check(name: string, test: Check, args: Arguments, owner: string, version: MemoryVersion): void {
+function check(name: string, test: Check, args: Arguments, owner: string): void {
   const argument = args.get(name);
-  const complaint = argument && test(argument, args, version);
+  const complaint = argument && test(argument, args);
   if (complaint) throw preconditionFailed(`invalid arg '${name}' for ${owner}: ${complaint}`);
 }
 
@@ -109,7 +109,7 @@ export function parseQueueArguments(name: string, type: QueueType, args: Argumen
     throw preconditionFailed(`invalid type '${exchange.type}' for arg 'x-dead-letter-exchange' in ${queue}`);
   }
   for (const [key, test] of Object.entries(CHECKS)) {
-    if (KNOWN[type].includes(key)) check(key, test, args, queue, traits.version);
+    if (KNOWN[type].includes(key)) check(key, test, args, queue);
   }
   const foreign = [...args.keys()].find((key) => !KNOWN[type].includes(key));
   if (foreign) throw preconditionFailed(`invalid arg '${foreign}' for ${queue} of queue type rabbit_${type}_queue`);
@@ -120,7 +120,7 @@ export function parseQueueArguments(name: string, type: QueueType, args: Argumen
     expires: value('x-expires', Infinity),
     maxLength: value('x-max-length', Infinity),
     maxBytes: value('x-max-length-bytes', Infinity),
-    maxPriority: value('x-max-priority', 0),
+    maxPriority: args.has('x-max-priority') ? Math.max(value('x-max-priority', 0), traits.leastMaxPriority) : 0,
     overflow: value('x-overflow', 'drop-head'),
     deliveryLimit: value('x-delivery-limit', traits.quorum.defaultDeliveryLimit),
     singleActiveConsumer: value('x-single-active-consumer', false),
@@ -132,10 +132,10 @@ export function parseQueueArguments(name: string, type: QueueType, args: Argumen
   };
 }
 
-export function parseConsumerPriority(queueName: string, args: Arguments, traits: Traits): number {
+export function parseConsumerPriority(queueName: string, args: Arguments): number {
   const queue = resource('queue', queueName);
   refuseUnmodelled(args, ['x-priority'], `a consumer of ${queue}`);
-  check('x-priority', integer(-Infinity), args, queue, traits.version);
+  check('x-priority', integer(-Infinity), args, queue);
   return (args.get('x-priority')?.value as number | undefined) ?? 0;
 }
 

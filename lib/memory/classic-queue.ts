@@ -17,14 +17,16 @@ export class ClassicQueue extends Queue {
   publish(message: StoredMessage): boolean {
     const { ready, settings } = this;
     const bytes = message.content.length;
+    const entry = this.newEntry(message, Math.min(message.properties.priority ?? 0, settings.maxPriority), bytes);
     if (settings.overflow !== 'drop-head' && this.exceedsLimit(ready.length + 1, ready.bytes + bytes)) {
-      if (settings.overflow === 'reject-publish-dlx') this.deadLetter(message, 'maxlen');
+      if (settings.overflow === 'reject-publish-dlx') this.deadLetter(entry, 'maxlen');
       return this.refuse();
     }
-    const entry = this.newEntry(message, Math.min(message.properties.priority ?? 0, settings.maxPriority), bytes);
+
     const consumer = this.nextConsumer();
     if (consumer) this.hand(consumer, entry);
     else if (settings.messageTtl > 0 || settings.deadLetter) {
+      if (entry.failures > 0) entry.returns = 1;
       ready.append(entry);
       // RabbitMQ does not notice a message that reaches the head by its priority.
       if (this.trim() || ready.length === 1) this.expire();
@@ -55,17 +57,23 @@ export class ClassicQueue extends Queue {
     if (this.ready.length > 0) this.hand(holder, this.fetch());
   }
 
-  settle({ consumer, entries }: Batch, outcome: Outcome): void {
+  settle({ consumer, entries }: Batch, { action, failed }: Outcome): void {
     consumer.unacked -= entries.length;
     if (this.consumers.has(consumer)) this.joinRotation(consumer);
-    if (outcome === 'discard') for (const { message } of entries) this.deadLetter(message, 'rejected');
+    if (action === 'requeue') return this.requeue(entries, failed);
+    if (action === 'discard') {
+      for (const entry of entries.sort((a, b) => b.priority - a.priority)) this.discard(entry, failed);
+    }
     this.dispatch();
-    if (outcome === 'requeue' || outcome === 'fail') this.requeue(entries);
   }
 
   release(batches: Batch[]): void {
     this.remove(batches.map(({ consumer }) => consumer));
-    if (!this.isDeleted) this.requeue(batches.flatMap(({ entries }) => entries));
+    if (!this.isDeleted)
+      this.requeue(
+        batches.flatMap(({ entries }) => entries),
+        true,
+      );
   }
 
   toDelivery(entry: Entry, tag: number): Delivery {
@@ -88,7 +96,7 @@ export class ClassicQueue extends Queue {
 
   protected expire(): void {
     const { ready } = this;
-    while (this.hasExpired(ready.front?.first)) this.deadLetter(ready.take()!.message, 'expired');
+    while (this.hasExpired(ready.front?.first)) this.deadLetter(ready.take()!, 'expired');
     this.expireAt(ready.front?.first?.expiresAt ?? Infinity);
     this.madeRoom();
   }
@@ -105,8 +113,9 @@ export class ClassicQueue extends Queue {
     else this.renewLease();
   }
 
-  private requeue(entries: Entry[]): void {
+  private requeue(entries: Entry[], failed: boolean): void {
     for (const entry of entries) {
+      if (failed) entry.failures++;
       entry.returns++;
       this.ready.restore(entry);
     }

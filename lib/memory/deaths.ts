@@ -13,6 +13,7 @@ export interface DeadLetterRoute {
 export interface Death {
   readonly queue: string;
   readonly reason: DeathReason;
+  readonly failures: number;
   /** Milliseconds since 1970. */
   readonly time: number;
 }
@@ -76,6 +77,7 @@ export function toDeadLetter(
     routingKeys: route.routingKey === undefined ? message.routingKeys : [route.routingKey],
     properties: { ...message.properties, headers, expiration: undefined },
     ttl: Infinity,
+    failures: traits.tellsFailuresFromReturns ? death.failures : 0,
     deaths,
   };
 }

@@ -164,15 +164,15 @@ export class MemoryChannel implements BrokerChannel {
   }
 
   ack(tag: number, multiple: boolean): void {
-    this.settle(tag, multiple, 'ack');
+    this.settle(tag, multiple, { action: 'ack', failed: false });
   }
 
   nack(tag: number, multiple: boolean, requeue: boolean): void {
-    this.settle(tag, multiple, requeue ? 'requeue' : 'discard');
+    this.settle(tag, multiple, { action: requeue ? 'requeue' : 'discard', failed: false });
   }
 
   reject(tag: number, requeue: boolean): void {
-    this.settle(tag, false, requeue ? 'fail' : 'discard');
+    this.settle(tag, false, { action: requeue ? 'requeue' : 'discard', failed: true });
   }
 
   close(): Promise<void> {

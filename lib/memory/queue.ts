@@ -19,7 +19,7 @@ export interface Consumer {
   readonly exclusive: boolean;
   readonly priority: number;
   /** 0 is no limit. */
-  readonly prefetch: number;
+  prefetch: number;
   unacked: number;
   /** Whether it stands in its queue's rotation. */
   inRotation: boolean;
@@ -35,8 +35,11 @@ export interface Batch {
   readonly entries: Entry[];
 }
 
-/** `requeue` is a nack's; `fail` is a reject's, which a quorum queue may count differently. */
-export type Outcome = 'ack' | 'discard' | 'requeue' | 'fail';
+export interface Outcome {
+  readonly action: 'ack' | 'discard' | 'requeue';
+  /** Whether the delivery counts as a failed one. */
+  readonly failed: boolean;
+}
 
 export interface QueueIdentity {
   readonly name: string;
@@ -146,7 +149,8 @@ export abstract class Queue {
   protected newEntry(message: StoredMessage, priority: number, bytes: number): Entry {
     const ttl = Math.min(message.ttl, this.settings.messageTtl);
     const expiresAt = ttl === Infinity ? ttl : this.host.clock.now() + ttl;
-    return { message, sequence: this.arrivals++, priority, bytes, expiresAt, returns: 0, failures: 0, heapIndex: -1 };
+    const { failures } = message;
+    return { message, sequence: this.arrivals++, priority, bytes, expiresAt, returns: 0, failures, heapIndex: -1 };
   }
 
   protected hasExpired(entry: Entry | undefined): boolean {
@@ -176,11 +180,18 @@ export abstract class Queue {
     return length > this.settings.maxLength || bytes > this.settings.maxBytes;
   }
 
-  protected dropHeadToLimit(): boolean {
-    const before = this.ready.length;
-    while (this.exceedsLimit(this.ready.length, this.ready.bytes))
-      this.deadLetter(this.ready.take()!.message, 'maxlen');
-    return this.ready.length < before;
+  protected dropHeadToLimit(newestFirst = false): boolean {
+    const { ready } = this;
+    if (!this.exceedsLimit(ready.length, ready.bytes)) return false;
+    const dropped: Entry[] = [];
+    while (this.exceedsLimit(ready.length, ready.bytes)) dropped.push(ready.take()!);
+    for (const entry of newestFirst ? dropped.reverse() : dropped) this.deadLetter(entry, 'maxlen');
+    return true;
+  }
+
+  protected discard(entry: Entry, failed: boolean): void {
+    if (failed) entry.failures++;
+    this.deadLetter(entry, 'rejected');
   }
 
   protected refuse(): false {
@@ -195,10 +206,10 @@ export abstract class Queue {
     this.host.routesChanged();
   }
 
-  protected deadLetter(message: StoredMessage, reason: DeathReason): void {
+  protected deadLetter({ message, failures }: Entry, reason: DeathReason): void {
     const route = this.settings.deadLetter;
     if (!route) return;
-    const death = { queue: this.name, reason, time: this.host.clock.now() };
+    const death = { queue: this.name, reason, failures, time: this.host.clock.now() };
     this.sendDeadLetter(toDeadLetter(message, death, route, this.host.traits));
   }
 

@@ -4,6 +4,7 @@ import { insertByPriority, Queue, type Batch, type Consumer, type Outcome } from
 import type { Entry } from './ready-list.js';
 import { refusal, resource } from './refusals.js';
 import { toDelivery, type StoredMessage } from './stored-message.js';
+import { byAge, byTag } from './unacked.js';
 
 const DEFAULT_PRIORITY = 4;
 const HIGHEST_PRIORITY = 31;
@@ -14,10 +15,6 @@ const LARGEST_PREFETCH = 2000;
 const LOW_WATER = 0.8;
 
 const hasCredit = ({ prefetch, unacked }: Consumer): boolean => unacked < (prefetch || LARGEST_PREFETCH);
-const byTag = (a: Batch, b: Batch): number => Buffer.compare(Buffer.from(a.consumer.tag), Buffer.from(b.consumer.tag));
-const byAge = (a: Batch, b: Batch): number =>
-  Number(a.consumer.isGet) - Number(b.consumer.isGet) ||
-  (a.consumer.isGet ? byTag(a, b) : a.consumer.sequence - b.consumer.sequence);
 
 export class QuorumQueue extends Queue {
   readonly type = 'quorum';
@@ -79,7 +76,7 @@ export class QuorumQueue extends Queue {
       const queue = resource('queue', this.name);
       throw refusal(
         'resourceLocked',
-        `cannot obtain access to locked ${queue}. basic.get operations are not supported by quorum queues with single active consumer`,
+        `cannot obtain access to locked ${queue}. basic.get operations are not supported by ${this.traits.spelling} queues with single active consumer`,
       );
     }
     this.renewLease();
@@ -90,13 +87,15 @@ export class QuorumQueue extends Queue {
     this.checkOut();
   }
 
-  settle({ consumer, entries }: Batch, outcome: Outcome): void {
+  settle({ consumer, entries }: Batch, { action, failed }: Outcome): void {
     consumer.unacked -= entries.length;
-    if (outcome === 'discard') for (const { message } of entries) this.deadLetter(message, 'rejected');
-    else if (outcome !== 'ack') {
-      const failed = outcome === 'fail' || !this.traits.tellsFailuresFromReturns;
+    if (action === 'discard') for (const entry of entries) this.discard(entry, failed);
+    else if (action === 'requeue') {
       const toBack = this.settings.deliveryLimit === undefined;
-      for (const entry of entries) this.takeBack(entry, failed, toBack);
+      for (const entry of entries) {
+        const isKept = this.takeBack(entry, failed, toBack);
+        if (!isKept && this.traits.leaksCredit && consumer.prefetch > 0) consumer.prefetch++;
+      }
     }
     if (consumer.unacked === 0 && this.holders.delete(consumer)) this.renewLease();
     if (this.isServed(consumer)) this.joinRotation(consumer);
@@ -113,10 +112,10 @@ export class QuorumQueue extends Queue {
   }
 
   toDelivery({ message, returns, failures }: Entry, tag: number, isGet: boolean): Delivery {
-    const delivery = toDelivery(message, tag, returns > 0);
+    const delivery = toDelivery(message, tag, returns + failures > 0);
     const headers = delivery.properties.headers!;
-    const { tellsFailuresFromReturns } = this.traits;
-    if (tellsFailuresFromReturns && returns > 0) headers['x-acquired-count'] = returns;
+    const { tellsFailuresFromReturns } = this.host.traits;
+    if (tellsFailuresFromReturns && delivery.redelivered) headers['x-acquired-count'] = returns || failures;
     if (failures > 0 || (isGet && !tellsFailuresFromReturns)) headers['x-delivery-count'] = failures;
     return delivery;
   }
@@ -160,14 +159,16 @@ export class QuorumQueue extends Queue {
     return message.content.length + (this.traits.countsPropertyBytes ? message.propertyBytes : 0);
   }
 
-  private takeBack(entry: Entry, failed: boolean, toBack: boolean): void {
+  private takeBack(entry: Entry, failed: boolean, toBack: boolean): boolean {
     entry.returns++;
-    if (failed) entry.failures++;
+    if (failed || !this.host.traits.tellsFailuresFromReturns) entry.failures++;
     const limit = this.settings.deliveryLimit ?? Infinity;
     // A negative limit means none, in the versions that have a default to switch off.
     const isLimited = limit >= 0 || this.traits.defaultDeliveryLimit === undefined;
-    if (isLimited && entry.failures > limit) this.deadLetter(entry.message, 'delivery_limit');
-    else this.ready.append(entry, toBack ? entry.priority : RETURNS);
+    const isKept = !isLimited || entry.failures <= limit;
+    if (isKept) this.ready.append(entry, toBack ? entry.priority : RETURNS);
+    else this.deadLetter(entry, 'delivery_limit');
+    return isKept;
   }
 
   /** Runs after every change: expires, delivers, and applies the length limits. */
@@ -182,6 +183,7 @@ export class QuorumQueue extends Queue {
     this.applyLimits();
     for (const lane of ready.lanes) {
       const head = lane.first;
+      if (this.hasExpired(head)) return this.expire();
       if (head) this.expireAt(head.expiresAt);
       if (head && !this.traits.hasPriorities) break;
     }
@@ -189,7 +191,7 @@ export class QuorumQueue extends Queue {
 
   private dropExpired(): void {
     for (const lane of this.ready.lanes) {
-      while (this.hasExpired(lane.first)) this.deadLetter(this.ready.take(lane)!.message, 'expired');
+      while (this.hasExpired(lane.first)) this.deadLetter(this.ready.take(lane)!, 'expired');
       if (lane.first && !this.traits.hasPriorities) return;
     }
   }
@@ -212,7 +214,7 @@ export class QuorumQueue extends Queue {
   }
 
   private applyLimits(): void {
-    if (!this.rejectsPublishes) return void this.dropHeadToLimit();
+    if (!this.rejectsPublishes) return void this.dropHeadToLimit(this.traits.reversesOverflow);
     const length = this.ready.length + (this.forwarder?.length ?? 0);
     const bytes = this.ready.bytes + (this.forwarder?.bytes ?? 0);
     if (this.exceedsLimit(length, bytes)) this.publishersStopped = this.publishersSeen;

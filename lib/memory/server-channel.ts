@@ -1,13 +1,14 @@
 import { DIRECT_REPLY_TO, type ChannelEvents, type ConsumeOptions, type Delivery } from '../broker/port.js';
 import type { WireMessage } from '../core/message.js';
 import { parseConsumerPriority } from './arguments.js';
+import { ClassicQueue } from './classic-queue.js';
 import type { EncodedMessage } from './encoding.js';
 import type { Batch, Consumer, Outcome, Queue } from './queue.js';
 import type { Entry } from './ready-list.js';
 import { preconditionFailed, refusal, resource } from './refusals.js';
 import { storeMessage, toDelivery, type StoredMessage } from './stored-message.js';
 import { generatedName, TopologyMethods, type Encoded } from './topology-methods.js';
-import { toBatches, Unacked, type Pending } from './unacked.js';
+import { byDeliveryTag, inSettlingOrder, toBatches, Unacked, type Pending } from './unacked.js';
 import type { Target, VirtualHost } from './virtual-host.js';
 import type { Frame } from './wire.js';
 
@@ -70,9 +71,12 @@ export class ServerChannel {
 
   commit(): void {
     const { publications, settlements } = this.endTransaction();
-    const accepted = publications.map((publication) => this.enqueue(publication));
-    for (const { deliveries, outcome } of settlements) this.applySettlement(deliveries, outcome);
-    if (accepted.includes(false)) throw preconditionFailed('partial tx completion');
+    // A quorum queue refuses so early that RabbitMQ forgets it, and commits without the message.
+    const failed = publications
+      .map((publication) => this.enqueue(publication))
+      .some((refusers) => refusers?.every((queue) => queue instanceof ClassicQueue));
+    for (const { deliveries, outcome } of settlements) this.applySettlement(deliveries.sort(byDeliveryTag), outcome);
+    if (failed) throw preconditionFailed('partial tx completion');
   }
 
   rollback(): void {
@@ -94,8 +98,8 @@ export class ServerChannel {
     const message = storeMessage(published, this.replyAddress(published.properties.replyTo));
     const publication = { published, message, mandatory, targets: this.host.route(exchange, message) };
     if (this.transaction) return void this.transaction.publications.push(publication);
-    const accepted = this.enqueue(publication);
-    if (this.confirms) this.confirm(accepted);
+    const refusers = this.enqueue(publication);
+    if (this.confirms) this.confirm(!refusers);
   }
 
   consume(
@@ -118,7 +122,7 @@ export class ServerChannel {
       return started(tag);
     }
     const queue = this.topology.queue(queueName);
-    const priority = parseConsumerPriority(queue.name, options.arguments, this.host.traits);
+    const priority = parseConsumerPriority(queue.name, options.arguments);
     const consumer = this.newConsumer(queue, { tag, isGet: false, noAck, exclusive, priority }, (delivery) =>
       this.peer.send(() => deliver(delivery)),
     );
@@ -145,8 +149,14 @@ export class ServerChannel {
 
   settle(tag: number, multiple: boolean, outcome: Outcome): void {
     const deliveries = this.unacked.take(tag, multiple);
-    if (this.transaction) this.transaction.settlements.push({ deliveries, outcome });
-    else this.applySettlement(deliveries, outcome);
+    if (!this.transaction) return this.applySettlement(deliveries, outcome);
+    // RabbitMQ applies a run of like settlements as one.
+    const last = this.transaction.settlements.at(-1);
+    const isAlike =
+      last?.outcome.action === outcome.action &&
+      (last.outcome.failed === outcome.failed || !this.host.traits.tellsFailuresFromReturns);
+    if (!isAlike) this.transaction.settlements.push({ deliveries, outcome });
+    else for (const pending of deliveries) last.deliveries.push(pending);
   }
 
   silence(): void {
@@ -190,7 +200,7 @@ export class ServerChannel {
   }
 
   private applySettlement(deliveries: Pending[], outcome: Outcome): void {
-    for (const batch of toBatches(deliveries)) {
+    for (const batch of toBatches(deliveries).sort(inSettlingOrder)) {
       const { queue } = batch.consumer;
       if (!queue.isDeleted) queue.settle(batch, outcome);
     }
@@ -214,15 +224,17 @@ export class ServerChannel {
     return transaction;
   }
 
-  private enqueue({ published, message, mandatory, targets }: Publication): boolean {
+  /** Returns the queues that refused the message, if any did. */
+  private enqueue({ published, message, mandatory, targets }: Publication): Target[] | undefined {
     this.peer.published?.(published);
     if (mandatory && targets.length === 0) {
       const returned = toDelivery(message, 0, false);
       this.peer.send(() => this.peer.events.returned?.(returned));
     }
-    let accepted = true;
-    for (const target of targets) if (!target.isDeleted && !target.publish(message, this)) accepted = false;
-    return accepted;
+    let refusers: Target[] | undefined;
+    for (const target of targets)
+      if (!target.isDeleted && !target.publish(message, this)) (refusers ??= []).push(target);
+    return refusers;
   }
 
   /** Like RabbitMQ, acks what arrived together with one `multiple` confirm. */

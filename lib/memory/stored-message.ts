@@ -1,11 +1,10 @@
 import type { Delivery } from '../broker/port.js';
 import type { FieldTable, MessageProperties } from '../core/message.js';
-import { copyTable, typeName, type EncodedMessage } from './encoding.js';
+import { copyTable, encodeMessage, typeName, type EncodedMessage } from './encoding.js';
 import { preconditionFailed } from './refusals.js';
 
 export const LONGEST_TTL = 315_360_000_000;
-/** What RabbitMQ 4 assumes a header to weigh once it has changed a message's properties. */
-const GUESSED_HEADER_BYTES = 100;
+
 const NONE: readonly never[] = [];
 
 /** A message inside the broker. Queues share it, so it never changes. */
@@ -21,6 +20,8 @@ export interface StoredMessage {
   readonly ttl: number;
   /** The `x-death` entries that the broker itself wrote, newest first. */
   readonly deaths: readonly FieldTable[];
+  /** Failed deliveries in the queues that it has died in. */
+  readonly failures: number;
 }
 
 export function keysInHeader(headers: FieldTable | undefined, name: 'CC' | 'BCC'): readonly string[] {
@@ -52,14 +53,14 @@ export function storeMessage(published: EncodedMessage, replyTo: string | undefi
   const ttl = parseExpiration(properties.expiration);
   const copyKeys = keysInHeader(properties.headers, 'CC');
   const blindKeys = keysInHeader(properties.headers, 'BCC');
-  if (blindKeys !== NONE || replyTo !== properties.replyTo) {
-    const headers = blindKeys === NONE ? properties.headers! : withoutHeader(properties.headers, 'BCC');
-    properties = { ...properties, headers, replyTo };
-    propertyBytes = Object.keys(headers).length * GUESSED_HEADER_BYTES;
+  if (blindKeys !== NONE) {
+    const visible = { ...properties, headers: withoutHeader(properties.headers, 'BCC') };
+    ({ properties, propertyBytes } = encodeMessage({ ...published, properties: visible }));
   }
+  if (replyTo !== properties.replyTo) properties = { ...properties, replyTo };
   const { exchange, routingKey, content } = published;
   const routingKeys = copyKeys === NONE && blindKeys === NONE ? [routingKey] : [routingKey, ...copyKeys, ...blindKeys];
-  return { exchange, routingKeys, blindKeys, content, properties, propertyBytes, ttl, deaths: NONE };
+  return { exchange, routingKeys, blindKeys, content, properties, propertyBytes, ttl, deaths: NONE, failures: 0 };
 }
 
 /** A client's own copy, which it is free to change. */

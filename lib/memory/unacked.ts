@@ -8,6 +8,8 @@ export interface Pending {
   readonly entry: Entry;
 }
 
+export const byDeliveryTag = (a: Pending, b: Pending): number => a.tag - b.tag;
+
 /** A channel's deliveries that are not settled yet. */
 export class Unacked {
   private readonly byTag = new Map<number, Pending>();
@@ -32,7 +34,7 @@ export class Unacked {
   }
 
   takeAll(): Pending[] {
-    const taken = [...this.byTag.values()].sort((a, b) => a.tag - b.tag);
+    const taken = [...this.byTag.values()].sort(byDeliveryTag);
     this.byTag.clear();
     return taken;
   }
@@ -49,3 +51,17 @@ export function toBatches(deliveries: Pending[], also: Iterable<Consumer> = []):
   }
   return [...batches.values()];
 }
+
+// RabbitMQ handles batches in the order of its own keys for them, which decides the order of requeued messages.
+type Order = (a: Batch, b: Batch) => number;
+
+const compareText = (a: string, b: string): number => Buffer.compare(Buffer.from(a), Buffer.from(b));
+const getsFirst: Order = (a, b) => Number(b.consumer.isGet) - Number(a.consumer.isGet);
+const bySequence: Order = (a, b) => a.consumer.sequence - b.consumer.sequence;
+
+export const byTag: Order = (a, b) => compareText(a.consumer.tag, b.consumer.tag);
+export const byAge: Order = (a, b) => getsFirst(b, a) || (a.consumer.isGet ? byTag : bySequence)(a, b);
+export const inSettlingOrder: Order = (a, b) =>
+  compareText(a.consumer.queue.name, b.consumer.queue.name) ||
+  getsFirst(a, b) ||
+  (a.consumer.isGet ? bySequence : byTag)(a, b);

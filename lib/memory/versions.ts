@@ -2,11 +2,12 @@ export type MemoryVersion = '3.10' | '4.3';
 
 /** Everything in which the modelled versions of RabbitMQ differ, besides the arguments that they know. */
 export interface Traits {
-  readonly version: MemoryVersion;
   /** The release that the model was compared with. */
   readonly release: string;
   readonly maxBodySize: number;
   readonly maxHashWildcards: number;
+  /** What an `x-max-priority` of 0 is raised to. */
+  readonly leastMaxPriority: number;
   /** The broker keeps the death history beside the message, and does not read a client's `x-death`. */
   readonly ownsDeathHistory: boolean;
   /** A direct reply counts as routed, so `mandatory` never returns it. */
@@ -14,17 +15,24 @@ export interface Traits {
   /** A queue declared without `x-queue-type` gets it. */
   readonly fillsInQueueType: boolean;
   readonly keepsTransientExchanges: boolean;
+  /** A nack is a return but no failure, and a message takes its count of failures along when it is dead-lettered. */
+  readonly tellsFailuresFromReturns: boolean;
   readonly quorum: {
+    /** As a reply text spells the type. */
+    readonly spelling: string;
     readonly defaultDeliveryLimit: number | undefined;
     readonly hasPriorities: boolean;
-    /** Returns are counted in `x-acquired-count`, and only failures, which a nack is not, in `x-delivery-count`. */
-    readonly tellsFailuresFromReturns: boolean;
+
     readonly countsPropertyBytes: boolean;
     readonly purgesHeldDeadLetters: boolean;
     /** A single active consumer gives way to one of higher priority. */
     readonly preemptsActiveConsumer: boolean;
     /** Consumers are known by their age, not by their tag, which decides whose messages return first. */
     readonly ordersConsumersByAge: boolean;
+    /** Several messages that overflow at once are dead-lettered newest first. */
+    readonly reversesOverflow: boolean;
+    /** A consumer's prefetch grows by one with each message that it returns past the delivery limit. */
+    readonly leaksCredit: boolean;
   };
 }
 
@@ -32,41 +40,49 @@ const MIB = 1024 * 1024;
 
 export const TRAITS: Record<MemoryVersion, Traits> = {
   '3.10': {
-    version: '3.10',
     release: '3.10.8',
     maxBodySize: 128 * MIB,
     maxHashWildcards: Infinity,
+    leastMaxPriority: 0,
     ownsDeathHistory: false,
     repliesAreRouted: false,
     fillsInQueueType: false,
     keepsTransientExchanges: false,
+    tellsFailuresFromReturns: false,
     quorum: {
+      spelling: 'quorum',
       defaultDeliveryLimit: undefined,
       hasPriorities: false,
-      tellsFailuresFromReturns: false,
+
       countsPropertyBytes: false,
       purgesHeldDeadLetters: false,
       preemptsActiveConsumer: false,
       ordersConsumersByAge: false,
+      reversesOverflow: true,
+      leaksCredit: true,
     },
   },
   '4.3': {
-    version: '4.3',
     release: '4.3.6',
     maxBodySize: 16 * MIB,
     maxHashWildcards: 2,
+    leastMaxPriority: 1,
     ownsDeathHistory: true,
     repliesAreRouted: true,
     fillsInQueueType: true,
     keepsTransientExchanges: true,
+    tellsFailuresFromReturns: true,
     quorum: {
+      spelling: '<<"quorum">>',
       defaultDeliveryLimit: 20,
       hasPriorities: true,
-      tellsFailuresFromReturns: true,
+
       countsPropertyBytes: true,
       purgesHeldDeadLetters: true,
       preemptsActiveConsumer: true,
       ordersConsumersByAge: true,
+      reversesOverflow: false,
+      leaksCredit: false,
     },
   },
 };
