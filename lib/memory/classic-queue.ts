@@ -15,6 +15,7 @@ export class ClassicQueue extends Queue {
   }
 
   publish(message: StoredMessage): boolean {
+    if (this.isDeleted) return false;
     const { ready, settings } = this;
     const bytes = message.content.length;
     const entry = this.newEntry(message, Math.min(message.properties.priority ?? 0, settings.maxPriority), bytes);

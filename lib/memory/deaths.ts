@@ -22,7 +22,8 @@ function historyOf(message: StoredMessage, traits: Traits): readonly FieldTable[
   if (traits.ownsDeathHistory) return message.deaths.length > 0 ? message.deaths : undefined;
   const header = message.properties.headers?.['x-death'];
   if (header === undefined) return undefined;
-  return Array.isArray(header) ? header.filter(isTable) : [];
+  // Reading the header turns it round, so on 3.10 only the first entry is sure to be the newest.
+  return Array.isArray(header) ? header.filter(isTable).reverse() : [];
 }
 
 function visibleKeys({ routingKeys, blindKeys, properties }: StoredMessage, traits: Traits): string[] {

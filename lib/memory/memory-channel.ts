@@ -20,7 +20,7 @@ import type { Encoded } from './topology-methods.js';
 import type { Frame } from './wire.js';
 
 /** As many unwritten messages as amqplib takes before it asks the caller to wait. */
-const HIGH_WATER_MARK = 1024;
+const HIGH_WATER_MARK = 2047;
 const LARGEST_PREFETCH = 65_535;
 
 interface Call {

@@ -13,7 +13,7 @@ export interface Consumer {
   readonly queue: Queue;
   readonly tag: string;
   readonly isGet: boolean;
-  /** Rises with each consumer of a channel. */
+  /** Rises with each consumer. */
   readonly sequence: number;
   readonly noAck: boolean;
   readonly exclusive: boolean;
@@ -23,6 +23,7 @@ export interface Consumer {
   unacked: number;
   /** Whether it stands in its queue's rotation. */
   inRotation: boolean;
+  /** Its connection is closing. */
   isSilenced: boolean;
   deliver(entry: Entry): void;
   /** The queue is gone. */
@@ -51,7 +52,7 @@ export interface QueueIdentity {
 }
 
 /** Inserts behind every consumer of the same or a higher priority. */
-export function insertByPriority(consumers: Consumer[], consumer: Consumer): void {
+function insertByPriority(consumers: Consumer[], consumer: Consumer): void {
   let index = consumers.length;
   while (index > 0 && consumers[index - 1]!.priority < consumer.priority) index--;
   if (index === consumers.length) consumers.push(consumer);
@@ -180,12 +181,10 @@ export abstract class Queue {
     return length > this.settings.maxLength || bytes > this.settings.maxBytes;
   }
 
-  protected dropHeadToLimit(newestFirst = false): boolean {
+  protected dropHeadToLimit(): boolean {
     const { ready } = this;
     if (!this.exceedsLimit(ready.length, ready.bytes)) return false;
-    const dropped: Entry[] = [];
-    while (this.exceedsLimit(ready.length, ready.bytes)) dropped.push(ready.take()!);
-    for (const entry of newestFirst ? dropped.reverse() : dropped) this.deadLetter(entry, 'maxlen');
+    while (this.exceedsLimit(ready.length, ready.bytes)) this.deadLetter(ready.take()!, 'maxlen');
     return true;
   }
 

@@ -1,6 +1,6 @@
 import type { Delivery } from '../broker/port.js';
 import { DeadLetterForwarder } from './dead-letter-forwarder.js';
-import { insertByPriority, Queue, type Batch, type Consumer, type Outcome } from './queue.js';
+import { Queue, type Batch, type Consumer, type Outcome } from './queue.js';
 import type { Entry } from './ready-list.js';
 import { refusal, resource } from './refusals.js';
 import { toDelivery, type StoredMessage } from './stored-message.js';
@@ -14,7 +14,9 @@ const LARGEST_PREFETCH = 2000;
 /** A full queue takes messages again once it is down to this share of its limit. */
 const LOW_WATER = 0.8;
 
-const hasCredit = ({ prefetch, unacked }: Consumer): boolean => unacked < (prefetch || LARGEST_PREFETCH);
+const creditOf = ({ prefetch, unacked }: Consumer): number => (prefetch || LARGEST_PREFETCH) - unacked;
+const byClaim = (a: Consumer, b: Consumer): number =>
+  b.priority - a.priority || creditOf(b) - creditOf(a) || a.sequence - b.sequence;
 
 export class QuorumQueue extends Queue {
   readonly type = 'quorum';
@@ -31,12 +33,15 @@ export class QuorumQueue extends Queue {
 
   /** Consumers that wait to become the single active one. */
   private waiting: Consumer[] = [];
+  private outranked: Consumer | undefined;
   /** Cancelled consumers, and callers of `get`, that still hold messages. */
   private readonly holders = new Set<Consumer>();
   /** Only the publishers that the queue knew when it overflowed are told to stop. */
   private readonly publisherNumbers = new WeakMap<object, number>();
   private publishersSeen = 0;
   private publishersStopped = 0;
+  /** The dead letters of the change under way. */
+  private readonly dying: StoredMessage[] = [];
 
   get consumerCount(): number {
     return this.consumers.size - this.waiting.length + this.holders.size;
@@ -50,9 +55,12 @@ export class QuorumQueue extends Queue {
       Math.min(priority ?? DEFAULT_PRIORITY, HIGHEST_PRIORITY),
       this.bytesOf(message),
     );
-    // Handing it over at once is what lets a TTL of 0 reach a consumer that is ready.
+    // A TTL of 0 lasts long enough to reach a consumer that is ready, or else to overflow the queue.
     if (this.ready.length === 0 && this.rotation.length > 0) this.handToNext(entry);
-    else this.ready.append(entry);
+    else {
+      this.ready.append(entry);
+      this.applyLimits();
+    }
     this.checkOut();
     return true;
   }
@@ -152,7 +160,8 @@ export class QuorumQueue extends Queue {
 
   protected override sendDeadLetter(letter: StoredMessage): void {
     if (this.forwarder) this.forwarder.add(letter);
-    else super.sendDeadLetter(letter);
+    else if (this.traits.reversesOverflow && letter.deaths[0]!.reason === 'maxlen') this.dying.unshift(letter);
+    else this.dying.push(letter);
   }
 
   private bytesOf(message: StoredMessage): number {
@@ -174,13 +183,14 @@ export class QuorumQueue extends Queue {
   /** Runs after every change: expires, delivers, and applies the length limits. */
   private checkOut(): void {
     const { ready } = this;
-    if (this.waiting.length > 0) this.chooseActive();
+    if (this.settings.singleActiveConsumer) this.chooseActive();
     while (ready.length > 0) {
       if (this.hasExpired(ready.front?.first)) this.dropExpired();
       else if (this.rotation.length > 0) this.handToNext(ready.take()!);
       else break;
     }
     this.applyLimits();
+    if (this.dying.length > 0) for (const letter of this.dying.splice(0)) super.sendDeadLetter(letter);
     for (const lane of ready.lanes) {
       const head = lane.first;
       if (this.hasExpired(head)) return this.expire();
@@ -200,7 +210,7 @@ export class QuorumQueue extends Queue {
     const consumer = this.rotation[0]!;
     this.leaveRotation(consumer);
     this.hand(consumer, entry);
-    if (hasCredit(consumer)) this.joinRotation(consumer);
+    if (creditOf(consumer) > 0) this.joinRotation(consumer);
   }
 
   private isStopped(publisher: object): boolean {
@@ -214,7 +224,7 @@ export class QuorumQueue extends Queue {
   }
 
   private applyLimits(): void {
-    if (!this.rejectsPublishes) return void this.dropHeadToLimit(this.traits.reversesOverflow);
+    if (!this.rejectsPublishes) return void this.dropHeadToLimit();
     const length = this.ready.length + (this.forwarder?.length ?? 0);
     const bytes = this.ready.bytes + (this.forwarder?.bytes ?? 0);
     if (this.exceedsLimit(length, bytes)) this.publishersStopped = this.publishersSeen;
@@ -237,21 +247,23 @@ export class QuorumQueue extends Queue {
   }
 
   private wait(consumer: Consumer): void {
-    if (this.traits.preemptsActiveConsumer) insertByPriority(this.waiting, consumer);
-    else this.waiting.push(consumer);
+    this.waiting.push(consumer);
+    if (this.traits.preemptsActiveConsumer) this.waiting.sort(byClaim);
   }
 
   /** An outranked consumer gets nothing more, and steps down once it has settled what it holds. */
   private chooseActive(): void {
-    const { active } = this;
-    const next = this.waiting[0]!;
+    const { active, waiting } = this;
     if (active) {
-      if (!this.traits.preemptsActiveConsumer || next.priority <= active.priority) return;
+      if (this.traits.preemptsActiveConsumer && waiting[0] && waiting[0].priority > active.priority)
+        this.outranked = active;
+      if (this.outranked !== active) return;
       this.leaveRotation(active);
       if (active.unacked > 0) return;
       this.wait(active);
     }
-    this.active = this.waiting.shift();
-    this.joinRotation(next);
+    this.outranked = undefined;
+    this.active = waiting.shift();
+    if (this.active) this.joinRotation(this.active);
   }
 }

@@ -1,14 +1,14 @@
 import { DIRECT_REPLY_TO, type ChannelEvents, type ConsumeOptions, type Delivery } from '../broker/port.js';
 import type { WireMessage } from '../core/message.js';
 import { parseConsumerPriority } from './arguments.js';
-import { ClassicQueue } from './classic-queue.js';
 import type { EncodedMessage } from './encoding.js';
 import type { Batch, Consumer, Outcome, Queue } from './queue.js';
 import type { Entry } from './ready-list.js';
 import { preconditionFailed, refusal, resource } from './refusals.js';
-import { storeMessage, toDelivery, type StoredMessage } from './stored-message.js';
+import { storeMessage, toDelivery } from './stored-message.js';
 import { generatedName, TopologyMethods, type Encoded } from './topology-methods.js';
-import { byDeliveryTag, inSettlingOrder, toBatches, Unacked, type Pending } from './unacked.js';
+import { Transaction, type Publication } from './transaction.js';
+import { inSettlingOrder, toBatches, Unacked, type Pending } from './unacked.js';
 import type { Target, VirtualHost } from './virtual-host.js';
 import type { Frame } from './wire.js';
 
@@ -20,18 +20,6 @@ export interface Peer {
   /** Runs once the broker has read everything that has arrived. */
   whenRead(task: () => void): void;
   published: ((message: WireMessage) => void) | undefined;
-}
-
-interface Publication {
-  readonly published: EncodedMessage;
-  readonly message: StoredMessage;
-  readonly mandatory: boolean;
-  readonly targets: Target[];
-}
-
-interface Transaction {
-  readonly publications: Publication[];
-  readonly settlements: { deliveries: Pending[]; outcome: Outcome }[];
 }
 
 type Subscription = Pick<Consumer, 'tag' | 'isGet' | 'noAck' | 'exclusive' | 'priority'>;
@@ -47,7 +35,7 @@ export class ServerChannel {
   private directReplies: { tag: string; address: string } | undefined;
   private transaction: Transaction | undefined;
   private lastTag = 0;
-  private consumersMade = 0;
+
   private confirms = false;
   private lastPublished = 0;
   private lastConfirmed = 0;
@@ -66,23 +54,20 @@ export class ServerChannel {
 
   enableTransactions(): void {
     if (this.confirms) throw preconditionFailed('cannot switch from confirm to tx mode');
-    this.transaction ??= { publications: [], settlements: [] };
+    this.transaction ??= new Transaction(this.host);
   }
 
   commit(): void {
-    const { publications, settlements } = this.endTransaction();
-    // A quorum queue refuses so early that RabbitMQ forgets it, and commits without the message.
-    const failed = publications
-      .map((publication) => this.enqueue(publication))
-      .some((refusers) => refusers?.every((queue) => queue instanceof ClassicQueue));
-    for (const { deliveries, outcome } of settlements) this.applySettlement(deliveries.sort(byDeliveryTag), outcome);
-    if (failed) throw preconditionFailed('partial tx completion');
+    this.openTransaction().commit(
+      (publication) => this.enqueue(publication),
+      (deliveries, outcome) => this.applySettlement(deliveries, outcome),
+    );
+    this.transaction = new Transaction(this.host);
   }
 
   rollback(): void {
-    for (const { deliveries } of this.endTransaction().settlements) {
-      for (const pending of deliveries) this.unacked.add(pending);
-    }
+    for (const pending of this.openTransaction().settled) this.unacked.add(pending);
+    this.transaction = new Transaction(this.host);
   }
 
   publish(published: EncodedMessage, mandatory: boolean): void {
@@ -97,7 +82,7 @@ export class ServerChannel {
     }
     const message = storeMessage(published, this.replyAddress(published.properties.replyTo));
     const publication = { published, message, mandatory, targets: this.host.route(exchange, message) };
-    if (this.transaction) return void this.transaction.publications.push(publication);
+    if (this.transaction) return this.transaction.publish(publication);
     const refusers = this.enqueue(publication);
     if (this.confirms) this.confirm(!refusers);
   }
@@ -116,7 +101,8 @@ export class ServerChannel {
       if (this.directReplies) throw preconditionFailed('reply consumer already set');
       this.directReplies = { tag, address: generatedName(`${DIRECT_REPLY_TO}.`) };
       this.host.callers.set(this.directReplies.address, (reply) => {
-        const delivery = toDelivery(reply, ++this.lastTag, false);
+        const delivery = toDelivery(reply, this.lastTag + 1, false);
+        if (this.host.traits.repliesTakeTags) this.lastTag++;
         this.peer.send(() => deliver(delivery));
       });
       return started(tag);
@@ -149,14 +135,8 @@ export class ServerChannel {
 
   settle(tag: number, multiple: boolean, outcome: Outcome): void {
     const deliveries = this.unacked.take(tag, multiple);
-    if (!this.transaction) return this.applySettlement(deliveries, outcome);
-    // RabbitMQ applies a run of like settlements as one.
-    const last = this.transaction.settlements.at(-1);
-    const isAlike =
-      last?.outcome.action === outcome.action &&
-      (last.outcome.failed === outcome.failed || !this.host.traits.tellsFailuresFromReturns);
-    if (!isAlike) this.transaction.settlements.push({ deliveries, outcome });
-    else for (const pending of deliveries) last.deliveries.push(pending);
+    if (this.transaction) this.transaction.settle(deliveries, outcome);
+    else this.applySettlement(deliveries, outcome);
   }
 
   silence(): void {
@@ -181,7 +161,7 @@ export class ServerChannel {
     const consumer: Consumer = {
       ...subscription,
       queue,
-      sequence: this.consumersMade++,
+      sequence: this.host.consumersMade++,
       prefetch: this.prefetch,
       unacked: 0,
       inRotation: false,
@@ -217,11 +197,9 @@ export class ServerChannel {
     this.directReplies = undefined;
   }
 
-  private endTransaction(): Transaction {
-    const { transaction } = this;
-    if (!transaction) throw preconditionFailed('channel is not transactional');
-    this.transaction = { publications: [], settlements: [] };
-    return transaction;
+  private openTransaction(): Transaction {
+    if (!this.transaction) throw preconditionFailed('channel is not transactional');
+    return this.transaction;
   }
 
   /** Returns the queues that refused the message, if any did. */
@@ -232,8 +210,7 @@ export class ServerChannel {
       this.peer.send(() => this.peer.events.returned?.(returned));
     }
     let refusers: Target[] | undefined;
-    for (const target of targets)
-      if (!target.isDeleted && !target.publish(message, this)) (refusers ??= []).push(target);
+    for (const target of targets) if (!target.publish(message, this)) (refusers ??= []).push(target);
     return refusers;
   }
 

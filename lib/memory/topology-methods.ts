@@ -149,8 +149,7 @@ export class TopologyMethods {
 
   checkQueue(given: string): QueueStatus {
     const name = withoutLineBreaks(given);
-    const isPseudoQueue = name === DIRECT_REPLY_TO && !this.host.traits.repliesAreRouted;
-    if (isPseudoQueue || this.host.callers.has(name)) return { name, messages: 0, consumers: 1 };
+    if (name === DIRECT_REPLY_TO || this.host.callers.has(name)) return { name, messages: 0, consumers: 1 };
     const queue = this.host.queues.get(name);
     if (!queue) throw notFound('queue', name);
     queue.redeclared();
@@ -169,6 +168,7 @@ export class TopologyMethods {
   bind(definition: Encoded<BindingDefinition>): void {
     const binding = this.resolve(definition);
     if (binding instanceof Error) throw binding;
+    if (!(binding.destination instanceof Exchange)) this.accessible(binding.destination);
     this.validate(binding, definition.arguments);
     binding.source.bind(binding);
     this.host.routesChanged();
@@ -202,7 +202,7 @@ export class TopologyMethods {
     const destination = kind === 'queue' ? this.host.queues.get(name) : this.host.exchanges.get(name);
     if (!source) return notFound('exchange', sourceName);
     if (!destination) return notFound(kind, name);
-    if (!(destination instanceof Exchange)) this.accessible(destination);
+
     const id = JSON.stringify([kind, name, routingKey, [...args].sort(([a], [b]) => (a < b ? -1 : 1))]);
     const values = Object.fromEntries([...args].map(([key, { value }]) => [key, value]));
     return { id, source, destination, routingKey, arguments: values };

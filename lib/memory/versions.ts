@@ -12,9 +12,13 @@ export interface Traits {
   readonly ownsDeathHistory: boolean;
   /** A direct reply counts as routed, so `mandatory` never returns it. */
   readonly repliesAreRouted: boolean;
+  /** A direct reply uses up a delivery tag, and does not borrow the next one. */
+  readonly repliesTakeTags: boolean;
   /** A queue declared without `x-queue-type` gets it. */
   readonly fillsInQueueType: boolean;
   readonly keepsTransientExchanges: boolean;
+  /** A commit fails when a queue that the transaction routed to has been deleted since. */
+  readonly commitNeedsItsQueues: boolean;
   /** A nack is a return but no failure, and a message takes its count of failures along when it is dead-lettered. */
   readonly tellsFailuresFromReturns: boolean;
   readonly quorum: {
@@ -29,7 +33,7 @@ export interface Traits {
     readonly preemptsActiveConsumer: boolean;
     /** Consumers are known by their age, not by their tag, which decides whose messages return first. */
     readonly ordersConsumersByAge: boolean;
-    /** Several messages that overflow at once are dead-lettered newest first. */
+    /** Messages that overflow are dead-lettered newest first, and before any others that die with them. */
     readonly reversesOverflow: boolean;
     /** A consumer's prefetch grows by one with each message that it returns past the delivery limit. */
     readonly leaksCredit: boolean;
@@ -46,8 +50,10 @@ export const TRAITS: Record<MemoryVersion, Traits> = {
     leastMaxPriority: 0,
     ownsDeathHistory: false,
     repliesAreRouted: false,
+    repliesTakeTags: false,
     fillsInQueueType: false,
     keepsTransientExchanges: false,
+    commitNeedsItsQueues: false,
     tellsFailuresFromReturns: false,
     quorum: {
       spelling: 'quorum',
@@ -69,8 +75,10 @@ export const TRAITS: Record<MemoryVersion, Traits> = {
     leastMaxPriority: 1,
     ownsDeathHistory: true,
     repliesAreRouted: true,
+    repliesTakeTags: true,
     fillsInQueueType: true,
     keepsTransientExchanges: true,
+    commitNeedsItsQueues: true,
     tellsFailuresFromReturns: true,
     quorum: {
       spelling: '<<"quorum">>',

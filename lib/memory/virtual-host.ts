@@ -29,6 +29,7 @@ export class VirtualHost {
   /** Called once, when a message that found no taker might find one. */
   readonly routeWatchers = new Set<() => void>();
   isRunning = true;
+  consumersMade = 0;
   private readonly followUps = new Fifo<() => void>();
 
   constructor(
