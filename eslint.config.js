@@ -9,7 +9,8 @@ const layers = [
   ['broker'],
   ['connection', 'topology'],
   ['publishing'],
-  ['consuming', 'delay'],
+  ['consuming'],
+  ['delay'],
   ['rpc', 'dead-letter'],
 ];
 
@@ -18,7 +19,7 @@ const allowedImports = {
   telemetry: ['core'],
   amqp: ['broker', 'core'],
   memory: ['broker', 'core'],
-  testing: ['memory', 'broker', 'core'],
+  testing: ['memory', 'consuming', 'publishing', 'broker', 'core'],
 };
 
 const nestInternals = {

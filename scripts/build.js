@@ -4,7 +4,8 @@ import { rmSync, writeFileSync } from 'node:fs';
 import { createRequire } from 'node:module';
 
 const compiler = createRequire(import.meta.url).resolve('typescript/bin/tsc');
-const tsc = (...flags) => execFileSync(process.execPath, [compiler, '-p', 'tsconfig.json', ...flags], { stdio: 'inherit' });
+const tsc = (...flags) =>
+  execFileSync(process.execPath, [compiler, '-p', 'tsconfig.json', ...flags], { stdio: 'inherit' });
 
 rmSync('dist', { recursive: true, force: true });
 tsc();

@@ -21,6 +21,7 @@ export interface AmqpSettings {
 
 class AmqpConnection implements BrokerConnection {
   readonly version: string;
+  readonly frameSize: number;
   private readonly ended: Promise<void>;
   private leaving = false;
 
@@ -30,6 +31,7 @@ class AmqpConnection implements BrokerConnection {
     events: ConnectionEvents,
   ) {
     this.version = model.connection.serverProperties.version;
+    this.frameSize = (model.connection as unknown as { frameMax: number }).frameMax;
     let failure: Error | undefined;
     model.on('error', (error: Error) => (failure ??= error));
     model.on('blocked', (reason: string) => events.blocked(reason));
@@ -64,6 +66,7 @@ class AmqpConnection implements BrokerConnection {
 export class AmqpBroker implements Broker {
   readonly clock = systemClock;
   readonly addresses: readonly string[];
+  readonly user?: string;
   // Truly private, so that logging this object shows no password or key.
   readonly #endpoints: AmqpEndpoint[];
   readonly #settings: AmqpSettings;
@@ -72,6 +75,8 @@ export class AmqpBroker implements Broker {
     this.#endpoints = urls.map(parseAmqpUrl);
     this.#settings = settings;
     this.addresses = this.#endpoints.map(({ address }) => address);
+    const users = new Set(this.#endpoints.map(({ options }) => options.username ?? 'guest'));
+    if (users.size === 1) [this.user] = users;
   }
 
   async connect({ address, name, signal }: ConnectRequest, events: ConnectionEvents): Promise<BrokerConnection> {
@@ -81,7 +86,12 @@ export class AmqpBroker implements Broker {
     signal?.addEventListener('abort', giveUp);
     try {
       const { tls, heartbeat } = this.#settings;
-      const socketOptions = { ...tls, noDelay: true, signal: socket.signal, clientProperties: { connection_name: name } };
+      const socketOptions = {
+        ...tls,
+        noDelay: true,
+        signal: socket.signal,
+        clientProperties: { connection_name: name },
+      };
       const model = await connect({ heartbeat, ...this.#endpoints[address]?.options }, socketOptions);
       return new AmqpConnection(model, socket, events);
     } catch (error) {

@@ -6,6 +6,8 @@ export interface Broker {
   readonly clock: Clock;
   /** Where connections go, without credentials, in failover order. */
   readonly addresses: readonly string[];
+  /** The login, when it is the same at every address. */
+  readonly user?: string;
   /** Rejects with a `BrokerError` when the broker refuses, and with any other error when it cannot be reached. */
   connect(request: ConnectRequest, events: ConnectionEvents): Promise<BrokerConnection>;
   /** Lets a test broker ask an application what it is still doing. Returns a function that ends the watch. */
@@ -42,6 +44,8 @@ export interface ConnectionEvents {
 export interface BrokerConnection {
   /** The broker's version, such as `4.3.6`. */
   readonly version: string;
+  /** The bytes that a message's properties may take, when the connection bounds them. */
+  readonly frameSize?: number;
   openChannel(events?: ChannelEvents): Promise<BrokerChannel>;
   /** May overtake what channels have not yet written, so close them first. Never rejects. */
   close(): Promise<void>;

@@ -1,7 +1,4 @@
-import * as timers from 'node:timers';
-
-// Taken once, so that a test runner's fake timers cannot stall acks or reconnects.
-const { setTimeout, clearTimeout, setImmediate } = timers;
+import { clearTimeout, setImmediate, setTimeout } from './real-time.js';
 
 const LONGEST_NODE_TIMER = 2 ** 31 - 1;
 

@@ -23,6 +23,8 @@ export function toMilliseconds(duration: Duration, what: string): number {
 }
 
 export function formatDuration(milliseconds: number): string {
-  const [unit, size] = Object.entries(UNITS).findLast(([, size]) => milliseconds >= size && milliseconds % size === 0) ?? ['ms', 1];
+  const [unit, size] = Object.entries(UNITS).findLast(
+    ([, size]) => milliseconds >= size && milliseconds % size === 0,
+  ) ?? ['ms', 1];
   return `${milliseconds / size}${unit}`;
 }

@@ -88,6 +88,12 @@ export class HandlerTimeoutError extends RabbitError {
   readonly code = 'HANDLER_TIMEOUT';
 }
 
+/** The memory broker's `idle` or `advance` waited in vain. The message names what is busy. */
+export class IdleTimeoutError extends RabbitError {
+  override readonly name = 'IdleTimeoutError';
+  readonly code = 'IDLE_TIMEOUT';
+}
+
 /** Throw it from a handler to send the message to the dead-letter queue without retries. */
 export class NonRetryableError extends RabbitError {
   override readonly name: string = 'NonRetryableError';

@@ -1,0 +1,49 @@
+const KiB = 1024;
+const MiB = 1024 * KiB;
+
+/** Sizes past which a message is refused when published, and parked unread when it arrives. */
+export interface Limits {
+  /** Bytes of a body as it travels. 16 MiB by default, like RabbitMQ 4. */
+  bodySize: number;
+  /** Bytes of a compressed body once expanded. 64 MiB by default. */
+  decompressedSize: number;
+  /** Bytes of encoded headers. 32 KiB by default, 56 KiB at most. */
+  headerSize: number;
+  /** Publishes that may await their confirm at once. 250,000 by default. */
+  bufferedMessages: number;
+  /** Bytes that those publishes may hold. 256 MiB by default. */
+  bufferedBytes: number;
+}
+
+export const DEFAULT_LIMITS: Limits = {
+  bodySize: 16 * MiB,
+  decompressedSize: 64 * MiB,
+  headerSize: 32 * KiB,
+  bufferedMessages: 250_000,
+  bufferedBytes: 256 * MiB,
+};
+
+/** amqplib encodes 64 KiB of headers, and a dead letter needs room for its record. */
+export const LARGEST_HEADER_SIZE = 56 * KiB;
+export const DEEPEST_HEADER = 32;
+/** Ten years: the longest TTL that RabbitMQ takes. */
+export const LONGEST_TTL = 315_360_000_000;
+
+/** Times are in milliseconds. */
+export const DEFAULTS = {
+  namespace: 'warren',
+  startupWait: 30_000,
+  connectTimeout: 5000,
+  heartbeat: 15_000,
+  drainTimeout: 25_000,
+  /** How long each step of closing waits for a broker that is blocked, silent or gone. */
+  closeGrace: 1000,
+  publishTimeout: 30_000,
+  requestTimeout: 10_000,
+  prefetch: 100,
+  /** RabbitMQ 4's own default, stated so that 3.x has it too. */
+  deliveryLimit: 20,
+  retry: { retries: 3, delay: 1000, factor: 2, maxDelay: 3_600_000, jitter: 0 },
+  /** Bounds `context.retry()` on a handler that has no retry list. */
+  attemptsWithoutPolicy: 25,
+} as const;

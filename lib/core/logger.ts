@@ -1,0 +1,40 @@
+import { realNow } from './real-time.js';
+
+/** The part of Nest's logger that the library uses. */
+export interface Log {
+  log(message: string): void;
+  warn(message: string): void;
+  error(message: string, stack?: string): void;
+}
+
+/** The frames alone: the message above them may hold line breaks from outside. */
+export function framesOf(error: unknown): string | undefined {
+  const { stack, message } = Object(error) as { stack?: unknown; message?: unknown };
+  if (typeof stack !== 'string') return undefined;
+  return stack
+    .replace(typeof message === 'string' ? message : '', '')
+    .match(/^ +at [^\p{Cc}]*$/gmu)
+    ?.join('\n');
+}
+
+const REPEAT_AFTER = 60_000;
+
+/** Warns of each lasting problem once a minute, so that an outage does not flood the log. */
+export class ThrottledWarnings {
+  private readonly seen = new Set<string>();
+  private since = 0;
+
+  constructor(private readonly logger: Log) {}
+
+  warn(message: string): void {
+    if (realNow() - this.since > REPEAT_AFTER) this.reset();
+    if (this.seen.has(message)) return;
+    this.seen.add(message);
+    this.logger.warn(message);
+  }
+
+  reset(): void {
+    this.seen.clear();
+    this.since = realNow();
+  }
+}

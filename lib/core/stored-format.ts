@@ -1,0 +1,89 @@
+// Names and headers that outlive a process. Users' brokers hold them, so a change here needs a new version.
+import { randomUUID } from 'node:crypto';
+
+const VERSION = 'v1';
+
+export const HEADER_PREFIX = 'warren-';
+
+export const Header = {
+  attempt: 'warren-attempt',
+  exchange: 'warren-exchange',
+  routingKey: 'warren-routing-key',
+  cc: 'warren-cc',
+  expiration: 'warren-expiration',
+  userId: 'warren-user-id',
+  droppedHeaders: 'warren-dropped-headers',
+
+  deadReason: 'warren-dead-reason',
+  deadQueue: 'warren-dead-queue',
+  deadExchange: 'warren-dead-exchange',
+  deadRoutingKey: 'warren-dead-routing-key',
+  deadAttempts: 'warren-dead-attempts',
+  deadTime: 'warren-dead-time',
+  deadErrorName: 'warren-dead-error-name',
+  deadErrorMessage: 'warren-dead-error-message',
+  deadErrorStack: 'warren-dead-error-stack',
+  deadBefore: 'warren-dead-before',
+
+  delayTo: 'warren-delay-to',
+  delayTtl: 'warren-delay-ttl',
+  delayBcc: 'warren-delay-bcc',
+  delayOptional: 'warren-delay-optional',
+  delayDigit: (place: number) => `warren-delay-${place}`,
+
+  rpcDeadline: 'warren-rpc-deadline',
+  rpcStream: 'warren-rpc-stream',
+  rpcItem: 'warren-rpc-item',
+  rpcEnd: 'warren-rpc-end',
+  rpcError: 'warren-rpc-error',
+  rpcTaken: 'warren-rpc-taken',
+} as const;
+
+export const isOwnHeader = (name: string): boolean => name.startsWith(HEADER_PREFIX);
+export const isDeadHeader = (name: string): boolean => name.startsWith('warren-dead-');
+export const isDelayHeader = (name: string): boolean => name.startsWith('warren-delay-');
+
+/** What the broker adds on the way. On a copy, these would mislead its cycle detection and our counts. */
+export const isBrokerHeader = (name: string): boolean =>
+  /^x-(death|(first|last)-death-.*|delivery-count|acquired-count)$/.test(name);
+
+const DEAD_LETTER_SUFFIX = '.dlq';
+export const deadLetterQueueOf = (queue: string): string => queue + DEAD_LETTER_SUFFIX;
+export const isDeadLetterQueue = (queue: string): boolean => queue.endsWith(DEAD_LETTER_SUFFIX);
+
+const DELAY_QUEUE = new RegExp(`\\.${VERSION}\\.(delay\\.\\d+ms$|due($|\\.))`);
+/** In any namespace: another service's delays may end in our queues. */
+export const isDelayQueue = (queue: string): boolean => DELAY_QUEUE.test(queue);
+
+/** The shared queues and exchanges of one namespace. */
+export class GeneratedNames {
+  readonly parked: string;
+  readonly dueExchange: string;
+  private readonly prefix: string;
+
+  constructor(namespace: string) {
+    this.parked = `${namespace}.parked`;
+    this.prefix = `${namespace}.${VERSION}`;
+    this.dueExchange = `${this.prefix}.due`;
+  }
+
+  placeExchange(place: number): string {
+    return `${this.prefix}.place.${place}`;
+  }
+
+  delayQueue(milliseconds: number): string {
+    return `${this.prefix}.delay.${milliseconds}ms`;
+  }
+
+  dueQueue(exchange: string): string {
+    return exchange === '' ? `${this.prefix}.due` : `${this.prefix}.due.${exchange}`;
+  }
+
+  newInstanceQueue(): string {
+    return `${this.prefix}.instance.${randomUUID()}`;
+  }
+
+  isInstanceQueue(queue: string): boolean {
+    return queue.startsWith(`${this.prefix}.instance.`);
+  }
+}
