@@ -1,0 +1,267 @@
+import { BrokerError, hasReplyCode, ReplyCode } from '../broker/broker-error.js';
+import type { Activity, Broker, BrokerChannel, ChannelEvents } from '../broker/port.js';
+import type { Clock } from '../core/clock.js';
+import { DEFAULTS } from '../core/defaults.js';
+import { formatDuration } from '../core/duration.js';
+import {
+  ConfigurationError,
+  ConnectionError,
+  messageOf,
+  printable,
+  RabbitError,
+  TopologyError,
+} from '../core/errors.js';
+import { ThrottledWarnings, type Log } from '../core/logger.js';
+import { realNow } from '../core/real-time.js';
+import { backoff, Condition } from '../core/waiting.js';
+import { LinkEvents, type RabbitStatus } from './link-events.js';
+import { Session } from './session.js';
+
+export interface LinkSettings {
+  connectionName: string;
+  logger: Log;
+  /** Runs on each new session, before anything else may use it. */
+  prepare(session: Session, isStartup: boolean): Promise<void>;
+}
+
+/** A session that ends sooner counts as a failed attempt, so that a flapping broker meets backoff. */
+const STABLE_AFTER = 1000;
+
+const isLoginRefusal = (error: unknown): boolean =>
+  hasReplyCode(error, ReplyCode.accessRefused) || hasReplyCode(error, ReplyCode.notAllowed);
+
+const isTlsRefusal = (error: unknown): boolean =>
+  /CERT|^ERR_(TLS|SSL|OSSL)_|^UNABLE_TO_/.test(String((error as { code?: unknown }).code));
+
+/** The application's tie to its broker: keeps one session open, through any number of failures. */
+export class Link {
+  readonly clock: Clock;
+  readonly events: LinkEvents;
+  status: RabbitStatus = 'connecting';
+  /** Present while connected, with the topology in place. */
+  session?: Session;
+  /** Why there is no session. */
+  problem?: RabbitError;
+
+  private readonly state = new Condition();
+  private readonly warnings: ThrottledWarnings;
+  private readonly probes = new Set<() => Activity[]>();
+  private attempt?: Session;
+  private stopWatching?: () => void;
+  private hasConnected = false;
+  /** Set when trying again cannot help. */
+  private refusal?: RabbitError;
+
+  constructor(
+    readonly broker: Broker,
+    private readonly settings: LinkSettings,
+  ) {
+    this.clock = broker.clock;
+    this.events = new LinkEvents(settings.logger);
+    this.warnings = new ThrottledWarnings(settings.logger);
+  }
+
+  get isClosed(): boolean {
+    return this.status === 'closed';
+  }
+
+  /** For work that needs the broker to take publishes. */
+  get activityKind(): Activity['kind'] {
+    return this.status === 'connected' ? 'running-to-deadline' : 'waiting';
+  }
+
+  /** Starts connecting, once. */
+  open(): void {
+    if (this.stopWatching || this.isClosed || this.broker.addresses.length === 0) return;
+    this.stopWatching = this.broker.watch(() => this.activities());
+    void this.keepConnected();
+  }
+
+  /** Waits for the first session. Rejects at once when the broker refuses, and otherwise after `wait`. */
+  async start(wait: number | false): Promise<void> {
+    if (this.broker.addresses.length === 0) {
+      throw new ConfigurationError(
+        "RabbitModule has no broker. Set url to 'amqp://user:password@host', or to 'memory://' to run without RabbitMQ. " +
+          'The memory broker is chosen by itself only when NODE_ENV is "test".',
+      );
+    }
+    this.open();
+    if (wait === false) return;
+    await this.state.until(() => this.hasConnected || this.refusal !== undefined || this.isClosed, wait);
+    if (!this.hasConnected) throw this.refusal ?? this.unavailable(`Start-up gave up after ${formatDuration(wait)}`);
+  }
+
+  /** Runs `work` on a channel of its own, waiting for a connection first. `action` completes "Cannot …". */
+  async withChannel<T>(
+    action: string,
+    work: (channel: BrokerChannel, session: Session) => Promise<T>,
+    { side = 'consuming', events }: { side?: 'consuming' | 'publishing'; events?: ChannelEvents } = {},
+  ): Promise<T> {
+    return this.withSession(action, async (session) => {
+      const channel = await session[side].openChannel(events);
+      try {
+        return await work(channel, session);
+      } finally {
+        await channel.close();
+      }
+    });
+  }
+
+  async withSession<T>(action: string, work: (session: Session) => Promise<T>): Promise<T> {
+    this.open();
+    const stopTracking = this.track(() => [
+      { description: `a call to ${action}`, kind: this.session ? 'running-to-deadline' : 'waiting' },
+    ]);
+    try {
+      await this.state.until(() => this.session !== undefined || this.isClosed, DEFAULTS.publishTimeout, this.clock);
+      const { session } = this;
+      if (!session) throw this.unavailable(`Cannot ${action}`);
+      return await work(session).catch((error: unknown) => {
+        if (error instanceof RabbitError) throw error;
+        const reason = printable(messageOf(session.failure ?? error));
+        if (!session.isOpen)
+          throw new ConnectionError(`Cannot ${action}: the connection was lost (${reason}).`, { cause: error });
+        throw error instanceof BrokerError
+          ? new TopologyError(`Cannot ${action}: ${reason}.`, { cause: error })
+          : error;
+      });
+    } finally {
+      stopTracking();
+    }
+  }
+
+  /** Tells a test broker about work under way, until the returned function is called. */
+  track(probe: () => Activity[]): () => void {
+    this.probes.add(probe);
+    return () => this.probes.delete(probe);
+  }
+
+  /** Why a call cannot go on, after `lead`. */
+  unavailable(lead: string): ConnectionError {
+    const reason = this.isClosed
+      ? 'The application has closed.'
+      : (this.problem?.message ?? 'RabbitMQ has not answered yet.');
+    return new ConnectionError(`${lead}. ${reason}`, { cause: this.problem?.cause });
+  }
+
+  async close(): Promise<void> {
+    this.session = undefined;
+    this.setStatus('closed');
+    await this.attempt?.close();
+    this.stopWatching?.();
+  }
+
+  private activities(): Activity[] {
+    const activities = [...this.probes].flatMap((probe) => probe());
+    if (this.session || this.isClosed) return activities;
+    return [
+      ...activities,
+      { description: `connecting (${this.problem?.message ?? 'first attempt'})`, kind: 'recovering' },
+    ];
+  }
+
+  private async keepConnected(): Promise<void> {
+    const { addresses } = this.broker;
+    let failures = 0;
+    for (let address = 0; !this.isClosed; address = (address + 1) % addresses.length) {
+      const lasted = await this.runSession(address);
+      failures = lasted >= STABLE_AFTER ? 0 : failures + 1;
+      // Every address gets a try before any wait, and the first loss none.
+      const rounds = Math.floor(Math.max(0, failures - 1) / addresses.length);
+      if (rounds > 0)
+        await this.state.until(() => this.isClosed, backoff(rounds, this.refusal ? 5000 : lasted > 0 ? 200 : 1000));
+    }
+  }
+
+  /** Resolves, when the session is over, to how long it was in use. */
+  private async runSession(index: number): Promise<number> {
+    const address = this.broker.addresses[index]!;
+    const session = new Session({
+      closed: (error) => this.lost(session, address, error),
+      blocked: (reason) => this.setBlocked(session, reason),
+      unblocked: () => this.setBlocked(session),
+    });
+    this.attempt = session;
+    try {
+      await session.open(this.broker, index, this.settings.connectionName);
+      await this.settings.prepare(session, !this.hasConnected);
+      if (!session.isOpen) throw new Error('the connection closed');
+    } catch (error) {
+      this.failed(address, session.failure ?? error);
+      if (!this.isClosed) session.end();
+      return 0;
+    }
+
+    const since = realNow();
+    this.session = session;
+    this.problem = this.refusal = undefined;
+    this.hasConnected = true;
+    this.warnings.reset();
+    this.settings.logger.log(`Connected to ${address} (RabbitMQ ${session.consuming.version})`);
+    this.setStatus('connected');
+    this.events.emit('connect', address);
+    await this.state.until(() => this.session !== session);
+    return realNow() - since;
+  }
+
+  private failed(address: string, cause: unknown): void {
+    if (this.isClosed) return;
+    const reason = printable(messageOf(cause));
+    if (cause instanceof TopologyError) this.problem = cause;
+    else if (hasReplyCode(cause, ReplyCode.internalError) && reason.includes('transient_nonexcl_queues')) {
+      const advice = 'Make the queue exclusive, or durable with expires.';
+      this.problem = new TopologyError(
+        `This RabbitMQ refuses queues that are neither durable nor exclusive. ${advice}`,
+        { cause },
+      );
+    } else if (hasReplyCode(cause, ReplyCode.commandInvalid)) {
+      this.problem = new TopologyError(
+        `RabbitMQ refused the topology: ${reason}. Is the exchange type's plugin enabled?`,
+        { cause },
+      );
+    } else {
+      const advice = isLoginRefusal(cause) ? ' Check the user, password and virtual host in the URL.' : '';
+      this.problem = new ConnectionError(`Cannot connect to ${address}: ${reason.replace(/\.$/, '')}.${advice}`, {
+        cause,
+      });
+    }
+    const isFinal =
+      this.problem instanceof TopologyError ||
+      isLoginRefusal(cause) ||
+      (isTlsRefusal(cause) && this.broker.addresses.length === 1);
+    this.refusal = isFinal ? this.problem : undefined;
+    this.warnings.warn(this.problem.message);
+    this.state.changed();
+  }
+
+  private lost(session: Session, address: string, cause?: Error): void {
+    if (this.session !== session) return;
+    const reason = printable(messageOf(cause ?? 'closed'));
+    const hint = /heartbeat/i.test(reason) ? ' The network went silent, or a handler held the event loop.' : '';
+    this.session = undefined;
+    this.problem = new ConnectionError(`The connection to ${address} was lost: ${reason}.${hint}`, { cause });
+    this.settings.logger.warn(`${this.problem.message} Reconnecting.`);
+    this.setStatus('disconnected');
+    this.events.emit('disconnect', this.problem);
+  }
+
+  private setBlocked(session: Session, reason?: string): void {
+    if (this.session !== session || (this.status === 'blocked') === (reason !== undefined)) return;
+    if (reason === undefined) {
+      this.settings.logger.log('RabbitMQ takes publishes again');
+      this.setStatus('connected');
+      this.events.emit('unblocked');
+    } else {
+      this.settings.logger.warn(`RabbitMQ blocks publishes (${printable(reason)}). They wait; consumers carry on.`);
+      this.setStatus('blocked');
+      this.events.emit('blocked', reason);
+    }
+  }
+
+  private setStatus(status: RabbitStatus): void {
+    if (this.isClosed) return;
+    this.status = status;
+    this.state.changed();
+    this.events.emit('status', status);
+  }
+}

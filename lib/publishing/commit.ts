@@ -1,0 +1,74 @@
+import { hasReplyCode, ReplyCode } from '../broker/broker-error.js';
+import type { BrokerChannel } from '../broker/port.js';
+import type { Link } from '../connection/link.js';
+import { destinationOf, notSent } from '../core/compose.js';
+import { formatDuration } from '../core/duration.js';
+import { ConnectionError, messageOf, printable, PublishError, UnroutableError } from '../core/errors.js';
+import type { WireMessage } from '../core/message.js';
+import { settlesWithin } from '../core/waiting.js';
+import { refuseOversizedFrame } from './frame-room.js';
+import { hindrance, type SendTerms } from './publisher.js';
+
+export interface Staged {
+  message: WireMessage;
+  terms: SendTerms;
+}
+
+function unroutable(returned: WireMessage[], total: number): UnroutableError {
+  const { exchange, routingKey } = returned[0]!;
+  const places = [...new Set(returned.map(destinationOf))].slice(0, 10).join('; ');
+  return new UnroutableError(
+    exchange,
+    routingKey,
+    `The transaction committed, but no queue took ${returned.length} of its ${total} messages: ${places}. The others were delivered.`,
+  );
+}
+
+/** Sends the messages in one AMQP transaction, on a channel of its own. It is never sent twice. */
+export async function commitAll(link: Link, staged: readonly Staged[], timeout: number): Promise<void> {
+  const returned: WireMessage[] = [];
+  let refusal: Error | undefined;
+  let isCommitting = false;
+  let isLate = false;
+
+  const failure = (reason: string, cause?: unknown): PublishError =>
+    isCommitting
+      ? new PublishError(`The transaction may or may not have committed: ${reason}`, 'unknown', { cause })
+      : new PublishError(`The transaction was not committed: ${reason}`, 'not-sent', { cause });
+
+  const transact = async (channel: BrokerChannel): Promise<void> => {
+    for (const { terms } of staged) await terms.prerequisite?.();
+    await channel.enableTransactions();
+    if (isLate) return;
+    for (const { message, terms } of staged) {
+      try {
+        refuseOversizedFrame(message, link.session?.publishing.frameSize);
+        channel.publish(message, terms.mandatory);
+      } catch (error) {
+        // Closing the channel rolls back those before it.
+        throw notSent(message.routingKey, error);
+      }
+    }
+    isCommitting = true;
+    await channel.commit().catch((error: unknown) => {
+      const cause = refusal ?? error;
+      if (hasReplyCode(cause, ReplyCode.notFound)) throw cause;
+      if (!refusal || refusal.message.includes('partial tx')) throw failure(`${printable(messageOf(cause))}.`, cause);
+      throw new PublishError(`RabbitMQ refused the transaction: ${printable(refusal.message)}.`, 'refused', { cause });
+    });
+  };
+
+  const events = {
+    returned: (message: WireMessage) => returned.push(message),
+    closed: (error?: Error) => (refusal = error),
+  };
+  const committed = link.withChannel('commit the transaction', transact, { side: 'publishing', events });
+  if (!(await settlesWithin(timeout, committed, link.clock))) {
+    isLate = true;
+    throw failure(`it timed out after ${formatDuration(timeout)}.${hindrance(link)}`);
+  }
+  await committed.catch((error: unknown) => {
+    throw error instanceof ConnectionError ? failure(error.message, error) : error;
+  });
+  if (returned.length > 0) throw unroutable(returned, staged.length);
+}

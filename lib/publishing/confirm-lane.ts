@@ -1,0 +1,141 @@
+import type { BrokerChannel } from '../broker/port.js';
+import type { Link } from '../connection/link.js';
+import { notSent } from '../core/compose.js';
+import { UnroutableError } from '../core/errors.js';
+import type { WireMessage } from '../core/message.js';
+import { Outlet, type OutletOwner } from './outlet.js';
+import { isReturnOf, isToBlame, nackOf, refusalOf } from './refusals.js';
+
+export interface PublishTerms {
+  mandatory: boolean;
+  /** Asked before each send. A promise holds the message back until it settles. */
+  prerequisite?: () => Promise<void> | undefined;
+  /** Asked before each send. False fails the publish. */
+  isWanted?: () => boolean;
+}
+
+export interface Publish {
+  readonly message: WireMessage;
+  readonly terms: PublishTerms;
+  readonly isSettled: boolean;
+  wasSent: boolean;
+  wasReturned: boolean;
+  settle(error?: unknown): void;
+}
+
+/** Bounds the duplicates that a lost connection can cause. */
+const MOST_UNCONFIRMED = 8192;
+
+/** Publishes to one exchange, in order, and sends again what a lost channel left unconfirmed. */
+export class ConfirmLane implements OutletOwner<Publish> {
+  readonly outlet: Outlet<Publish>;
+  private readonly unconfirmed = new Map<number, Publish>();
+  private sequence = 0;
+  private confirmedUpTo = 0;
+  private returnedUpTo = 0;
+  /** How many messages go one at a time, to find the one that closes the channel. */
+  private suspects = 0;
+  private isHeldBack = false;
+
+  constructor(private readonly link: Link) {
+    this.outlet = new Outlet(link, this);
+  }
+
+  get isIdle(): boolean {
+    return this.unconfirmed.size === 0 && this.outlet.waiting.size === 0;
+  }
+
+  pending(): Publish[] {
+    return [...this.unconfirmed.values(), ...this.outlet.waiting];
+  }
+
+  close(): Promise<void> {
+    return this.outlet.close();
+  }
+
+  setUp(channel: BrokerChannel): Promise<void> {
+    this.sequence = this.confirmedUpTo = this.returnedUpTo = 0;
+    return channel.enableConfirms();
+  }
+
+  send(publish: Publish): boolean {
+    if (this.isHeldBack || this.unconfirmed.size >= (this.suspects > 0 ? 1 : MOST_UNCONFIRMED)) return false;
+    const { message, terms } = publish;
+    try {
+      if (terms.isWanted?.() === false) throw new Error('It is no longer needed.');
+      const prerequisite = terms.prerequisite?.();
+      if (prerequisite) {
+        void this.holdBack(publish, prerequisite);
+        return false;
+      }
+      this.outlet.publish(message, terms.mandatory);
+      publish.wasSent = true;
+      publish.wasReturned = false;
+      this.unconfirmed.set(++this.sequence, publish);
+    } catch (error) {
+      publish.settle(notSent(message.routingKey, error));
+    }
+    return true;
+  }
+
+  confirmed(sequence: number, multiple: boolean, accepted: boolean): void {
+    for (let each = multiple ? this.confirmedUpTo + 1 : sequence; each <= sequence; each++) {
+      const publish = this.unconfirmed.get(each);
+      if (!publish) continue;
+      this.unconfirmed.delete(each);
+      if (this.suspects > 0) this.suspects--;
+      const { message, wasReturned } = publish;
+      publish.settle(
+        wasReturned
+          ? new UnroutableError(message.exchange, message.routingKey)
+          : accepted
+            ? undefined
+            : nackOf(message),
+      );
+    }
+    if (multiple || sequence === this.confirmedUpTo + 1) this.confirmedUpTo = Math.max(this.confirmedUpTo, sequence);
+    this.outlet.flow();
+  }
+
+  returned(message: WireMessage): void {
+    // Text that UTF-8 cannot hold comes back changed, and a return must never go unmatched.
+    if (!this.markReturned((sent) => isReturnOf(sent, message))) {
+      this.markReturned((sent) => sent.content.length === message.content.length);
+    }
+  }
+
+  closed(error?: Error): void {
+    const inFlight = [...this.unconfirmed.values()];
+    this.unconfirmed.clear();
+    if (error) {
+      const culprits = inFlight.length === 1 ? inFlight : inFlight.filter(({ message }) => isToBlame(message, error));
+      for (const publish of culprits) publish.settle(refusalOf(publish.message, error));
+      this.suspects = culprits.length === 0 ? inFlight.length : Math.max(0, this.suspects - 1);
+    }
+    this.outlet.putBack(inFlight.filter((publish) => !publish.isSettled));
+  }
+
+  /** Returns come in publish order, so each search starts where the last one ended. */
+  private markReturned(matches: (sent: WireMessage) => boolean): boolean {
+    for (let each = Math.max(this.returnedUpTo, this.confirmedUpTo) + 1; each <= this.sequence; each++) {
+      const publish = this.unconfirmed.get(each);
+      if (!publish?.terms.mandatory || !matches(publish.message)) continue;
+      this.returnedUpTo = each;
+      return (publish.wasReturned = true);
+    }
+    return false;
+  }
+
+  private async holdBack(publish: Publish, prerequisite: Promise<void>): Promise<void> {
+    const { session } = this.link;
+    this.isHeldBack = true;
+    try {
+      await prerequisite;
+    } catch (error) {
+      // After a lost connection, the next one tries again.
+      if (session?.isOpen) publish.settle(error);
+    }
+    this.isHeldBack = false;
+    this.outlet.flow();
+  }
+}

@@ -1,0 +1,139 @@
+import type { Link } from '../connection/link.js';
+import type { Timer } from '../core/clock.js';
+import { DEFAULTS, type Limits } from '../core/defaults.js';
+import { formatDuration } from '../core/duration.js';
+import type { WireMessage } from '../core/message.js';
+import { realNow } from '../core/real-time.js';
+import { Condition, onAbort, settlesWithin } from '../core/waiting.js';
+import { ConfirmLane, type Publish, type PublishTerms } from './confirm-lane.js';
+import { Lanes } from './outlet.js';
+import { gaveUp } from './refusals.js';
+
+/** A publish with no timeout is the library's own copy of a delivery: prefetch bounds those, not the buffer. */
+export interface SendTerms extends PublishTerms {
+  timeout?: number;
+  signal?: AbortSignal;
+}
+
+/** Counts the publishes that have not settled. */
+class Backlog {
+  messages = 0;
+  bytes = 0;
+  readonly state = new Condition();
+
+  add(count: 1 | -1, { content }: WireMessage): void {
+    this.messages += count;
+    this.bytes += count * content.length;
+    if (this.messages === 0) this.state.changed();
+  }
+}
+
+class PendingPublish implements Publish {
+  isSettled = false;
+  wasSent = false;
+  wasReturned = false;
+  timer?: Timer;
+  stopListening?: () => void;
+
+  constructor(
+    readonly message: WireMessage,
+    readonly terms: SendTerms,
+    private readonly lane: ConfirmLane,
+    private readonly backlog: Backlog,
+    private readonly resolve: () => void,
+    private readonly reject: (error: unknown) => void,
+  ) {
+    backlog.add(1, message);
+  }
+
+  settle(error?: unknown): void {
+    if (this.isSettled) return;
+    this.isSettled = true;
+    this.timer?.cancel();
+    this.stopListening?.();
+    this.backlog.add(-1, this.message);
+    if (error === undefined) return this.resolve();
+    this.lane.outlet.waiting.delete(this);
+    this.reject(error);
+  }
+}
+
+/** Why publishes are not getting through, as a sentence that starts with a space; empty if nothing is known. */
+export function hindrance({ status, problem }: Link): string {
+  return status === 'blocked' ? ' RabbitMQ is blocking publishes.' : problem ? ` ${problem.message}` : '';
+}
+
+/** Confirmed publishing: every call settles, by its deadline, with what is known of its message. */
+export class Publisher {
+  private readonly lanes: Lanes<ConfirmLane>;
+  private readonly backlog = new Backlog();
+  private isClosed = false;
+
+  constructor(
+    private readonly link: Link,
+    private readonly limits: Limits,
+  ) {
+    this.lanes = new Lanes(() => new ConfirmLane(link));
+    link.track(() => {
+      const { messages } = this.backlog;
+      return messages === 0
+        ? []
+        : [{ description: `${messages} unconfirmed publishes.${hindrance(link)}`, kind: link.activityKind }];
+    });
+  }
+
+  send(message: WireMessage, terms: SendTerms): Promise<void> {
+    return new Promise((resolve, reject) => {
+      const { timeout, signal } = terms;
+      const obstacle = this.obstacleTo(message, terms);
+      if (obstacle) return reject(gaveUp(message, false, obstacle, signal?.reason));
+
+      const lane = this.lanes.for(message);
+      const publish = new PendingPublish(message, terms, lane, this.backlog, resolve, reject);
+      if (timeout !== undefined) {
+        publish.timer = this.link.clock.setTimer(timeout, () =>
+          this.giveUp(
+            publish,
+            `it timed out after ${formatDuration(timeout)}.${hindrance(this.link)}`,
+            this.link.problem,
+          ),
+        );
+      }
+      if (signal)
+        publish.stopListening = onAbort(signal, () => this.giveUp(publish, 'the call was aborted.', signal.reason));
+      lane.outlet.add(publish);
+    });
+  }
+
+  /** Waits up to `timeout` for confirms, but only briefly for a broker that is blocked or gone. */
+  async close(timeout: number): Promise<void> {
+    const deadline = realNow() + timeout;
+    const isFlushed = (): boolean => this.backlog.messages === 0;
+    while (!(await this.backlog.state.until(isFlushed, DEFAULTS.closeGrace))) {
+      if (this.link.status !== 'connected' || realNow() >= deadline) break;
+    }
+    this.isClosed = true;
+    const lanes = this.lanes.all();
+    for (const publish of lanes.flatMap((lane) => lane.pending()))
+      this.giveUp(publish, `the application closed.${hindrance(this.link)}`);
+    if (this.link.status === 'connected')
+      await settlesWithin(DEFAULTS.closeGrace, Promise.all(lanes.map((lane) => lane.close())));
+  }
+
+  private obstacleTo({ content }: WireMessage, { timeout, signal }: SendTerms): string | undefined {
+    if (this.isClosed) return 'the application has closed.';
+    if (signal?.aborted) return 'the call was aborted.';
+    if (timeout === undefined) return undefined;
+    const { messages, bytes } = this.backlog;
+    if (messages < this.limits.bufferedMessages && bytes + content.length <= this.limits.bufferedBytes)
+      return undefined;
+    return (
+      `the buffer is full, with ${messages} messages and ${bytes} bytes unconfirmed.${hindrance(this.link)} ` +
+      'Await publishes, or raise limits.bufferedMessages and limits.bufferedBytes.'
+    );
+  }
+
+  private giveUp(publish: Publish, reason: string, cause?: unknown): void {
+    publish.settle(gaveUp(publish.message, publish.wasSent, reason, cause));
+  }
+}

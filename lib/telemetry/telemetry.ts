@@ -1,0 +1,134 @@
+import type * as OpenTelemetry from '@opentelemetry/api';
+import { messageOf } from '../core/errors.js';
+import { asText } from '../core/headers.js';
+import type { FieldTable, WireMessage } from '../core/message.js';
+import { ignore } from '../core/waiting.js';
+
+/** One traced and measured publish, request or handler run. */
+export interface Operation {
+  /** Makes it the parent of what `task` starts. */
+  run<T>(task: () => T): T;
+  end(outcome: string, error?: unknown): void;
+}
+
+interface Instruments {
+  count: OpenTelemetry.Counter;
+  duration: OpenTelemetry.Histogram;
+}
+
+type OperationType = 'send' | 'process';
+
+const SCOPE = 'nestjs-warren';
+const OUTCOME = 'warren.outcome';
+const METRICS = {
+  send: { count: 'messaging.client.sent.messages', duration: 'messaging.client.operation.duration' },
+  process: { count: 'messaging.client.consumed.messages', duration: 'messaging.process.duration' },
+};
+const SECONDS = [0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10];
+
+/** Where every 1.x copy of the API keeps what an SDK registered. Reading it costs next to nothing. */
+const REGISTRY = Symbol.for('opentelemetry.js.api.1');
+const registered = (): { trace?: unknown; metrics?: unknown } | undefined =>
+  (globalThis as { [REGISTRY]?: { trace?: unknown; metrics?: unknown } })[REGISTRY];
+
+const HEADER_READER: OpenTelemetry.TextMapGetter<FieldTable> = {
+  keys: (headers) => Object.keys(headers),
+  get: (headers, name) => {
+    const value = headers[name];
+    return Buffer.isBuffer(value) ? value.toString() : asText(value);
+  },
+};
+
+/** Spans and metrics to the messaging conventions. Without an SDK, every operation is `undefined`. */
+export class Telemetry {
+  private api?: typeof OpenTelemetry;
+  private meters?: { provider: unknown } & Record<OperationType, Instruments>;
+
+  /** The API is an optional peer. */
+  async load(): Promise<void> {
+    await import('@opentelemetry/api').then((api) => (this.api = api), ignore);
+  }
+
+  /** Adds the trace context to the message's headers. */
+  send(name: 'publish' | 'request', message: WireMessage): Operation | undefined {
+    const api = this.active();
+    if (!api) return undefined;
+    const destination = message.exchange === '' ? message.routingKey : message.exchange;
+    const { context, operation } = this.start(api, 'send', name, destination, message, api.context.active());
+    api.propagation.inject(context, (message.properties.headers ??= {}));
+    return operation;
+  }
+
+  process(queue: string, message: WireMessage, attempt: number): Operation | undefined {
+    const api = this.active();
+    if (!api) return undefined;
+    const parent = api.propagation.extract(api.ROOT_CONTEXT, message.properties.headers ?? {}, HEADER_READER);
+    return this.start(api, 'process', 'process', queue, message, parent, { 'warren.attempt': attempt }).operation;
+  }
+
+  private active(): typeof OpenTelemetry | undefined {
+    const sdk = this.api && registered();
+    return (sdk?.trace ?? sdk?.metrics) ? this.api : undefined;
+  }
+
+  private start(
+    api: typeof OpenTelemetry,
+    type: OperationType,
+    name: string,
+    destination: string,
+    { routingKey, content, properties }: WireMessage,
+    parent: OpenTelemetry.Context,
+    details?: OpenTelemetry.Attributes,
+  ): { context: OpenTelemetry.Context; operation: Operation } {
+    const common = {
+      'messaging.system': 'rabbitmq',
+      'messaging.operation.name': name,
+      'messaging.operation.type': type,
+      'messaging.destination.name': destination,
+    };
+    const attributes = {
+      ...common,
+      ...details,
+      'messaging.rabbitmq.destination.routing_key': routingKey,
+      'messaging.message.id': properties.messageId,
+      'messaging.message.conversation_id': properties.correlationId,
+      'messaging.message.body.size': content.length,
+    };
+    const kind =
+      type === 'process' ? api.SpanKind.CONSUMER : name === 'request' ? api.SpanKind.CLIENT : api.SpanKind.PRODUCER;
+    const span = api.trace.getTracer(SCOPE).startSpan(`${name} ${destination}`, { kind, attributes }, parent);
+    const context = api.trace.setSpan(parent, span);
+    const started = performance.now();
+
+    const end = (outcome: string, error?: unknown): void => {
+      const result: OpenTelemetry.Attributes = { [OUTCOME]: outcome };
+      if (error !== undefined) {
+        result['error.type'] = asText((Object(error) as Error).name) ?? '_OTHER';
+        span.setStatus({ code: api.SpanStatusCode.ERROR, message: messageOf(error) });
+        span.recordException(error as Error);
+      }
+      span.setAttributes(result).end();
+      const { count, duration } = this.instruments(api)[type];
+      count.add(1, { ...common, ...result });
+      duration.record((performance.now() - started) / 1000, { ...common, ...result });
+    };
+    return { context, operation: { run: (task) => api.context.with(context, task), end } };
+  }
+
+  /** A meter taken before the SDK registers stays a no-op, so they follow the provider. */
+  private instruments(api: typeof OpenTelemetry): Record<OperationType, Instruments> {
+    const provider = api.metrics.getMeterProvider();
+    if (this.meters?.provider !== provider) {
+      const meter = provider.getMeter(SCOPE);
+      const create = (type: OperationType): Instruments => ({
+        count: meter.createCounter(METRICS[type].count, { unit: '{message}' }),
+        duration: meter.createHistogram(METRICS[type].duration, {
+          unit: 's',
+          advice: { explicitBucketBoundaries: SECONDS },
+        }),
+      });
+      this.meters = { provider, send: create('send'), process: create('process') };
+    }
+    return this.meters;
+  }
+}
