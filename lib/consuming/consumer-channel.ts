@@ -1,0 +1,91 @@
+import type { BrokerChannel } from '../broker/port.js';
+import type { Clock } from '../core/clock.js';
+import { ignore } from '../core/waiting.js';
+
+/** How long acks may wait for company while the broker has no need of them. */
+const ACK_PATIENCE = 2;
+
+/** The deliveries of one channel. A tag means nothing on another, so each is settled here or not at all. */
+export class ConsumerChannel {
+  /** In delivery order, which is tag order. */
+  private readonly unsettled = new Set<number>();
+  private acks: number[] = [];
+  private flush: 'none' | 'patient' | 'prompt' = 'none';
+  private roundTrip?: Promise<void>;
+
+  constructor(
+    readonly port: BrokerChannel,
+    private readonly prefetch: number,
+    private readonly clock: Clock,
+  ) {}
+
+  get isOpen(): boolean {
+    return this.port.isOpen;
+  }
+
+  received(tag: number): void {
+    this.unsettled.add(tag);
+    if (this.flush === 'patient') this.scheduleFlush();
+  }
+
+  ack(tag: number): void {
+    if (!this.unsettled.delete(tag)) return;
+    this.acks.push(tag);
+    if (this.flush !== 'prompt') this.scheduleFlush();
+  }
+
+  /** A nack, since RabbitMQ 4.3 does not count it against the delivery limit. */
+  handBack(tag: number): void {
+    if (this.unsettled.delete(tag)) this.port.nack(tag, false, true);
+  }
+
+  /** Resolves once the broker has them back. Never rejects: a closed channel has handed them back too. */
+  async handBackAll(): Promise<void> {
+    this.flushAcks();
+    if (this.unsettled.size > 0) this.port.nack([...this.unsettled].at(-1)!, true, true);
+    this.unsettled.clear();
+    await this.confirmSettlements().catch(ignore);
+  }
+
+  /** Leaves it to the queue's own dead-letter exchange. */
+  reject(tag: number): void {
+    if (this.unsettled.delete(tag)) this.port.reject(tag, false);
+  }
+
+  /** Resolves once the broker has read every settlement so far: a channel's methods are handled in order. */
+  confirmSettlements(): Promise<void> {
+    return (this.roundTrip ??= new Promise<void>((resolve) => this.clock.defer(resolve)).then(() => {
+      this.roundTrip = undefined;
+      this.flushAcks();
+      return this.port.setPrefetch(this.prefetch);
+    }));
+  }
+
+  close(): Promise<void> {
+    this.flushAcks();
+    return this.port.close();
+  }
+
+  private scheduleFlush(): void {
+    if ((this.acks.length + this.unsettled.size) * 2 >= this.prefetch) {
+      this.flush = 'prompt';
+      this.clock.defer(this.flushAcks);
+    } else if (this.flush === 'none') {
+      this.flush = 'patient';
+      this.clock.defer(this.flushAcks, ACK_PATIENCE);
+    }
+  }
+
+  /** One ack covers all that precede the oldest unfinished delivery. Those after it do not wait for it. */
+  private readonly flushAcks = (): void => {
+    const { acks } = this;
+    this.flush = 'none';
+    if (acks.length === 0) return;
+    this.acks = [];
+    const oldestUnsettled = this.unsettled.values().next().value ?? Infinity;
+    let covered = 0;
+    for (const tag of acks) if (tag < oldestUnsettled && tag > covered) covered = tag;
+    if (covered > 0) this.port.ack(covered, true);
+    for (const tag of acks) if (tag > oldestUnsettled) this.port.ack(tag, false);
+  };
+}

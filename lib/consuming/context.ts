@@ -1,0 +1,109 @@
+import type { Duration } from '../core/duration.js';
+import type { FieldTable, MessageProperties } from '../core/message.js';
+import type { DeadLetterInfo } from './death-record.js';
+import type { Job } from './job.js';
+import type { ReceivedMessage } from './received-message.js';
+import type { StoredMessage } from './stored-message.js';
+
+/** A message as its publisher sent it, whatever retries, delays and dead-letter queues it has been through. */
+export class MessageView {
+  readonly #message: StoredMessage;
+  #properties?: MessageProperties & { headers: FieldTable };
+
+  /** @internal */
+  constructor(message: StoredMessage) {
+    this.#message = message;
+  }
+
+  /** The queue that it came from. */
+  get queue(): string {
+    return this.#message.queue;
+  }
+
+  /** The exchange that it was published to; empty for the default exchange. */
+  get exchange(): string {
+    return (this.#message.death ?? this.#message).exchange;
+  }
+
+  /** The key that it was published with. */
+  get routingKey(): string {
+    return (this.#message.death ?? this.#message).routingKey;
+  }
+
+  /** Its headers, without the library's own. */
+  get headers(): FieldTable {
+    return this.properties.headers;
+  }
+
+  /** Its AMQP properties. */
+  get properties(): MessageProperties & { headers: FieldTable } {
+    return (this.#properties ??= this.#message.originalProperties());
+  }
+
+  /** The body's bytes. */
+  get content(): Buffer {
+    return this.#message.delivery.content;
+  }
+
+  /** 1 at first, and one more with each retry. */
+  get attempt(): number {
+    return this.#message.attempt;
+  }
+
+  /** The broker delivered it before and got no answer, so it may have been handled already. */
+  get redelivered(): boolean {
+    return this.#message.delivery.redelivered;
+  }
+
+  /** Why it is a dead letter, if it is one. */
+  get deadLetter(): DeadLetterInfo | undefined {
+    return this.#message.death;
+  }
+}
+
+/** @internal */
+export let jobOf: (context: unknown) => Job | undefined;
+
+/** What `@Ctx()` gives a handler. The first settlement of a message wins; later ones do nothing. */
+export class RabbitContext extends MessageView {
+  static {
+    jobOf = (context) =>
+      typeof context === 'object' && context !== null && #job in context ? context.#job : undefined;
+  }
+
+  readonly #job: Job;
+  readonly #messages: readonly ReceivedMessage[];
+  #contexts?: RabbitContext[];
+
+  /** @internal */
+  constructor(job: Job, messages: readonly ReceivedMessage[]) {
+    super(messages[0]!);
+    this.#job = job;
+    this.#messages = messages;
+  }
+
+  /** Aborts at the `timeout` or the request's deadline, when the channel is lost, and when shutdown stops waiting. */
+  get signal(): AbortSignal {
+    return this.#job.signal;
+  }
+
+  /** In a batch, one context per payload, to settle it alone. The batch's own context describes the first and settles all. */
+  get messages(): readonly RabbitContext[] {
+    return (this.#contexts ??= this.#messages.map((message) => new RabbitContext(this.#job, [message])));
+  }
+
+  /** The message is handled. */
+  ack(): void {
+    for (const message of this.#messages) message.ack();
+  }
+
+  /** Tries again after `delay`, or after the next delay of `@DeadLetter`. With no attempt left, it is dead-lettered. */
+  retry(delay?: Duration): void {
+    for (const message of this.#messages) this.#job.retry(message, delay);
+  }
+
+  /** Dead-letters the message at once, recording the reason. */
+  reject(reason?: unknown): void {
+    for (const message of this.#messages) this.#job.reject(message, reason);
+  }
+}

@@ -1,0 +1,137 @@
+import { messageOf, printable, quote } from '../core/errors.js';
+import { encodedSize, omitHeaders } from '../core/headers.js';
+import { ThrottledWarnings } from '../core/logger.js';
+import { PERSISTENT, type FieldTable, type MessageProperties, type WireMessage } from '../core/message.js';
+import { Header, isBrokerHeader, isOwnHeader } from '../core/stored-format.js';
+import { backoff, Condition } from '../core/waiting.js';
+import { roomForHeaders } from '../publishing/frame-room.js';
+import type { SendTerms } from '../publishing/publisher.js';
+import { deathHeaders } from './death-record.js';
+import type { ReceivedMessage } from './received-message.js';
+import type { SubscriptionServices } from './subscription.js';
+
+export type Address = Pick<WireMessage, 'exchange' | 'routingKey'>;
+
+export const queueAddress = (queue: string): Address => ({ exchange: '', routingKey: queue });
+
+const isLeftBehind = (name: string): boolean =>
+  isOwnHeader(name) || isBrokerHeader(name) || name === 'CC' || name === 'BCC';
+
+/** Kept free for the headers that a delay adds. */
+const DELAY_ROOM = 1024;
+const LONGEST_BACKOFF = 5000;
+const REPAIR_EVERY = 8;
+
+/** The headers that keep a dead letter's record on a copy of it. */
+export function keptDeath({ death, wireHeaders }: ReceivedMessage): FieldTable {
+  return death ? { ...deathHeaders(death), [Header.deadBefore]: wireHeaders[Header.deadBefore] } : {};
+}
+
+/** Moves a message by publishing a copy, and acks the original only once the copy is confirmed and routed. */
+export class Copier {
+  private readonly moving = new Set<ReceivedMessage>();
+  private readonly state = new Condition();
+  private readonly warnings: ThrottledWarnings;
+  private isClosing = false;
+
+  constructor(private readonly services: SubscriptionServices) {
+    const { link, logger } = services;
+    this.warnings = new ThrottledWarnings(logger);
+    link.events.on('status', () => this.state.changed());
+    link.track(() =>
+      Array.from(this.moving, ({ queue }) => ({
+        description: `moving a message out of ${quote(queue)}`,
+        kind: link.activityKind,
+      })),
+    );
+  }
+
+  /**
+   * The message for `address`, with `added` headers. What would harm a copy moves into headers of ours: `CC` would
+   * route more copies, and `expiration` would end a wait or empty a dead-letter queue.
+   */
+  copy(message: ReceivedMessage, address: Address, added: FieldTable): WireMessage {
+    const { wireHeaders, delivery } = message;
+    const headers = {
+      ...omitHeaders(wireHeaders, isLeftBehind),
+      [Header.cc]: message.cc,
+      [Header.expiration]: message.expiration,
+      [Header.userId]: wireHeaders[Header.userId],
+      [Header.droppedHeaders]: wireHeaders[Header.droppedHeaders],
+      ...added,
+    };
+    const properties = this.publishable({
+      ...delivery.properties,
+      expiration: undefined,
+      deliveryMode: PERSISTENT,
+      headers,
+    });
+    return { ...address, content: delivery.content, properties };
+  }
+
+  /** The broker refuses another login's user id, and headers that overflow a frame. */
+  publishable(properties: MessageProperties & { headers: FieldTable }): MessageProperties {
+    const { link } = this.services;
+    const { headers, userId } = properties;
+    if (userId !== undefined && userId !== link.broker.user) {
+      headers[Header.userId] = userId;
+      properties.userId = undefined;
+    }
+    const room = roomForHeaders(properties, link.session?.publishing.frameSize) - DELAY_ROOM;
+    if (encodedSize(headers) > room) dropLargest(headers, room);
+    return properties;
+  }
+
+  /** While `send` fails the message stays unacked, so the broker keeps it and no handler runs again. */
+  async move(message: ReceivedMessage, send: (terms: SendTerms) => Promise<void>): Promise<void> {
+    const { link, topology } = this.services;
+    const isWanted = (): boolean => message.isAckedEarly || message.channel.isOpen;
+    this.moving.add(message);
+    for (let failures = 0; isWanted(); failures++) {
+      try {
+        await send({ mandatory: true, isWanted });
+        message.channel.ack(message.delivery.tag);
+        break;
+      } catch (error) {
+        if (!isWanted() || link.isClosed) break;
+        this.warnings.warn(
+          `A message stays in ${quote(message.queue)} until it can be moved on. ${printable(messageOf(error))}`,
+        );
+        if (this.isClosing && failures > 0) break;
+        if (failures % REPAIR_EVERY === 0) await topology.repair();
+        await this.state.until(() => this.isClosing || !isWanted(), backoff(failures, LONGEST_BACKOFF));
+      }
+    }
+    this.moving.delete(message);
+    this.state.changed();
+  }
+
+  /** Waits for the moves that can finish. The broker still has the original of any other. */
+  async finish(timeout: number, queue?: string): Promise<void> {
+    this.isClosing ||= queue === undefined;
+    this.state.changed();
+    const isMoving = (): boolean => [...this.moving].some((message) => queue === undefined || message.queue === queue);
+    await this.state.until(() => this.services.link.status !== 'connected' || !isMoving(), timeout);
+  }
+}
+
+const isExpendable = (name: string): boolean => !isOwnHeader(name) || name === Header.cc || name === Header.deadBefore;
+
+/** The stack goes first. Any other header that goes is named on the copy. */
+function dropLargest(headers: FieldTable, room: number): void {
+  delete headers[Header.deadErrorStack];
+  const sizes = Object.entries(headers).map(([name, value]) => ({
+    name,
+    size: Math.min(encodedSize({ [name]: value }) - 5, room),
+  }));
+  let excess = sizes.reduce((sum, { size }) => sum + size, 5) - room;
+  const dropped: string[] = [];
+  for (const { name, size } of sizes.sort((a, b) => b.size - a.size)) {
+    if (excess <= 0) break;
+    if (!isExpendable(name) && size < DELAY_ROOM * 2) continue;
+    delete headers[name];
+    dropped.push(name);
+    excess -= size;
+  }
+  if (dropped.length > 0) headers[Header.droppedHeaders] = dropped.join(', ').slice(0, 128);
+}

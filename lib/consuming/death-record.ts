@@ -1,0 +1,92 @@
+import { isRecord } from '../core/checks.js';
+import type { ErrorSummary } from '../core/describe.js';
+import { asCount, asText, asTexts } from '../core/headers.js';
+import type { FieldTable } from '../core/message.js';
+import { Header, isDelayQueue } from '../core/stored-format.js';
+
+const REASONS = ['rejected', 'expired', 'maxlen', 'delivery_limit', 'unroutable'] as const;
+
+/** Why and where a message became a dead letter. */
+export interface DeadLetterInfo {
+  /** `rejected` by a handler or the library; the next three by the broker; `unroutable` when a delay ended. */
+  reason: (typeof REASONS)[number];
+  /** The queue that it left. */
+  queue: string;
+  /** The exchange that it was published to. */
+  exchange: string;
+  /** The key that it was published with. */
+  routingKey: string;
+  /** How many attempts were begun. */
+  attempts: number;
+  /** When it was dead-lettered. */
+  time: Date;
+  /** What the last attempt threw, cut to fit. */
+  error?: ErrorSummary;
+}
+
+export function deathHeaders(death: DeadLetterInfo): FieldTable {
+  return {
+    [Header.deadReason]: death.reason,
+    [Header.deadQueue]: death.queue,
+    [Header.deadExchange]: death.exchange,
+    [Header.deadRoutingKey]: death.routingKey,
+    [Header.deadAttempts]: death.attempts,
+    [Header.deadTime]: death.time.toISOString(),
+    [Header.deadErrorName]: death.error?.name,
+    [Header.deadErrorMessage]: death.error?.message,
+    [Header.deadErrorStack]: death.error?.stack,
+  };
+}
+
+const reasonIn = (value: unknown): DeadLetterInfo['reason'] | undefined => REASONS.find((reason) => reason === value);
+const timeAt = (value: string | number): Date => new Date(new Date(value).getTime() || 0);
+
+/** The broker's newest `x-death` entry, unless it only marks the end of a delay. */
+export function brokerDeath(headers: FieldTable): Record<string, unknown> | undefined {
+  const deaths = headers['x-death'];
+  const newest: unknown = Array.isArray(deaths) ? deaths[0] : undefined;
+  return isRecord(newest) && typeof newest.queue === 'string' && !isDelayQueue(newest.queue) ? newest : undefined;
+}
+
+function fromBroker(death: Record<string, unknown>, headers: FieldTable): DeadLetterInfo | undefined {
+  const reason = reasonIn(death.reason);
+  if (!reason) return undefined;
+  const exchange = asText(death.exchange) ?? '';
+  const routingKey = asTexts(death['routing-keys'])?.[0] ?? '';
+  const copy = exchange === '' && routingKey === death.queue ? headers : {};
+  const attempt = asCount(copy[Header.attempt]) || 1;
+  return {
+    reason,
+    queue: death.queue as string,
+    exchange: asText(copy[Header.exchange]) ?? exchange,
+    routingKey: asText(copy[Header.routingKey]) ?? routingKey,
+    attempts: reason === 'expired' || reason === 'maxlen' ? attempt - 1 : attempt,
+    time: timeAt((asCount((Object(death.time) as { value?: unknown }).value) ?? 0) * 1000),
+  };
+}
+
+function fromLibrary(headers: FieldTable): DeadLetterInfo | undefined {
+  const text = (name: string): string => asText(headers[name]) ?? '';
+  const reason = reasonIn(headers[Header.deadReason]);
+  if (!reason) return undefined;
+  const name = asText(headers[Header.deadErrorName]);
+  return {
+    reason,
+    queue: text(Header.deadQueue),
+    exchange: text(Header.deadExchange),
+    routingKey: text(Header.deadRoutingKey),
+    attempts: asCount(headers[Header.deadAttempts]) ?? 0,
+    time: timeAt(text(Header.deadTime)),
+    error:
+      name === undefined
+        ? undefined
+        : { name, message: text(Header.deadErrorMessage), stack: asText(headers[Header.deadErrorStack]) },
+  };
+}
+
+/** Every copy that the library makes drops `x-death`, so where both records are present the broker's is the newer. */
+export function readDeath(headers: FieldTable | undefined): DeadLetterInfo | undefined {
+  if (!headers) return undefined;
+  const death = brokerDeath(headers);
+  return (death && fromBroker(death, headers)) ?? fromLibrary(headers);
+}

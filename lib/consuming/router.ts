@@ -1,0 +1,89 @@
+import type { BindingDefinition } from '../broker/port.js';
+import { asText } from '../core/headers.js';
+import { ALTERNATE_EXCHANGE } from '../topology/plan-exchange.js';
+import type { TopologyKeeper } from '../topology/topology-keeper.js';
+import { KeyMatcher } from './key-matcher.js';
+import type { ReceivedMessage } from './received-message.js';
+
+/** A method's claim on its queue's messages. No binding claims whatever the others leave. */
+export interface Route<T> {
+  target: T;
+  bindings: readonly BindingDefinition[];
+}
+
+/** The source of a binding that only selects among messages that reach the queue by other means. */
+export const ANY_EXCHANGE = '';
+
+const EXCHANGES_KEPT = 1024;
+
+/** Finds the method for a message, as the broker matched it. */
+export class Router<T> {
+  private readonly matchers = new Map<string, KeyMatcher<T>>();
+  private readonly selectors: KeyMatcher<T>[] = [];
+  private readonly fallback?: T;
+  private readonly reachable = new Map<string, KeyMatcher<T>[]>();
+
+  constructor(
+    private readonly queue: string,
+    private readonly routes: readonly Route<T>[],
+    private readonly topology: Pick<TopologyKeeper, 'plan' | 'exchange'>,
+  ) {
+    const byKey = new KeyMatcher<T>('topic');
+    const byHeaders = new KeyMatcher<T>('headers');
+    this.selectors = [byKey, byHeaders];
+    for (const { target, bindings } of routes) {
+      if (bindings.length === 0) this.fallback = target;
+      for (const binding of bindings) {
+        const selector = 'x-match' in binding.arguments ? byHeaders : byKey;
+        (binding.source === ANY_EXCHANGE ? selector : this.matcherFor(binding.source)).add(binding, target);
+      }
+    }
+  }
+
+  find(message: ReceivedMessage): T | undefined {
+    if (this.routes.length === 1 && this.fallback !== undefined) return this.fallback;
+    return firstMatch(this.matchersFrom(message.exchange), message) ?? this.fallback ?? this.guess(message);
+  }
+
+  private matcherFor(exchange: string): KeyMatcher<T> {
+    let matcher = this.matchers.get(exchange);
+    if (!matcher)
+      this.matchers.set(exchange, (matcher = new KeyMatcher(this.topology.exchange(exchange)?.type ?? 'topic')));
+    return matcher;
+  }
+
+  /** A delivery names the exchange that it was published to, which may lie upstream of the one that is bound. */
+  private matchersFrom(exchange: string): KeyMatcher<T>[] {
+    let matchers = this.reachable.get(exchange);
+    if (matchers) return matchers;
+    const downstream = new Set([exchange]);
+    for (const name of downstream) {
+      for (const { source, destination, destinationType } of this.topology.plan.bindings) {
+        if (source === name && destinationType === 'exchange') downstream.add(destination);
+      }
+      const alternate = asText(this.topology.exchange(name)?.arguments[ALTERNATE_EXCHANGE]);
+      if (alternate) downstream.add(alternate);
+    }
+    matchers = [...[...downstream].flatMap((name) => this.matchers.get(name) ?? []), ...this.selectors];
+    if (this.reachable.size >= EXCHANGES_KEPT) this.reachable.clear();
+    this.reachable.set(exchange, matchers);
+    return matchers;
+  }
+
+  /** For a message that came by a way that this application does not know: by name, or through someone else's exchange. */
+  private guess(message: ReceivedMessage): T | undefined {
+    if (message.exchange === '' && this.routes.length === 1) return this.routes[0]!.target;
+    const isKnownWay = this.topology.plan.bindings.some(
+      ({ source, destination }) => source === message.exchange && destination === this.queue,
+    );
+    return isKnownWay ? undefined : firstMatch([...this.matchers.values()], message);
+  }
+}
+
+function firstMatch<T>(matchers: readonly KeyMatcher<T>[], message: ReceivedMessage): T | undefined {
+  for (const matcher of matchers) {
+    const target = matcher.match(message);
+    if (target !== undefined) return target;
+  }
+  return undefined;
+}

@@ -1,0 +1,64 @@
+import type { Job } from './job.js';
+
+export const admitAll = (): boolean => true;
+
+/** Starts jobs in order of arrival, up to a limit, and one at a time for each key. */
+export class Scheduler {
+  readonly running = new Set<Job>();
+  private ready: Job[] = [];
+  /** For each key that is running or ready, the jobs behind it. */
+  private readonly behind = new Map<string, Job[]>();
+  private admits: (job: Job) => boolean = admitAll;
+  private isStarting = false;
+
+  constructor(private readonly concurrency: number) {}
+
+  add(job: Job): void {
+    if (job.key !== undefined) {
+      const line = this.behind.get(job.key);
+      if (line) return void line.push(job);
+      this.behind.set(job.key, []);
+    }
+    this.ready.push(job);
+    this.startReady();
+  }
+
+  finished(job: Job): void {
+    this.running.delete(job);
+    if (job.key !== undefined) {
+      const next = this.behind.get(job.key)?.shift();
+      if (next) this.ready.push(next);
+      else this.behind.delete(job.key);
+    }
+    this.startReady();
+  }
+
+  /** From now on, starts only the jobs that pass. */
+  admit(admits: (job: Job) => boolean): void {
+    this.admits = admits;
+    this.startReady();
+  }
+
+  /** Removes the jobs that have not started. Those that run keep their slots and keys. */
+  takeWaiting(): Job[] {
+    const waiting = [...this.ready, ...[...this.behind.values()].flat()];
+    this.ready = [];
+    this.behind.clear();
+    for (const { key } of this.running) if (key !== undefined) this.behind.set(key, []);
+    return waiting;
+  }
+
+  private startReady(): void {
+    // A job may finish inside `start`; the loop below carries on, so the stack stays flat.
+    if (this.isStarting) return;
+    this.isStarting = true;
+    while (this.ready.length > 0 && this.running.size < this.concurrency) {
+      const index = this.ready.findIndex(this.admits);
+      if (index < 0) break;
+      const job = (index === 0 ? this.ready.shift() : this.ready.splice(index, 1)[0])!;
+      this.running.add(job);
+      job.start();
+    }
+    this.isStarting = false;
+  }
+}

@@ -1,0 +1,65 @@
+import type { Delivery } from '../broker/port.js';
+import { asCount, asText, asTexts, omitHeaders } from '../core/headers.js';
+import type { FieldTable, MessageProperties } from '../core/message.js';
+import { Header, isOwnHeader } from '../core/stored-format.js';
+import { brokerDeath, readDeath, type DeadLetterInfo } from './death-record.js';
+
+const NO_HEADERS: FieldTable = Object.freeze({});
+
+/** A delivery as its publisher meant it, whatever retries and delays it has been through. */
+export class StoredMessage {
+  /** The address by which it first reached this queue. */
+  readonly exchange: string;
+  readonly routingKey: string;
+  readonly attempt: number = 1;
+  /** As they came, with the library's own. */
+  readonly wireHeaders: FieldTable;
+
+  constructor(
+    readonly queue: string,
+    readonly delivery: Delivery,
+  ) {
+    const headers = (this.wireHeaders = delivery.properties.headers ?? NO_HEADERS);
+    this.exchange = delivery.exchange;
+    this.routingKey = delivery.routingKey;
+    // A retry or replay is addressed to the queue alone. On any other message these headers are not ours.
+    if (delivery.exchange === '' && headers[Header.attempt] !== undefined && delivery.routingKey === queue) {
+      this.attempt = asCount(headers[Header.attempt]) || 1;
+      this.exchange = asText(headers[Header.exchange]) ?? '';
+      this.routingKey = asText(headers[Header.routingKey]) ?? queue;
+    }
+  }
+
+  get death(): DeadLetterInfo | undefined {
+    return readDeath(this.delivery.properties.headers);
+  }
+
+  /** How often a quorum queue has had it back unsettled. */
+  get deliveryCount(): number {
+    return this.delivery.redelivered ? (asCount(this.wireHeaders['x-delivery-count']) ?? 0) : 0;
+  }
+
+  /** The further routing keys that it was published with. */
+  get cc(): string[] | undefined {
+    const { wireHeaders } = this;
+    const keys =
+      asTexts(wireHeaders.CC ?? wireHeaders[Header.cc]) ??
+      asTexts(brokerDeath(wireHeaders)?.['routing-keys'])?.slice(1);
+    return keys?.length ? keys : undefined;
+  }
+
+  get expiration(): string | undefined {
+    const { wireHeaders } = this;
+    return (
+      this.delivery.properties.expiration ??
+      asText(wireHeaders[Header.expiration] ?? brokerDeath(wireHeaders)?.['original-expiration'])
+    );
+  }
+
+  originalProperties(): MessageProperties & { headers: FieldTable } {
+    const headers = omitHeaders(this.wireHeaders, isOwnHeader);
+    const { cc } = this;
+    if (cc) headers.CC = cc;
+    return { ...this.delivery.properties, expiration: this.expiration, headers };
+  }
+}

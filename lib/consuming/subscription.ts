@@ -1,0 +1,190 @@
+import { BrokerError, hasReplyCode, ReplyCode } from '../broker/broker-error.js';
+import type { Delivery } from '../broker/port.js';
+import type { Link } from '../connection/link.js';
+import type { Session } from '../connection/session.js';
+import { systemClock, type Timer } from '../core/clock.js';
+import { messageOf, printable, quote, TopologyError } from '../core/errors.js';
+import { ThrottledWarnings, type Log } from '../core/logger.js';
+import { realNow } from '../core/real-time.js';
+import { backoff, ignore } from '../core/waiting.js';
+import type { TopologyKeeper } from '../topology/topology-keeper.js';
+import { ConsumerChannel } from './consumer-channel.js';
+import { ReceivedMessage } from './received-message.js';
+
+export interface SubscriptionServices {
+  link: Link;
+  topology: TopologyKeeper;
+  logger: Log;
+}
+
+export interface SubscriptionSettings {
+  queue: string;
+  prefetch: number;
+  /** Must not throw. */
+  receive(message: ReceivedMessage): void;
+  /** The broker has taken back every unsettled message. */
+  lost?(cause: Error): void;
+  /** Declares the queue again; the whole plan by default. */
+  repair?(): Promise<void>;
+  /** The library's own consumers raise no events. */
+  isInternal?: boolean;
+  /** Whether to stop without a word if the broker turns it down. */
+  isOptional?(): boolean;
+}
+
+const STABLE_AFTER = 1000;
+
+/** Keeps exactly one consumer on a queue, on a channel of its own, for as long as it is wanted. */
+export class Subscription {
+  isWanted = false;
+  /** Why it is not consuming, when the connection is not the reason. */
+  problem?: Error;
+  private channel?: ConsumerChannel;
+  private consumerTag?: string;
+  private needsRepair = false;
+  private failures = 0;
+  private consumingSince = 0;
+  private retry?: Timer;
+  /** Steps run one at a time, so that no two consumes overlap. */
+  private turn: Promise<void> = Promise.resolve();
+  private readonly warnings: ThrottledWarnings;
+  private readonly cleanUps: (() => void)[];
+
+  constructor(
+    private readonly services: SubscriptionServices,
+    private readonly settings: SubscriptionSettings,
+  ) {
+    const { link, logger } = services;
+    this.warnings = new ThrottledWarnings(logger);
+    this.cleanUps = [
+      link.events.on('connect', () => void this.reconcile()),
+      link.track(() =>
+        this.isWanted && !this.isConsuming
+          ? [
+              {
+                description: `starting to consume ${quote(settings.queue)}. ${this.problem?.message ?? ''}`,
+                kind: 'recovering',
+              },
+            ]
+          : [],
+      ),
+    ];
+  }
+
+  get isConsuming(): boolean {
+    return this.consumerTag !== undefined;
+  }
+
+  /** Resolves after one attempt, whatever came of it; see `problem`. Further attempts follow by themselves. */
+  start(): Promise<void> {
+    this.isWanted = true;
+    return this.reconcile();
+  }
+
+  /** Resolves when no more will be delivered. The channel stays open for settlements. */
+  stop(): Promise<void> {
+    this.isWanted = false;
+    return this.reconcile();
+  }
+
+  /** Sends the last acks; the broker takes back the rest. */
+  async close(): Promise<void> {
+    this.isWanted = false;
+    this.retry?.cancel();
+    for (const cleanUp of this.cleanUps) cleanUp();
+    await this.dropChannel();
+  }
+
+  private dropChannel(): Promise<void> | undefined {
+    const { channel } = this;
+    this.channel = this.consumerTag = undefined;
+    return channel?.close();
+  }
+
+  private reconcile(): Promise<void> {
+    this.retry?.cancel();
+    return (this.turn = this.turn.then(() => this.step()));
+  }
+
+  private async step(): Promise<void> {
+    const { session } = this.services.link;
+    if (!session || this.isWanted === this.isConsuming) return;
+    if (!this.isWanted) {
+      const { channel, consumerTag } = this;
+      this.consumerTag = undefined;
+      return channel?.port.cancel(consumerTag!).catch(ignore);
+    }
+    try {
+      await this.consume(session);
+    } catch (error) {
+      if (session.isOpen) this.failed(error);
+    }
+  }
+
+  private async consume(session: Session): Promise<void> {
+    const { queue, isInternal, repair = () => this.services.topology.repair() } = this.settings;
+    if (this.needsRepair) await repair();
+    const channel = this.channel ?? (await this.openChannel(session));
+    const consumerTag = await channel.port.consume(queue, {}, (delivery: Delivery) => {
+      channel.received(delivery.tag);
+      // A channel that is closing may still deliver, and the broker takes those back.
+      if (channel === this.channel) this.settings.receive(new ReceivedMessage(queue, delivery, channel));
+    });
+    if (channel !== this.channel) return;
+    this.consumerTag = consumerTag;
+    this.consumingSince = realNow();
+    this.needsRepair = false;
+    this.problem = undefined;
+    if (!isInternal) this.services.link.events.emit('consume', queue);
+  }
+
+  private async openChannel(session: Session): Promise<ConsumerChannel> {
+    const port = await session.consuming.openChannel({
+      closed: (error) => this.interrupted(channel, error),
+      // RabbitMQ 4.3 keeps a timed-out consumer half alive, so the channel is replaced too.
+      cancelled: () =>
+        this.interrupted(channel, new Error('the queue was deleted, its node was lost, or an ack timed out')),
+    });
+    const channel: ConsumerChannel = new ConsumerChannel(port, this.settings.prefetch, this.services.link.clock);
+    await port.setPrefetch(this.settings.prefetch);
+    if (this.isWanted) return (this.channel = channel);
+    await port.close();
+    throw new Error('No longer wanted');
+  }
+
+  /** No cause means that the connection went, which the link reports and mends. */
+  private interrupted(channel: ConsumerChannel, cause?: Error): void {
+    if (channel !== this.channel) return;
+    const wasConsuming = this.isConsuming;
+    void this.dropChannel();
+    this.settings.lost?.(cause ?? new Error('the connection was lost'));
+    // A refused consume is reported by the step that made it.
+    if (!cause || (!wasConsuming && cause instanceof BrokerError)) return;
+
+    const { queue, isInternal } = this.settings;
+    this.problem = cause;
+    this.needsRepair = true;
+    this.warnings.warn(
+      `RabbitMQ ended the consumer of ${quote(queue)}: ${printable(cause.message)}. Unsettled messages go back; restoring it.`,
+    );
+    if (!isInternal) this.services.link.events.emit('cancel', queue, cause);
+    if (realNow() - this.consumingSince >= STABLE_AFTER) this.failures = 0;
+    this.tryAgain();
+  }
+
+  private failed(error: unknown): void {
+    if (this.settings.isOptional?.() && error instanceof BrokerError) this.isWanted = false;
+    if (!this.isWanted) return;
+    this.problem = new TopologyError(`Cannot consume ${quote(this.settings.queue)}: ${printable(messageOf(error))}.`, {
+      cause: error,
+    });
+    this.needsRepair ||= hasReplyCode(error, ReplyCode.notFound);
+    this.warnings.warn(this.problem.message);
+    this.tryAgain();
+  }
+
+  private tryAgain(): void {
+    this.retry?.cancel();
+    this.retry = systemClock.setTimer(backoff(this.failures++), () => void this.reconcile());
+  }
+}

@@ -1,0 +1,107 @@
+import { keptDeath, queueAddress, type Address } from '../consuming/copier.js';
+import { deathHeaders, type DeadLetterInfo } from '../consuming/death-record.js';
+import type { ReceivedMessage } from '../consuming/received-message.js';
+import { Subscription } from '../consuming/subscription.js';
+import { destinationOf } from '../core/compose.js';
+import { DEFAULTS } from '../core/defaults.js';
+import { summarize } from '../core/describe.js';
+import { quote, TopologyError, UnroutableError } from '../core/errors.js';
+import type { FieldTable } from '../core/message.js';
+import { Header } from '../core/stored-format.js';
+import type { RelayServices } from '../delay/relay.js';
+import type { SendTerms } from '../publishing/publisher.js';
+import { brokerDeadLetterQueue } from '../topology/plan-topology.js';
+import { generatedQueue } from '../topology/topology.js';
+
+/** Where a queue's dead letters go. With no key, an exchange gets each under its own. */
+export type DeadLetterTarget = { exchange: string; routingKey?: string };
+
+/** Takes one queue's dead letters to their target. */
+export class Parking {
+  constructor(
+    private readonly services: RelayServices,
+    readonly queue: string,
+    readonly target: DeadLetterTarget,
+  ) {}
+
+  /** Whether the broker itself keeps what it gives up on. Not so, as a rule, for a queue that someone else made. */
+  get isBackedByBroker(): boolean {
+    return this.services.topology.queue(this.queue)?.arguments['x-dead-letter-exchange'] !== undefined;
+  }
+
+  /** Where `park` takes this message, for a log line. */
+  describe(message: ReceivedMessage): string {
+    return destinationOf(this.addressFor(message.routingKey));
+  }
+
+  /** The caller has claimed the message. Resolves once it is parked, or the broker has it back. */
+  park(message: ReceivedMessage, error: unknown, reason: DeadLetterInfo['reason'] = 'rejected'): Promise<void> {
+    const { copier, link } = this.services;
+    const { queue, exchange, routingKey, attempt, death: earlier } = message;
+    const time = new Date(link.clock.now());
+    const record = deathHeaders({
+      reason,
+      queue,
+      exchange,
+      routingKey,
+      attempts: attempt,
+      time,
+      error: summarize(error),
+    });
+    if (earlier) record[Header.deadBefore] = deathHeaders(earlier);
+
+    const isTrimmed =
+      copier.copy(message, queueAddress(queue), record).properties.headers?.[Header.droppedHeaders] !==
+      message.wireHeaders[Header.droppedHeaders];
+    // The broker can move headers that are too large for us to write.
+    if (isTrimmed && this.isBackedByBroker && !message.isAckedEarly)
+      return Promise.resolve(message.channel.reject(message.delivery.tag));
+    return copier.move(message, (terms) => this.send(message, routingKey, record, terms));
+  }
+
+  /**
+   * The broker's own dead letters always land in `<queue>.dlq`, since a queue's arguments cannot change.
+   * Where the target is another, this consumer takes them on.
+   */
+  forwarder(): Subscription {
+    const { copier, topology, logger } = this.services;
+    const source = brokerDeadLetterQueue(this.queue, topology.names);
+    const subscription = new Subscription(this.services, {
+      queue: source,
+      prefetch: DEFAULTS.prefetch,
+      isInternal: true,
+      receive: (message) => {
+        const cameFromTarget = this.target.exchange !== '' && message.delivery.exchange === this.target.exchange;
+        if (cameFromTarget && subscription.isWanted)
+          logger.warn(`${quote(source)} is bound to its own target, so its messages stay in it.`);
+        if (cameFromTarget) return void subscription.stop().then(() => message.handBack());
+        void copier.move(message, (terms) =>
+          this.send(message, (message.death ?? message).routingKey, keptDeath(message), terms),
+        );
+      },
+    });
+    return subscription;
+  }
+
+  private addressFor(ownKey: string): Address {
+    return { exchange: this.target.exchange, routingKey: this.target.routingKey ?? ownKey };
+  }
+
+  private async send(message: ReceivedMessage, ownKey: string, record: FieldTable, terms: SendTerms): Promise<void> {
+    const { copier, publisher, topology, logger } = this.services;
+    const address = this.addressFor(ownKey);
+    try {
+      await publisher.send(copier.copy(message, address, record), terms);
+    } catch (error) {
+      const { parked } = topology.names;
+      // A missing queue of the plan is declared again by the caller. An exchange's bindings are not ours to mend.
+      const isMendable =
+        address.exchange === '' && address.routingKey !== parked && topology.queue(address.routingKey) !== undefined;
+      if (isMendable || !(error instanceof UnroutableError || error instanceof TopologyError)) throw error;
+      await topology.ensure({ queues: [generatedQueue(parked)] });
+      await publisher.send(copier.copy(message, queueAddress(parked), record), terms);
+      if (address.routingKey !== parked)
+        logger.warn(`No queue takes dead letters from ${destinationOf(address)}, so this one is in ${quote(parked)}.`);
+    }
+  }
+}

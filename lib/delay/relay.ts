@@ -1,0 +1,77 @@
+import { queueAddress, type Copier } from '../consuming/copier.js';
+import { deathHeaders, type DeadLetterInfo } from '../consuming/death-record.js';
+import type { ReceivedMessage } from '../consuming/received-message.js';
+import { destinationOf } from '../core/compose.js';
+import { LONGEST_TTL } from '../core/defaults.js';
+import { summarize } from '../core/describe.js';
+import { messageOf, printable, PublishError, quote, RabbitError } from '../core/errors.js';
+import { asCount, asText, asTexts, omitHeaders } from '../core/headers.js';
+import type { WireMessage } from '../core/message.js';
+import { deadLetterQueueOf, Header, isBrokerHeader, isDelayHeader } from '../core/stored-format.js';
+import type { SubscriptionServices } from '../consuming/subscription.js';
+import type { Publisher, SendTerms } from '../publishing/publisher.js';
+
+export interface RelayServices extends SubscriptionServices {
+  publisher: Publisher;
+  copier: Copier;
+}
+
+/** Delivers one exchange's due messages. The exchange comes from the queue that they are in, never from a header. */
+export class Relay {
+  constructor(
+    private readonly services: RelayServices,
+    private readonly exchange: string,
+  ) {}
+
+  receive(message: ReceivedMessage): void {
+    const { copier, publisher } = this.services;
+    void copier.move(message, async (terms) => {
+      const due = this.restore(message);
+      const mandatory = message.wireHeaders[Header.delayOptional] !== true;
+      try {
+        await publisher.send(due, { ...terms, mandatory });
+      } catch (error) {
+        const mayPassLater =
+          !(error instanceof RabbitError) || (error instanceof PublishError && error.outcome !== 'refused');
+        if (mayPassLater) throw error;
+        await this.park(message, due, error, terms);
+      }
+    });
+  }
+
+  private restore({ delivery, wireHeaders }: ReceivedMessage): WireMessage {
+    const headers = omitHeaders(wireHeaders, (name) => isDelayHeader(name) || isBrokerHeader(name));
+    headers.BCC = asTexts(wireHeaders[Header.delayBcc]);
+    const ttl = asText(wireHeaders[Header.delayTtl]);
+    const expiration = ttl !== undefined && /^\d+$/.test(ttl) && Number(ttl) <= LONGEST_TTL ? ttl : undefined;
+    const properties = this.services.copier.publishable({ ...delivery.properties, expiration, headers });
+    return { exchange: this.exchange, routingKey: delivery.routingKey, content: delivery.content, properties };
+  }
+
+  private async park(message: ReceivedMessage, due: WireMessage, error: RabbitError, terms: SendTerms): Promise<void> {
+    const { copier, publisher, link, logger, topology } = this.services;
+    const { wireHeaders } = message;
+    const attempt = this.exchange === '' ? asCount(wireHeaders[Header.attempt]) : undefined;
+    // A retry belongs to its queue, so its record names that queue and the address that it first came by.
+    const death: DeadLetterInfo = {
+      reason: attempt && error instanceof PublishError ? 'maxlen' : 'unroutable',
+      queue: attempt ? due.routingKey : message.queue,
+      exchange: (attempt ? asText(wireHeaders[Header.exchange]) : undefined) ?? due.exchange,
+      routingKey: (attempt ? asText(wireHeaders[Header.routingKey]) : undefined) ?? due.routingKey,
+      attempts: attempt ? attempt - 1 : 0,
+      time: new Date(link.clock.now()),
+      error: summarize(error),
+    };
+    const parkIn = async (queue: string): Promise<string> => {
+      await publisher.send(copier.copy(message, queueAddress(queue), deathHeaders(death)), terms);
+      return queue;
+    };
+    const parkShared = (): Promise<string> => parkIn(topology.names.parked);
+    const queue = await (death.reason === 'maxlen'
+      ? parkIn(deadLetterQueueOf(death.queue)).catch(parkShared)
+      : parkShared());
+    logger.warn(
+      `A delayed message for ${destinationOf(due)} is parked in ${quote(queue)}. ${printable(messageOf(error))}`,
+    );
+  }
+}
