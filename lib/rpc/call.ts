@@ -1,0 +1,151 @@
+import type { Delivery } from '../broker/port.js';
+import type { Link } from '../connection/link.js';
+import type { Timer } from '../core/clock.js';
+import type { Codecs } from '../core/codecs.js';
+import { destinationOf, type Composed } from '../core/compose.js';
+import { formatDuration } from '../core/duration.js';
+import { RpcRemoteError, RpcTimeoutError } from '../core/errors.js';
+import { onAbort } from '../core/waiting.js';
+import { hindrance } from '../publishing/publisher.js';
+import type { Operation } from '../telemetry/telemetry.js';
+import { CANCELLED, remoteError, STREAM_WINDOW, type Reply, type RpcProtocol } from './protocol.js';
+import { serverOf, type PendingCall, type RequestLane } from './request-lane.js';
+
+/** Its methods must not throw. */
+export interface CallObserver {
+  next(value: unknown): void;
+  complete(): void;
+  /** The whole answer, in one reply. */
+  result(value: unknown): void;
+  error(error: unknown): void;
+}
+
+export interface CallHost {
+  readonly link: Link;
+  readonly codecs: Codecs;
+  ended(call: Call): void;
+}
+
+/** One request, from when it is made until its last reply. For a stream, the timeout bounds each wait for an item. */
+export class Call implements PendingCall {
+  readonly deadline: number;
+  wasSent = false;
+  operation?: Operation;
+  private isDone = false;
+  private timer?: Timer;
+  private stopListening?: () => void;
+  private received = 0;
+  private taken = 0;
+  /** The stream's server, once an item has named it. */
+  private server?: string;
+  private heartbeat?: Timer;
+
+  constructor(
+    private readonly host: CallHost,
+    private readonly lane: RequestLane,
+    private readonly protocol: RpcProtocol,
+    readonly id: string,
+    readonly request: Composed,
+    private readonly observer: CallObserver,
+  ) {
+    this.deadline = host.link.clock.now() + request.timeout;
+  }
+
+  start(): void {
+    const { signal } = this.request;
+    this.armTimer();
+    if (signal) this.stopListening = onAbort(signal, () => this.fail(signal.reason));
+    this.lane.add(this);
+  }
+
+  receive(delivery: Delivery): void {
+    let reply: Reply;
+    try {
+      reply = this.protocol.read(delivery, this.host.codecs);
+    } catch (error) {
+      return this.fail(error);
+    }
+    if (reply.kind === 'error') {
+      this.server = undefined;
+      return this.fail(remoteError(this.request, reply));
+    }
+    const position = reply.kind === 'item' ? reply.index : reply.kind === 'end' ? reply.count : 0;
+    if (this.protocol.isPaced && position !== this.received) {
+      return this.fail(
+        new RpcRemoteError(`The stream from ${destinationOf(this.request)} broke off after ${this.received} items.`),
+      );
+    }
+    if (reply.kind === 'item') return this.receiveItem(delivery, reply.value);
+    this.server = undefined;
+    this.end('replied');
+    if (reply.kind === 'result') this.observer.result(reply.value);
+    else this.observer.complete();
+  }
+
+  /** The observer has dealt with one more item. */
+  take(): void {
+    if (this.isDone) return;
+    if (++this.taken % (STREAM_WINDOW / 2) === 0) this.report();
+    if (this.taken === this.received) this.armTimer();
+  }
+
+  fail(error: unknown): void {
+    if (this.end('failed', error)) this.observer.error(error);
+  }
+
+  cancel(): void {
+    this.end('cancelled');
+  }
+
+  private receiveItem(delivery: Delivery, value: unknown): void {
+    // While the observer is behind, the silence is its own doing.
+    this.timer?.cancel();
+    if (this.received++ === 0 && this.protocol.isPaced) {
+      this.server = serverOf(delivery);
+      this.scheduleHeartbeat();
+    }
+    this.observer.next(value);
+  }
+
+  private report(): void {
+    if (this.server === undefined) return;
+    this.lane.report(this.server, this.id, this.taken);
+    this.scheduleHeartbeat();
+  }
+
+  /** The server stops a stream whose caller is silent for a whole timeout. */
+  private scheduleHeartbeat(): void {
+    this.heartbeat?.cancel();
+    this.heartbeat = this.host.link.clock.setTimer(Math.ceil(this.request.timeout / 3), () => this.report());
+  }
+
+  private armTimer(): void {
+    this.timer = this.host.link.clock.setTimer(this.request.timeout, () => this.fail(this.timedOut()));
+  }
+
+  private timedOut(): Error {
+    const { link } = this.host;
+    const target = destinationOf(this.request);
+    const time = formatDuration(this.request.timeout);
+    if (!this.wasSent && !link.session)
+      return link.unavailable(`The request for ${target} was not sent within ${time}`);
+    if (this.received > 0)
+      return new RpcTimeoutError(`The stream from ${target} sent nothing for ${time}, after ${this.received} items.`);
+    return new RpcTimeoutError(
+      `No reply from ${target} within ${time}.${hindrance(link) || ' Check that its service runs, or raise timeout.'}`,
+    );
+  }
+
+  private end(outcome: string, error?: unknown): boolean {
+    if (this.isDone) return false;
+    this.isDone = true;
+    this.timer?.cancel();
+    this.heartbeat?.cancel();
+    this.stopListening?.();
+    this.lane.remove(this);
+    if (this.server !== undefined) this.lane.report(this.server, this.id, CANCELLED);
+    this.host.ended(this);
+    this.operation?.end(outcome, error);
+    return true;
+  }
+}

@@ -1,0 +1,138 @@
+import { randomBytes } from 'node:crypto';
+import { DIRECT_REPLY_TO } from '../broker/port.js';
+import type { Link } from '../connection/link.js';
+import type { Codecs } from '../core/codecs.js';
+import { destinationOf, type Composed } from '../core/compose.js';
+import { DEFAULTS, type Limits } from '../core/defaults.js';
+import { ConnectionError } from '../core/errors.js';
+import { Header } from '../core/stored-format.js';
+import { Condition, ignore, settlesWithin } from '../core/waiting.js';
+import { Lanes } from '../publishing/outlet.js';
+import { gaveUp } from '../publishing/refusals.js';
+import type { Telemetry } from '../telemetry/telemetry.js';
+import { Call, type CallHost, type CallObserver } from './call.js';
+import { NATIVE_PROTOCOL, type RpcProtocol } from './protocol.js';
+import { RequestLane } from './request-lane.js';
+
+/** Makes calls, as promises, as async iterables or for an observer. */
+export class Caller implements CallHost {
+  private readonly lanes: Lanes<RequestLane>;
+  /** Unique across callers, since a server tells streams apart by correlation id alone. */
+  private readonly idPrefix = randomBytes(9).toString('base64url');
+  private nextId = 0;
+  private pending = 0;
+  private pendingBytes = 0;
+  private isClosed = false;
+
+  constructor(
+    readonly link: Link,
+    readonly codecs: Codecs,
+    private readonly limits: Limits,
+    private readonly telemetry: Telemetry,
+  ) {
+    this.lanes = new Lanes(() => new RequestLane(link));
+    link.track(() =>
+      this.lanes.all().flatMap((lane) =>
+        Array.from(lane.calls.values(), (call) => ({
+          description: `a call to ${destinationOf(call.request)}`,
+          kind: call.wasSent ? 'waiting' : link.activityKind,
+        })),
+      ),
+    );
+  }
+
+  /** The observer calls `take` for each item. Throws if the call cannot begin. */
+  call(request: Composed, protocol: RpcProtocol, wantsStream: boolean, observer: CallObserver): Call {
+    request.signal?.throwIfAborted();
+    if (this.isClosed) throw new ConnectionError(`Cannot call ${destinationOf(request)}: the application has closed.`);
+    if (
+      this.pending >= this.limits.bufferedMessages ||
+      this.pendingBytes + request.content.length > this.limits.bufferedBytes
+    ) {
+      throw gaveUp(
+        request,
+        false,
+        `${this.pending} calls with ${this.pendingBytes} bytes await replies, which is the limit.`,
+      );
+    }
+    const { properties } = request;
+    const id = (properties.correlationId ??= this.idPrefix + (this.nextId++).toString(36));
+    const call = new Call(this, this.lanes.for(request), protocol, id, request, observer);
+    properties.replyTo = DIRECT_REPLY_TO;
+    if (protocol.isPaced) {
+      const headers = (properties.headers ??= {});
+      headers[Header.rpcDeadline] = Math.ceil(call.deadline);
+      if (wantsStream) headers[Header.rpcStream] = request.timeout;
+    }
+    call.operation = this.telemetry.send('request', request);
+    this.pending++;
+    this.pendingBytes += request.content.length;
+    call.start();
+    return call;
+  }
+
+  ended(call: Call): void {
+    this.pending--;
+    this.pendingBytes -= call.request.content.length;
+  }
+
+  request<T>(compose: () => Composed): Promise<T> {
+    return new Promise<T>((resolve, reject) => {
+      // A server sends one reply unless it is asked for a stream.
+      this.call(compose(), NATIVE_PROTOCOL, false, {
+        result: resolve,
+        error: reject,
+        next: ignore,
+        complete: resolve as () => void,
+      });
+    });
+  }
+
+  /** The request is sent at the first `next()`. Items that came before a failure are still yielded, unless it was an abort. */
+  async *stream<T>(compose: () => Composed): AsyncGenerator<T, void, undefined> {
+    const request = compose();
+    const items: unknown[] = [];
+    const arrivals = new Condition();
+    let ending: { error?: unknown } | undefined;
+    const end = (how: { error?: unknown }): void => {
+      ending = how;
+      arrivals.changed();
+    };
+    const call = this.call(request, NATIVE_PROTOCOL, true, {
+      next: (value) => {
+        items.push(value);
+        arrivals.changed();
+      },
+      result: (value) => {
+        if (value !== undefined) items.push(value);
+        end({});
+      },
+      complete: () => end({}),
+      error: (error) => end({ error }),
+    });
+    try {
+      for (;;) {
+        if (items.length === 0) await arrivals.until(() => items.length > 0 || ending !== undefined);
+        request.signal?.throwIfAborted();
+        if (items.length === 0) break;
+        call.take();
+        yield items.shift() as T;
+      }
+      if (ending && 'error' in ending) throw ending.error;
+    } finally {
+      call.cancel();
+    }
+  }
+
+  async close(): Promise<void> {
+    this.isClosed = true;
+    const lanes = this.lanes.all();
+    for (const call of lanes.flatMap((lane) => [...lane.calls.values()])) {
+      call.fail(
+        new ConnectionError(`The call to ${destinationOf(call.request)} ended because the application closed.`),
+      );
+    }
+    if (this.link.status === 'connected')
+      await settlesWithin(DEFAULTS.closeGrace, Promise.all(lanes.map((lane) => lane.close())));
+  }
+}

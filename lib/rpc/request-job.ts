@@ -1,0 +1,212 @@
+import { DIRECT_REPLY_TO } from '../broker/port.js';
+import { Job, type Callable, type JobHost } from '../consuming/job.js';
+import type { ReceivedMessage } from '../consuming/received-message.js';
+import type { Codecs } from '../core/codecs.js';
+import { DEFAULTS, type Limits } from '../core/defaults.js';
+import { ConfigurationError, RpcTimeoutError } from '../core/errors.js';
+import { asCount } from '../core/headers.js';
+import { framesOf, type Log } from '../core/logger.js';
+import { Header } from '../core/stored-format.js';
+import { describeError, describeMessage } from '../core/describe.js';
+import { CANCELLED, type Reply, type ReplyBody, type RpcProtocol } from './protocol.js';
+import type { Replier } from './replier.js';
+import { StreamWriter } from './stream-writer.js';
+
+export interface RequestServices {
+  replier: Replier;
+  codecs: Codecs;
+  limits: Limits;
+  logger: Log;
+}
+
+export interface RequestHandler extends Callable {
+  protocol: RpcProtocol;
+  /** What the caller may know of a failure, given what was thrown and what the exception filters made of it. */
+  disclose(original: unknown, filtered: unknown): unknown;
+}
+
+function sendReply(
+  { replier }: RequestServices,
+  request: ReceivedMessage,
+  { content, properties }: ReplyBody,
+  sent?: () => void,
+): void {
+  const { replyTo, correlationId } = request.delivery.properties;
+  properties.correlationId = correlationId;
+  replier.add({ message: { exchange: '', routingKey: replyTo!, content, properties }, sent });
+}
+
+/** Answers a request that no handler could be run for. */
+export function refuseRequest(
+  services: RequestServices,
+  protocol: RpcProtocol,
+  request: ReceivedMessage,
+  reply: Reply,
+  why: unknown,
+): void {
+  services.logger.warn(`Cannot serve ${describeMessage(request)}: ${describeError(why)} — the caller is told.`);
+  sendReply(services, request, protocol.write(reply, services.codecs), () => request.ack());
+}
+
+/** The broker drops a request that is past its deadline, so one that looks so on arrival shows two clocks that disagree. */
+function timeLeft({ delivery, wireHeaders }: ReceivedMessage, now: number): number | undefined {
+  const { expiration } = delivery.properties;
+  if (expiration === undefined || expiration === '0') return undefined;
+  const left = (asCount(wireHeaders[Header.rpcDeadline]) ?? 0) - now;
+  return left > 0 && left < Number(expiration) ? Math.ceil(left) : Number(expiration);
+}
+
+/** Serves one request. Whatever happens, it answers at most once and the request is never requeued. */
+export class RequestJob extends Job {
+  declare readonly handler: RequestHandler;
+  private readonly request: ReceivedMessage;
+  private readonly deadline?: number;
+  private writer?: StreamWriter;
+  private last?: unknown;
+
+  constructor(
+    host: JobHost,
+    private readonly services: RequestServices,
+    handler: RequestHandler,
+    request: ReceivedMessage,
+    payload: unknown,
+  ) {
+    super(host, handler, [request], payload);
+    this.request = request;
+    const now = host.clock.now();
+    const left = timeLeft(request, now);
+    if (left !== undefined) this.deadline = now + left;
+  }
+
+  /** Any other caller gets one reply, with a stream's last value. */
+  private get isStreamWanted(): boolean {
+    return !this.handler.protocol.isPaced || this.request.wireHeaders[Header.rpcStream] !== undefined;
+  }
+
+  start(): void {
+    if (this.deadline !== undefined) {
+      const left = Math.ceil(this.deadline - this.host.clock.now());
+      if (left <= 0) return this.abandon();
+      this.setDeadline(left, () => this.abandon());
+    }
+    this.call();
+  }
+
+  result(value: unknown): void {
+    if (this.caught && value === undefined) this.error(this.caught.error);
+    else this.answer({ kind: 'result', value });
+  }
+
+  next(value: unknown): Promise<unknown> | undefined {
+    // An exception filter that only logs yields this, and no value is meant.
+    if (this.isDone || (this.caught && value === undefined)) return undefined;
+    this.last = value;
+    this.caught = undefined;
+    if (!this.isStreamWanted) return undefined;
+    try {
+      const writer = (this.writer ??= this.openStream());
+      writer.write(this.handler.protocol.write({ kind: 'item', value, index: writer.count }, this.services.codecs));
+      return writer.flushed();
+    } catch (error) {
+      return void this.error(error);
+    }
+  }
+
+  complete(): void {
+    if (this.caught) this.error(this.caught.error);
+    else if (this.writer) this.afterItems(() => this.answer({ kind: 'end', count: this.writer!.count }));
+    else if (!this.isStreamWanted) this.result(this.last);
+    else this.answer({ kind: 'end', count: 0 });
+  }
+
+  error(filtered: unknown): void {
+    const original = this.caught ? this.caught.error : filtered;
+    this.unsubscribe?.();
+    this.afterItems(() => this.fail(original, this.handler.disclose(original, filtered)));
+  }
+
+  retry(): void {
+    throw new ConfigurationError(
+      `${this.handler.name} serves requests, which are never retried. Throw, and let the caller try again.`,
+    );
+  }
+
+  reject(_message: ReceivedMessage, reason: unknown = 'Rejected'): void {
+    this.fail(reason, typeof reason === 'string' ? reason : this.handler.disclose(reason, reason));
+  }
+
+  /** A request that is not yet acked goes to another instance. A stream that has begun cannot. */
+  override abort(reason: Error): void {
+    super.abort(reason);
+    if (this.writer) this.fail(reason, 'The stream broke off: its server closed or lost the connection.');
+  }
+
+  protected override finish(outcome?: string, error?: unknown): void {
+    if (this.writer) this.services.replier.streams.delete(this.request.delivery.properties.correlationId ?? '');
+    super.finish(outcome, error);
+    this.writer?.discard();
+  }
+
+  private afterItems(step: () => void): void {
+    const flushed = this.writer?.flushed();
+    if (flushed) void flushed.then(step);
+    else step();
+  }
+
+  private answer(reply: Reply, error?: unknown): void {
+    if (this.isDone) return;
+    let body: ReplyBody;
+    try {
+      body = this.handler.protocol.write(reply, this.services.codecs);
+    } catch (problem) {
+      return this.fail(problem, undefined);
+    }
+    sendReply(this.services, this.request, body, () => this.request.ack());
+    this.finish(reply.kind === 'error' ? 'failed' : 'replied', error);
+  }
+
+  private fail(error: unknown, details: unknown): void {
+    if (this.isDone) return;
+    if (details === undefined) {
+      const line = `${this.handler.name} failed on ${describeMessage(this.request)}: ${describeError(error)}`;
+      this.services.logger.error(`${line} — the caller gets an error with no detail.`, framesOf(error));
+    }
+    this.answer({ kind: 'error', details }, error);
+  }
+
+  private abandon(reason = "The request's deadline has passed, or its caller has gone."): void {
+    const error = new RpcTimeoutError(reason);
+    super.abort(error);
+    this.request.ack();
+    this.finish('abandoned', error);
+  }
+
+  private openStream(): StreamWriter {
+    const { services, request } = this;
+    // Delivered again, it would start from the top; and an endless stream would outlast the ack timeout.
+    request.ack();
+    if (!this.handler.protocol.isPaced) {
+      let sent = 0;
+      const unpaced: StreamWriter = new StreamWriter(
+        (body) => sendReply(services, request, body, () => unpaced.acknowledge(++sent)),
+        services.limits,
+      );
+      this.clearDeadline();
+      return unpaced;
+    }
+
+    const writer = new StreamWriter((body) => {
+      body.properties.replyTo = DIRECT_REPLY_TO;
+      sendReply(services, request, body);
+    }, services.limits);
+    const patience = asCount(request.wireHeaders[Header.rpcStream]) || DEFAULTS.requestTimeout;
+    const hear = (taken: number): void => {
+      if (taken === CANCELLED) return this.abandon('The caller has cancelled the stream.');
+      this.setDeadline(patience, () => this.abandon());
+      writer.acknowledge(taken);
+    };
+    services.replier.streams.set(request.delivery.properties.correlationId ?? '', hear);
+    hear(0);
+    return writer;
+  }
+}
