@@ -1,0 +1,113 @@
+import { RmqRecord, type MessageHandler } from '@nestjs/microservices';
+import { runEvent, type EventHandler } from '../consuming/event-job.js';
+import type { Invoke } from '../consuming/job.js';
+import { isRecord } from '../core/checks.js';
+import { DecodeError, messageOf, quote, UnroutableError } from '../core/errors.js';
+import { toFieldTable } from '../core/headers.js';
+import type { Parking } from '../dead-letter/parking.js';
+import { NEST_PROTOCOL } from '../rpc/nest-protocol.js';
+import type { RpcProtocol } from '../rpc/protocol.js';
+import { refuseRequest, RequestJob, type RequestHandler } from '../rpc/request-job.js';
+import { eventHandlerOf, queueFailures, type Dispatch } from './dispatch.js';
+import { discloseAsNest } from './error-rules.js';
+import type { NestHandlers } from './nest-handlers.js';
+import { rmqContextOf } from './pattern-context.js';
+import type { QueuePlan } from './queue-plan.js';
+import type { FoundMethod } from './scan-methods.js';
+import type { Services } from './services.js';
+
+/** Nest's handler for a pattern, which runs each of these methods. */
+export interface PatternRoute {
+  handler: MessageHandler;
+  methods: FoundMethod[];
+}
+
+interface Packet {
+  pattern: string;
+  data: unknown;
+  isRequest: boolean;
+}
+
+/** A handler may return an `RmqRecord` to set its reply's properties. */
+const PROTOCOL: RpcProtocol = {
+  ...NEST_PROTOCOL,
+  write(reply, codecs) {
+    if (!('value' in reply) || !(reply.value instanceof RmqRecord)) return NEST_PROTOCOL.write(reply, codecs);
+    const { data, options: { headers, priority, contentType, messageId, type, appId } = {} } =
+      reply.value as RmqRecord<unknown>;
+    const { content } = NEST_PROTOCOL.write({ ...reply, value: data }, codecs);
+    return {
+      content,
+      properties: { headers: headers && toFieldTable(headers), priority, contentType, messageId, type, appId },
+    };
+  },
+};
+
+/** Serves the queue of the `patterns` option. `routeOf` matches as Nest does, in any key order. */
+export function createPatternDispatch(
+  services: Services,
+  plan: QueuePlan,
+  parking: Parking,
+  nest: NestHandlers,
+  routeOf: (pattern: string) => PatternRoute | undefined,
+): Dispatch {
+  const failures = queueFailures(services, parking);
+  const targets = new Map<PatternRoute, { event: EventHandler; request: RequestHandler }>();
+
+  const targetOf = (route: PatternRoute): { event: EventHandler; request: RequestHandler } => {
+    const scopes = nest.scopesOf(route.methods);
+    const name = route.methods.map((method) => method.name).join(' and ');
+    const invoke: Invoke = (payload, context, job) => {
+      const { pattern, data, isRequest } = payload as Packet;
+      nest.run(route.handler, scopes, data, rmqContextOf(job.messages[0]!, context, pattern, isRequest), job);
+    };
+    // Methods that share an event run as one, so the first with retries speaks for all.
+    const planned = plan.handlers.filter((handler) => route.methods.some((method) => method.name === handler.name));
+    const chosen = planned.find(({ schedule }) => schedule.retries > 0) ?? planned[0]!;
+    const target = {
+      event: eventHandlerOf(services, parking, { ...chosen, name, invoke }),
+      request: { name, invoke, protocol: PROTOCOL, disclose: discloseAsNest },
+    };
+    targets.set(route, target);
+    return target;
+  };
+
+  return (message, consumer) => {
+    const { content, properties } = message.delivery;
+    const hasCaller = Boolean(properties.replyTo);
+    let packet: Packet;
+    let route: PatternRoute | undefined;
+    try {
+      // The envelope is JSON, whatever content type an RmqRecord gave it.
+      const body = services.codecs.decode({ content, properties: { ...properties, contentType: undefined } });
+      if (!isRecord(body) || body.pattern === undefined)
+        throw new DecodeError("The body is not Nest's envelope of pattern and data.");
+      const pattern = typeof body.pattern === 'string' ? body.pattern : JSON.stringify(body.pattern);
+      packet = { pattern, data: body.data, isRequest: hasCaller && body.id !== undefined };
+      route = routeOf(pattern);
+    } catch (error) {
+      if (!hasCaller) return failures.turnAway(message, error);
+      return refuseRequest(
+        services,
+        PROTOCOL,
+        message,
+        { kind: 'error', details: { status: 'error', message: messageOf(error) } },
+        error,
+      );
+    }
+
+    if (!route) {
+      const error = new UnroutableError(
+        '',
+        message.queue,
+        `No handler has the pattern ${quote(packet.pattern.slice(0, 200))}.`,
+      );
+      return packet.isRequest
+        ? refuseRequest(services, PROTOCOL, message, { kind: 'error', isUnserved: true }, error)
+        : failures.turnAway(message, error);
+    }
+    const { event, request } = targets.get(route) ?? targetOf(route);
+    if (packet.isRequest) consumer.schedule(new RequestJob(consumer, services, request, message, packet));
+    else runEvent(consumer, event, message, packet);
+  };
+}

@@ -1,0 +1,249 @@
+import type { BindingDefinition } from '../broker/port.js';
+import type { Invoke } from '../consuming/job.js';
+import { ANY_EXCHANGE } from '../consuming/router.js';
+import { layered, refuse, within } from '../core/checks.js';
+import { DEFAULTS } from '../core/defaults.js';
+import { quote } from '../core/errors.js';
+import { deadLetterQueueOf, isDeadLetterQueue, type GeneratedNames } from '../core/stored-format.js';
+import type { DeadLetterOptions } from '../dead-letter/options.js';
+import type { DeadLetterTarget } from '../dead-letter/parking.js';
+import { RetrySchedule } from '../dead-letter/retry-schedule.js';
+import { optionsOf, type BindingOptions } from '../topology/options.js';
+import { planBindings, planExchange } from '../topology/plan-exchange.js';
+import { brokerDeadLetterQueue, type NamedQueue, type TopologyNeed } from '../topology/plan-topology.js';
+import type { Topology } from '../topology/topology.js';
+import {
+  LARGEST_PREFETCH,
+  type FlowOptions,
+  type HandlingOptions,
+  type QueueConsumerOptions,
+} from './handler-options.js';
+
+export type QueueKind = 'events' | 'dead-letters' | 'requests' | 'patterns';
+
+/** One method's use of one queue. */
+export interface HandlerSpec {
+  name: string;
+  kind: QueueKind;
+  options: QueueConsumerOptions;
+  deadLetter?: DeadLetterOptions;
+  invoke: Invoke;
+  /** For dead letters: the queue that they left. */
+  source?: string;
+}
+
+/** A spec with the module's defaults under it. */
+export interface PlannedHandler extends HandlerSpec {
+  deadLetter: DeadLetterOptions;
+  schedule: RetrySchedule;
+}
+
+export interface PlanDefaults {
+  consumer?: HandlingOptions;
+  deadLetter?: DeadLetterOptions;
+}
+
+const KIND_NAMES: Record<QueueKind, string> = {
+  events: '@QueueConsumer',
+  'dead-letters': '@DeadLetterConsumer',
+  requests: '@RpcHandler',
+  patterns: 'the patterns option',
+};
+
+function withDefaults(spec: HandlerSpec, defaults: PlanDefaults): PlannedHandler {
+  const { kind } = spec;
+  const { timeout } = defaults.consumer ?? {};
+  const inherited = kind === 'requests' ? {} : kind === 'patterns' ? { timeout } : defaults.consumer;
+  const options = layered<QueueConsumerOptions>(inherited, spec.options);
+  // Kept as stated, so that a default never disagrees with another method on the queue.
+  Object.assign(options, {
+    prefetch: spec.options.prefetch,
+    concurrency: spec.options.concurrency,
+  } satisfies FlowOptions);
+
+  // A default destination could be the very queue that a dead-letter handler reads.
+  const { retry, retryIf } = defaults.deadLetter ?? {};
+  const isElsewhere = spec.deadLetter?.queue !== undefined || spec.deadLetter?.exchange !== undefined;
+  const base =
+    kind === 'requests' ? {} : kind === 'dead-letters' || isElsewhere ? { retry, retryIf } : defaults.deadLetter;
+  const deadLetter = layered<DeadLetterOptions>(base, spec.deadLetter);
+
+  if (options.batch && options.orderBy)
+    refuse('batch and orderBy exclude each other. For ordered batches, use concurrency: 1.');
+  if (options.ack === 'on-delivery' && new RetrySchedule(spec.deadLetter?.retry).retries > 0) {
+    refuse("ack: 'on-delivery' allows one attempt, so retry would never apply. Remove one of them.");
+  }
+  if (deadLetter.routingKey !== undefined && deadLetter.exchange === undefined)
+    refuse("@DeadLetter's routingKey needs an exchange. To name a queue, use queue.");
+  return { ...spec, options, deadLetter, schedule: new RetrySchedule(deadLetter.retry) };
+}
+
+/** All that an application does with one queue, checked for agreement between its methods. It touches no broker. */
+export class QueuePlan {
+  readonly kind: QueueKind;
+  readonly handlers: PlannedHandler[];
+  readonly prefetch: number;
+  readonly concurrency: number;
+
+  constructor(
+    readonly queue: string,
+    specs: readonly HandlerSpec[],
+    defaults: PlanDefaults,
+    private readonly names: GeneratedNames,
+  ) {
+    const [first] = specs as [HandlerSpec];
+    this.kind = first.kind;
+    for (const { name, kind } of specs) {
+      if (kind !== this.kind)
+        refuse(
+          `${name}: ${quote(queue)} is also read by ${first.name}, and ${KIND_NAMES[kind]} cannot share a queue with ${KIND_NAMES[this.kind]}. Use two queues.`,
+        );
+    }
+    this.handlers = specs.map((spec) => within(spec.name, () => withDefaults(spec, defaults)));
+
+    const largestBatch = Math.max(0, ...this.handlers.map(({ options }) => options.batch?.size ?? 0));
+    const concurrency = this.agreed('concurrency', ({ options }) => options.concurrency);
+    const prefetch = this.agreed('prefetch', ({ options }) => options.prefetch);
+    const inherited = defaults.consumer ?? {};
+    this.prefetch =
+      prefetch ??
+      Math.min(
+        LARGEST_PREFETCH,
+        Math.max(inherited.prefetch ?? DEFAULTS.prefetch, 2 * largestBatch, concurrency ?? inherited.concurrency ?? 0),
+      );
+    this.concurrency = concurrency ?? inherited.concurrency ?? this.prefetch;
+    if (this.prefetch < largestBatch)
+      refuse(
+        `${first.name}: a batch of ${largestBatch} can never fill with prefetch ${this.prefetch}. Raise prefetch, or remove it.`,
+      );
+    if (concurrency !== undefined && concurrency > this.prefetch)
+      refuse(
+        `${first.name}: concurrency ${concurrency} cannot be reached with prefetch ${this.prefetch}. Raise prefetch, or remove it.`,
+      );
+  }
+
+  get holdsDeadLetters(): boolean {
+    return this.kind === 'dead-letters' || isDeadLetterQueue(this.queue);
+  }
+
+  get isOrdered(): boolean {
+    return this.concurrency === 1 || this.handlers.some(({ options }) => options.orderBy);
+  }
+
+  /** The queue that `@DeadLetter` names, if it names one. */
+  get chosenDeadLetterQueue(): string | undefined {
+    return this.agreed('dead-letter queue', ({ deadLetter }) => deadLetter.queue);
+  }
+
+  /** `topology` says whether the queue has a dead-letter exchange of its own. */
+  target(topology: Topology): DeadLetterTarget {
+    const exchange = this.agreed(
+      'dead-letter exchange',
+      ({ deadLetter }) => deadLetter.exchange && optionsOf(deadLetter.exchange).name,
+    );
+    if (exchange !== undefined)
+      return {
+        exchange,
+        routingKey: this.agreed('dead-letter routing key', ({ deadLetter }) => deadLetter.routingKey),
+      };
+    const queue = this.chosenDeadLetterQueue ?? (this.kind === 'requests' ? this.names.parked : undefined);
+    return queue === undefined ? defaultTarget(this.queue, topology, this.names) : { exchange: '', routingKey: queue };
+  }
+
+  needs(): TopologyNeed[] {
+    const role = this.kind === 'events' ? undefined : this.kind === 'dead-letters' ? 'dead-letter' : 'plain';
+    return this.handlers.map(({ name: origin, options, deadLetter }) => {
+      const { exchange, routingKey, headers, match } = options;
+      const given = optionsOf(options.queue);
+      const bindings = [
+        ...(given.bindings ?? []),
+        ...(exchange === undefined ? [] : [{ exchange, routingKey, headers, match }]),
+      ];
+      const queues: NonNullable<TopologyNeed['queues']>[number][] = [{ ...given, name: this.queue, bindings, role }];
+      if (deadLetter.queue === this.queue)
+        refuse(`${origin}: a queue cannot be its own dead-letter queue. Name another.`);
+      if (deadLetter.queue !== undefined) {
+        const feeds =
+          deadLetter.exchange === undefined
+            ? []
+            : [{ exchange: deadLetter.exchange, routingKey: deadLetter.routingKey }];
+        queues.push({ name: deadLetter.queue, role: 'dead-letter', bindings: feeds });
+      }
+      return { origin, queues, exchanges: deadLetter.exchange === undefined ? [] : [deadLetter.exchange] };
+    });
+  }
+
+  /** What the handler takes of the queue's messages. */
+  claimOf({ name, options }: PlannedHandler, topology: Topology): BindingDefinition[] {
+    const { exchange, routingKey, headers, match }: Partial<BindingOptions> = options;
+    const target = { destination: this.queue, destinationType: 'queue' } as const;
+    const source =
+      exchange === undefined ? undefined : topology.exchanges.find((each) => each.name === optionsOf(exchange).name);
+    if (source) return planBindings({ routingKey, headers, match }, source, target);
+    if (routingKey === undefined && headers === undefined && match === undefined) return [];
+    if (!topology.bindings.some(({ destination }) => destination === this.queue)) {
+      refuse(
+        `${name}: routingKey and headers select among an exchange's messages, and ${quote(this.queue)} is bound to none. Add exchange.`,
+      );
+    }
+    return within(name, () =>
+      planBindings({ routingKey, headers, match }, planExchange({ name: ANY_EXCHANGE }, headers !== undefined), target),
+    );
+  }
+
+  private agreed<Value>(what: string, read: (handler: PlannedHandler) => Value | undefined): Value | undefined {
+    const [first, ...others] = this.handlers.filter((handler) => read(handler) !== undefined);
+    const other = first && others.find((handler) => read(handler) !== read(first));
+    if (other) {
+      refuse(
+        `${other.name}: its ${what} is ${String(read(other))}, but ${first.name} sets ${String(read(first))} for the same queue, ${quote(this.queue)}. Make them agree.`,
+      );
+    }
+    return first && read(first);
+  }
+}
+
+/** Where the broker sends this queue's dead letters, or would if it could. */
+export function defaultTarget(queue: string, topology: Topology, names: GeneratedNames): DeadLetterTarget {
+  const args = topology.queues.find(({ name }) => name === queue)?.arguments ?? {};
+  const exchange = args['x-dead-letter-exchange'] as string | undefined;
+  const routingKey = args['x-dead-letter-routing-key'] as string | undefined;
+  return exchange || routingKey
+    ? { exchange: exchange ?? '', routingKey }
+    : { exchange: '', routingKey: brokerDeadLetterQueue(queue, names) };
+}
+
+/** Gives a queue per instance its name. */
+export function named(queue: QueueConsumerOptions['queue'], names: GeneratedNames): NamedQueue {
+  const options = optionsOf(queue);
+  if (options.name === undefined && !options.exclusive)
+    refuse('The queue needs a name, or exclusive: true for a queue per instance.');
+  return { ...options, name: options.name ?? names.newInstanceQueue() };
+}
+
+/** One plan for each queue. A dead-letter handler reads whichever queue its source's dead letters go to. */
+export function planQueues(specs: readonly HandlerSpec[], defaults: PlanDefaults, names: GeneratedNames): QueuePlan[] {
+  const plansOf = (group: HandlerSpec[]): QueuePlan[] => {
+    const byQueue = new Map<string, HandlerSpec[]>();
+    for (const spec of group) {
+      const { name } = within(spec.name, () => named(spec.options.queue, names));
+      byQueue.set(name, [...(byQueue.get(name) ?? []), spec]);
+    }
+    return Array.from(byQueue, ([queue, sharing]) => new QueuePlan(queue, sharing, defaults, names));
+  };
+  const sources = plansOf(specs.filter(({ kind }) => kind !== 'dead-letters'));
+  const readers = specs
+    .filter(({ kind }) => kind === 'dead-letters')
+    .map((spec) => {
+      const source = spec.options.queue as string;
+      const plan = sources.find(({ queue }) => queue === source);
+      const chosen = plan ? plan.chosenDeadLetterQueue : defaults.deadLetter?.queue;
+      if (chosen === undefined && plan?.handlers.some(({ deadLetter }) => deadLetter.exchange)) {
+        refuse(
+          `${spec.name}: the dead letters of ${quote(source)} go to an exchange. Add queue to its @DeadLetter, or bind a @QueueConsumer to that exchange.`,
+        );
+      }
+      return { ...spec, source, options: { ...spec.options, queue: chosen ?? deadLetterQueueOf(source) } };
+    });
+  return [...sources, ...plansOf(readers)];
+}

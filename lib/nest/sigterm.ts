@@ -1,0 +1,19 @@
+/** One listener serves every application in the process. */
+const stoppers = new Set<(endsProcess: boolean) => Promise<unknown>>();
+
+function onSigterm(): void {
+  // Ours runs first and has removed itself. Any other listener, such as Nest's shutdown hooks, decides when the process ends.
+  const endsProcess = process.listenerCount('SIGTERM') === 0;
+  const stopping = Array.from(stoppers, (stop) => stop(endsProcess));
+  stoppers.clear();
+  void Promise.allSettled(stopping).then(() => endsProcess && process.kill(process.pid, 'SIGTERM'));
+}
+
+/** Lets `stop` finish before SIGTERM ends the process, with or without `enableShutdownHooks()`. Returns its undoing. */
+export function beforeSigterm(stop: (endsProcess: boolean) => Promise<unknown>): () => void {
+  if (stoppers.size === 0) process.prependOnceListener('SIGTERM', onSigterm);
+  stoppers.add(stop);
+  return () => {
+    if (stoppers.delete(stop) && stoppers.size === 0) process.off('SIGTERM', onSigterm);
+  };
+}

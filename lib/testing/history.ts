@@ -1,0 +1,86 @@
+import { DIRECT_REPLY_TO } from '../broker/port.js';
+import type { DeadLetterInfo } from '../consuming/death-record.js';
+import { StoredMessage } from '../consuming/stored-message.js';
+import type { Codecs } from '../core/codecs.js';
+import type { FieldTable, MessageProperties, WireMessage } from '../core/message.js';
+import { Header } from '../core/stored-format.js';
+
+/** A message that the memory broker has seen. */
+export interface BrokerMessage<T = unknown> {
+  /** The decoded body, or its bytes if it cannot be decoded. */
+  payload: T;
+  /** The exchange that it was first published to. */
+  exchange: string;
+  /** The key that it was first published with. */
+  routingKey: string;
+  /** As they travel, with the library's own. */
+  headers: FieldTable;
+  properties: MessageProperties;
+  /** The body's bytes. */
+  content: Buffer;
+  /** Why it is a dead letter, if it is one. */
+  deadLetter?: DeadLetterInfo;
+}
+
+/** Picks published messages by their address. */
+export interface PublishedFilter {
+  exchange?: string;
+  routingKey?: string;
+}
+
+/** Copied, so that a test cannot change what a queue holds. */
+export function toBrokerMessage<T>(message: WireMessage, codecs: Codecs, queue?: string): BrokerMessage<T> {
+  const content = Buffer.from(message.content);
+  const headers = { ...message.properties.headers };
+  const properties = { ...message.properties, headers };
+  const stored = queue === undefined ? undefined : new StoredMessage(queue, { ...message, tag: 0, redelivered: false });
+  const deadLetter = stored?.death;
+  const { exchange, routingKey } = deadLetter ?? stored ?? message;
+  const payload = codecs.decodeOrBytes({ content, properties }) as T;
+  return { payload, exchange, routingKey, headers, properties, content, ...(deadLetter && { deadLetter }) };
+}
+
+/** A delay on its way in, a retry, a parked or replayed copy, or a reply. */
+function isPlumbing({ exchange, routingKey, properties: { headers } }: WireMessage): boolean {
+  if (headers?.[Header.delayTo] !== undefined) return true;
+  if (exchange !== '') return false;
+  return (
+    headers?.[Header.attempt] !== undefined ||
+    headers?.[Header.deadReason] !== undefined ||
+    routingKey.startsWith(DIRECT_REPLY_TO)
+  );
+}
+
+const MOST_BYTES = 128 * 1024 * 1024;
+
+/** The latest messages that applications published. */
+export class History {
+  private messages: (WireMessage | undefined)[] = [];
+  private oldest = 0;
+  private bytes = 0;
+
+  constructor(private readonly capacity: number) {}
+
+  record(message: WireMessage): void {
+    if (isPlumbing(message)) return;
+    this.messages.push(message);
+    this.bytes += message.content.length;
+    while (this.messages.length - this.oldest > this.capacity || this.bytes > MOST_BYTES) {
+      this.bytes -= this.messages[this.oldest]!.content.length;
+      this.messages[this.oldest++] = undefined;
+    }
+    if (this.oldest > this.messages.length / 2) {
+      this.messages = this.messages.slice(this.oldest);
+      this.oldest = 0;
+    }
+  }
+
+  list(): WireMessage[] {
+    return this.messages.slice(this.oldest) as WireMessage[];
+  }
+
+  clear(): void {
+    this.messages = [];
+    this.oldest = this.bytes = 0;
+  }
+}

@@ -1,0 +1,186 @@
+import type { Activity, Broker, BrokerConnection, ConnectionEvents, ConnectRequest } from '../broker/port.js';
+import { anInteger, anything, aPositiveDuration, aShortString, oneOf, options, refuse } from '../core/checks.js';
+import type { Clock } from '../core/clock.js';
+import { Codecs, type Codec } from '../core/codecs.js';
+import { Composer, type PublishOptions } from '../core/compose.js';
+import { DEFAULT_LIMITS } from '../core/defaults.js';
+import { toMilliseconds, type Duration } from '../core/duration.js';
+import { quote, TopologyError } from '../core/errors.js';
+import { isDelayQueue } from '../core/stored-format.js';
+import { MemoryServer } from '../memory/memory-server.js';
+import { History, toBrokerMessage, type BrokerMessage, type PublishedFilter } from './history.js';
+import { publishFromOutside } from './outside-producer.js';
+import { QuietWatch } from './quiet.js';
+
+/** The options of `new MemoryBroker`. */
+export interface MemoryBrokerOptions {
+  /** The RabbitMQ that it behaves as; `4.3` by default. */
+  version?: '3.10' | '4.3';
+  /** How long `idle` and `advance` wait for work to end; 4 s by default, inside a test runner's own 5 s. */
+  idleTimeout?: Duration;
+  /** How many messages `published` keeps; the latest 100,000 by default. */
+  history?: number;
+  /** For the payloads of `publish`, `published` and `messages`. */
+  codecs?: readonly Codec[];
+}
+
+const checkOptions = options<MemoryBrokerOptions>({
+  version: oneOf('3.10', '4.3'),
+  idleTimeout: aPositiveDuration,
+  history: anInteger(0),
+  codecs: anything,
+});
+const checkFilter = options<PublishedFilter>({ exchange: aShortString, routingKey: aShortString });
+
+/** A test must be able to send what an application would refuse. */
+const OUTSIDE_LIMITS = { ...DEFAULT_LIMITS, bodySize: Infinity, headerSize: Infinity };
+
+/** RabbitMQ inside the process, with a clock that jumps and faults on demand. Applications run on it unchanged. */
+export class MemoryBroker implements Broker {
+  /** Its time, which `advance` moves. */
+  readonly clock: Clock;
+  /** For the library. */
+  readonly addresses = ['memory://'];
+  /** The login that a `userId` must match. */
+  readonly user = 'guest';
+  readonly #server: MemoryServer;
+  readonly #watch: QuietWatch;
+  readonly #history: History;
+  readonly #codecs: Codecs;
+  readonly #composer: Composer;
+  readonly #idleTimeout: Duration;
+  /** The ids of the test's own messages, while they are on their way. */
+  readonly #fromOutside = new Set<string | undefined>();
+
+  constructor(given: MemoryBrokerOptions = {}) {
+    checkOptions(given, '');
+    this.#history = new History(given.history ?? 100_000);
+    this.#server = new MemoryServer({
+      version: given.version,
+      onPublish: (message) => {
+        if (this.#fromOutside.size === 0 || !this.#fromOutside.delete(message.properties.messageId))
+          this.#history.record(message);
+      },
+    });
+    this.clock = this.#server.clock;
+    this.#watch = new QuietWatch(this.#server);
+    this.#codecs = new Codecs(given.codecs, OUTSIDE_LIMITS);
+    this.#composer = new Composer({ codecs: this.#codecs, limits: OUTSIDE_LIMITS, isOutsider: true });
+    this.#idleTimeout = given.idleTimeout ?? '4s';
+  }
+
+  /** Publishes as an outside producer would, and resolves at the confirm. It does not show in `published`. */
+  async publish(
+    routingKey: string,
+    payload: unknown,
+    publishOptions?: Omit<PublishOptions, 'delay' | 'deliverAt' | 'signal'>,
+  ): Promise<void> {
+    const message = this.#composer.event(routingKey, payload, publishOptions);
+    if (message.delay > 0)
+      refuse('An outside producer has no delays. Publish with RabbitClient, or advance the clock first.');
+    this.#fromOutside.add(message.properties.messageId);
+    await publishFromOutside(this.#server, message).finally(() =>
+      this.#fromOutside.delete(message.properties.messageId),
+    );
+  }
+
+  /** Resolves when no delivery, handler, publish or call is under way. After `timeout` it rejects, naming what is busy. */
+  async idle({ timeout = this.#idleTimeout }: { timeout?: Duration } = {}): Promise<void> {
+    await this.#watch.idle(toMilliseconds(timeout, 'timeout'));
+  }
+
+  /** Jumps the clock, firing each TTL, retry, delay and deadline in order, and letting handlers finish between them. */
+  async advance(duration: Duration, { timeout = this.#idleTimeout }: { timeout?: Duration } = {}): Promise<void> {
+    const { clock } = this.#server;
+    const stalled = new Set<string>();
+    const limit = toMilliseconds(timeout, 'timeout');
+    // Only jumps count against the duration. The real time that passes between them comes on top.
+    for (let left = toMilliseconds(duration, 'The duration'); ;) {
+      await this.#watch.beforeJump(limit, stalled);
+      const gap = Math.max(0, (clock.nextDeadline() ?? Infinity) - clock.now());
+      if (left === 0 && gap > 0) return;
+      clock.jump(Math.min(gap, left));
+      left -= Math.min(gap, left);
+    }
+  }
+
+  /** What applications published, oldest first. A delayed message shows when it is due; retries and replies do not show. */
+  published<T = unknown>(filter: PublishedFilter | ((message: BrokerMessage<T>) => boolean) = {}): BrokerMessage<T>[] {
+    if (typeof filter === 'function') return this.published<T>().filter(filter);
+    checkFilter(filter, 'filter');
+    return this.#history
+      .list()
+      .filter(
+        ({ exchange, routingKey }) =>
+          exchange === (filter.exchange ?? exchange) && routingKey === (filter.routingKey ?? routingKey),
+      )
+      .map((message) => toBrokerMessage<T>(message, this.#codecs));
+  }
+
+  /** Forgets what `published` would return. */
+  clearPublished(): void {
+    this.#history.clear();
+  }
+
+  /** What waits in a queue, in delivery order. Throws if there is no such queue, so that a misspelt name fails the test. */
+  messages<T = unknown>(queue: string): BrokerMessage<T>[] {
+    const waiting = this.#server.peek(queue);
+    if (waiting) return waiting.map((message) => toBrokerMessage<T>(message, this.#codecs, queue));
+    const known = this.queues().filter((name) => !isDelayQueue(name));
+    throw new TopologyError(
+      `The memory broker has no queue ${quote(queue)}. It has ${known.map(quote).join(', ') || 'none'}.`,
+    );
+  }
+
+  /** The names of its queues. */
+  queues(): string[] {
+    return this.#server.queueNames();
+  }
+
+  /** Stops and starts. Only durable exchanges and queues and persistent messages remain. */
+  restart(): void {
+    this.stop();
+    this.start();
+  }
+
+  /** Closes every connection and refuses new ones. */
+  stop(): void {
+    this.#server.stop();
+  }
+
+  /** Undoes `stop`. */
+  start(): void {
+    this.#server.start();
+  }
+
+  /** Cuts every connection, as a network failure would. */
+  dropConnections(): void {
+    this.#server.dropConnections();
+  }
+
+  /** Raises a memory alarm: publishes wait until `unblock`. */
+  block(): void {
+    this.#server.block();
+  }
+
+  /** Clears the alarm. */
+  unblock(): void {
+    this.#server.unblock();
+  }
+
+  /** Deletes a queue with its messages, as an operator would. */
+  deleteQueue(name: string): void {
+    this.#server.deleteQueue(name);
+  }
+
+  /** For the library. */
+  connect(request: ConnectRequest, events: ConnectionEvents): Promise<BrokerConnection> {
+    return this.#server.connect(request, events);
+  }
+
+  /** For the library. */
+  watch(probe: () => Activity[]): () => void {
+    this.#watch.probes.add(probe);
+    return () => this.#watch.probes.delete(probe);
+  }
+}

@@ -1,0 +1,43 @@
+import { BrokerError } from '../broker/broker-error.js';
+import type { Composed } from '../core/compose.js';
+import { formatDuration } from '../core/duration.js';
+import { ConnectionError, messageOf, RabbitError, UnroutableError } from '../core/errors.js';
+import { ignore } from '../core/waiting.js';
+import type { MemoryServer } from '../memory/memory-server.js';
+import { gaveUp, nackOf, refusalOf } from '../publishing/refusals.js';
+
+/** One confirmed publish on a connection of its own, so that it leaves nothing open. */
+export async function publishFromOutside(server: MemoryServer, message: Composed): Promise<void> {
+  const unreachable = (cause: unknown): Error =>
+    new ConnectionError(`The memory broker is stopped or was cut off: ${messageOf(cause)}.`, { cause });
+  const connection = await server
+    .connect({ address: 0, name: 'test' }, { closed: ignore, blocked: ignore, unblocked: ignore })
+    .catch((cause: unknown) => {
+      throw unreachable(cause);
+    });
+  let settle: (error?: unknown) => void = ignore;
+  const outcome = new Promise<unknown>((resolve) => (settle = resolve));
+  const timer = server.clock.setTimer(message.timeout, () =>
+    settle(gaveUp(message, true, `it timed out after ${formatDuration(message.timeout)}.`)),
+  );
+  const send = async (): Promise<void> => {
+    const channel = await connection.openChannel({
+      returned: () => settle(new UnroutableError(message.exchange, message.routingKey)),
+      confirmed: (_sequence, _multiple, accepted) => settle(accepted ? undefined : nackOf(message)),
+      closed: (error) => settle(error ?? 'the connection was lost'),
+    });
+    await channel.enableConfirms();
+    channel.publish(message, message.mandatory);
+  };
+  send().catch(settle);
+
+  const error = await outcome;
+  timer.cancel();
+  connection.destroy();
+  if (error !== undefined)
+    throw error instanceof RabbitError
+      ? error
+      : error instanceof BrokerError
+        ? refusalOf(message, error)
+        : unreachable(error);
+}

@@ -1,0 +1,82 @@
+import type { Activity } from '../broker/port.js';
+import { systemClock } from '../core/clock.js';
+import { formatDuration } from '../core/duration.js';
+import { IdleTimeoutError } from '../core/errors.js';
+import { realNow } from '../core/real-time.js';
+import type { MemoryServer } from '../memory/memory-server.js';
+
+/** Turns of the event loop to spin through before sleeping between looks. */
+const EAGER_TURNS = 50;
+/** How long a handler may make no progress before `advance` takes it to be waiting for the clock. */
+const STALL = 500;
+const KNOWN_STALL = 20;
+
+const nextTurn = (patience: number): Promise<void> => new Promise((resolve) => systemClock.defer(resolve, patience));
+
+function summary(activities: Activity[]): string {
+  const counts = new Map<string, number>();
+  for (const { description } of activities) counts.set(description, (counts.get(description) ?? 0) + 1);
+  return Array.from(counts, ([description, count]) => (count > 1 ? `${description} (×${count})` : description)).join(
+    '; ',
+  );
+}
+
+/** Tells when a memory broker and its applications have nothing under way, by asking them. */
+export class QuietWatch {
+  readonly probes = new Set<() => Activity[]>();
+
+  constructor(private readonly server: MemoryServer) {}
+
+  idle(timeout: number): Promise<void> {
+    return this.until('idle()', timeout, (activities) => activities.length === 0);
+  }
+
+  /**
+   * Until nothing more will happen unless time passes. Whether a handler waits for its deadline or for a database cannot
+   * be counted, so one that has a deadline, or may be behind a call that has, gets a moment. `stalled` remembers those that used it up.
+   */
+  beforeJump(timeout: number, stalled: Set<string>): Promise<void> {
+    let last = { summary: '', since: 0 };
+    return this.until('advance()', timeout, (activities, isDisturbed) => {
+      const running = activities.filter(({ kind }) => kind !== 'waiting');
+      if (running.length === 0) return true;
+      if (running.some(({ kind }) => kind === 'recovering') || activities.every(({ kind }) => kind === 'running'))
+        return false;
+      if (isDisturbed || summary(running) !== last.summary) last = { summary: summary(running), since: realNow() };
+      if (realNow() - last.since < (running.every(({ description }) => stalled.has(description)) ? KNOWN_STALL : STALL))
+        return false;
+      for (const { description } of running) stalled.add(description);
+      return true;
+    });
+  }
+
+  private get hasTraffic(): boolean {
+    return this.server.hasTraffic || this.server.clock.hasDeferred;
+  }
+
+  private activities(): Activity[] {
+    return [...this.probes]
+      .flatMap((probe) => probe())
+      .filter(({ kind }) => kind !== 'recovering' || this.server.isRunning);
+  }
+
+  private async until(
+    caller: string,
+    timeout: number,
+    isQuiet: (activities: Activity[], isDisturbed: boolean) => boolean,
+  ): Promise<void> {
+    const deadline = realNow() + timeout;
+    // Two looks in a row, since what one turn's promises set off shows only in the next.
+    for (let quietLooks = 0, calmTurns = 0; quietLooks < 2;) {
+      await nextTurn(calmTurns > EAGER_TURNS && quietLooks === 0 ? 1 : 0);
+      calmTurns = this.hasTraffic ? 0 : calmTurns + 1;
+      quietLooks = calmTurns > 0 && isQuiet(this.activities(), calmTurns === 1) ? quietLooks + 1 : 0;
+      if (quietLooks > 0 || realNow() < deadline) continue;
+      const busy = summary(this.activities()) || 'messages keep flowing';
+      throw new IdleTimeoutError(
+        `${caller} gave up after ${formatDuration(timeout)}. Still busy: ${busy}. ` +
+          'What waits for time needs advance(); what is merely slow needs a longer timeout.',
+      );
+    }
+  }
+}
