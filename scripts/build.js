@@ -7,7 +7,7 @@ const compiler = createRequire(import.meta.url).resolve('typescript/bin/tsc');
 const tsc = (...flags) =>
   execFileSync(process.execPath, [compiler, '-p', 'tsconfig.json', ...flags], { stdio: 'inherit' });
 
-rmSync('dist', { recursive: true, force: true });
+if (process.argv.includes('--clean')) rmSync('dist', { recursive: true, force: true });
 tsc();
 tsc('--module', 'commonjs', '--moduleResolution', 'bundler', '--outDir', 'dist/cjs', '--noCheck');
 writeFileSync('dist/cjs/package.json', '{ "type": "commonjs" }\n');
