@@ -59,7 +59,8 @@ export default defineConfig(
     files: ['lib/**/*.ts'],
     extends: [tseslint.configs.recommendedTypeChecked],
     languageOptions: { parserOptions: { projectService: true, tsconfigRootDir: import.meta.dirname } },
-    rules: restrictImports(amqplib),
+    // Options declare callbacks as methods, so that a user's function may narrow its parameters. None uses `this`.
+    rules: { ...restrictImports(amqplib), '@typescript-eslint/unbound-method': 'off' },
   },
   Object.entries(allowedImports).map(([folder, allowed]) => ({
     files: [`lib/${folder}/**/*.ts`],

@@ -118,7 +118,7 @@ export class Consumers {
   async close(queues: readonly string[]): Promise<void> {
     const closing = queues
       .map((queue) => this.entry(queue))
-      .flatMap(({ consumer, forwarder }) => [consumer.close(), forwarder?.close()]);
+      .flatMap(({ consumer, forwarder }) => [consumer.close(), forwarder?.close() ?? Promise.resolve()]);
     await settlesWithin(DEFAULTS.closeGrace, Promise.all(closing));
   }
 
