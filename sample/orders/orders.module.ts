@@ -1,0 +1,11 @@
+import { Module, ValidationPipe } from '@nestjs/common';
+import { APP_PIPE } from '@nestjs/core';
+import { OrderEventsController } from './order-events.controller.js';
+import { OrdersController } from './orders.controller.js';
+import { OrdersService } from './orders.service.js';
+
+@Module({
+  controllers: [OrdersController, OrderEventsController],
+  providers: [OrdersService, { provide: APP_PIPE, useValue: new ValidationPipe({ whitelist: true }) }],
+})
+export class OrdersModule {}
