@@ -1,6 +1,5 @@
 import type { BrokerChannel } from '../broker/port.js';
 import type { Clock } from '../core/clock.js';
-import { ignore } from '../core/waiting.js';
 
 /** How long acks may wait for company while the broker has no need of them. */
 const ACK_PATIENCE = 2;
@@ -39,12 +38,15 @@ export class ConsumerChannel {
     if (this.unsettled.delete(tag)) this.port.nack(tag, false, true);
   }
 
-  /** Resolves once the broker has them back. Never rejects: a closed channel has handed them back too. */
-  async handBackAll(): Promise<void> {
+  /** Hands back, in one nack, every unsettled delivery up to this tag. */
+  handBackThrough(lastTag: number): void {
     this.flushAcks();
-    if (this.unsettled.size > 0) this.port.nack([...this.unsettled].at(-1)!, true, true);
-    this.unsettled.clear();
-    await this.confirmSettlements().catch(ignore);
+    let highest = 0;
+    for (const tag of this.unsettled) {
+      if (tag > lastTag) break;
+      this.unsettled.delete((highest = tag));
+    }
+    if (highest > 0) this.port.nack(highest, true, true);
   }
 
   /** Leaves it to the queue's own dead-letter exchange. */

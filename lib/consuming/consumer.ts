@@ -94,6 +94,8 @@ export class Consumer implements JobHost {
     await this.progress.until(() => this.scheduler.running.size === 0, timeout);
     this.scheduler.admit(() => false);
     const late = Array.from(this.scheduler.running, (job) => job.handler.name);
+    // First, or a handler that returns early at the abort would have its unfinished message acked.
+    for (const { messages } of this.scheduler.running) for (const message of messages) message.handBack();
     this.abortRunning('The application is closing, and drainTimeout has passed.');
     return late;
   }

@@ -31,6 +31,6 @@ export class ReceivedMessage extends StoredMessage {
   }
 
   handBack(): void {
-    if (this.claim('handed-back')) this.channel.handBack(this.delivery.tag);
+    if (!this.isAckedEarly && this.claim('handed-back')) this.channel.handBack(this.delivery.tag);
   }
 }

@@ -87,7 +87,7 @@ export class DeadLetters<T = unknown> {
       const { exchange, routingKey } = death ?? message;
       // One that a dead-letter handler failed on goes back with its first record.
       const earlier = wireHeaders[Header.deadBefore];
-      const record = omitHeaders(isRecord(earlier) ? (earlier) : {}, (name) => !isDeadHeader(name));
+      const record = omitHeaders(isRecord(earlier) ? earlier : {}, (name) => !isDeadHeader(name));
       const queue = this.#source ?? death?.queue ?? '';
       if (isDelayQueue(queue)) return this.#move(message, { exchange, routingKey }, { CC: message.cc });
       const origin = { [Header.attempt]: 1, [Header.exchange]: exchange, [Header.routingKey]: routingKey };

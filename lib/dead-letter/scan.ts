@@ -2,7 +2,7 @@ import type { BrokerChannel } from '../broker/port.js';
 import { ConsumerChannel } from '../consuming/consumer-channel.js';
 import { ReceivedMessage } from '../consuming/received-message.js';
 import type { Clock } from '../core/clock.js';
-import { Condition } from '../core/waiting.js';
+import { Condition, ignore } from '../core/waiting.js';
 
 const FIRST_PAGE = 8;
 const LARGEST_PAGE = 1000;
@@ -50,17 +50,21 @@ export async function scan(
 ): Promise<void> {
   const channel = new ConsumerChannel(port, 1, clock);
   const { messages: total } = await port.checkQueue(queue);
+  const pageEnds: number[] = [];
   try {
     for (let seen = 0, size = FIRST_PAGE; seen < total && wanted() > 0;) {
       const page = await takePage(channel, queue, Math.min(size, total - seen, wanted()));
       if (page.length === 0) break;
       seen += page.length;
+      pageEnds.push(page.at(-1)!.delivery.tag);
       await visit(page, total);
       await channel.confirmSettlements();
       const bytes = page.reduce((sum, { delivery }) => sum + delivery.content.length, 1);
       size = Math.max(1, Math.min(LARGEST_PAGE, size * 4, Math.floor((PAGE_BYTES * page.length) / bytes)));
     }
   } finally {
-    await channel.handBackAll();
+    // Page by page: in one nack, a quorum queue would take its consumers' messages back in any order.
+    for (const tag of [...pageEnds, Infinity]) channel.handBackThrough(tag);
+    await channel.confirmSettlements().catch(ignore);
   }
 }

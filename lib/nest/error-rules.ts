@@ -1,3 +1,4 @@
+import { types } from 'node:util';
 import { HttpException } from '@nestjs/common';
 import { RpcException } from '@nestjs/microservices';
 import { isRecord } from '../core/checks.js';
@@ -10,8 +11,7 @@ const PIPE_OR_GUARD = /^ +at (async )?(\w*(Pipe|Guard)\.\w+|\w+\.(transform|canA
 
 const isClientError = (error: unknown): error is HttpException =>
   error instanceof HttpException && error.getStatus() >= 400 && error.getStatus() < 500;
-const isError = (value: unknown): boolean =>
-  isRecord(value) && typeof value.stack === 'string' && !Object.hasOwn(value, 'status');
+const isError = (value: unknown): boolean => value instanceof Error || types.isNativeError(value);
 
 /**
  * A pipe or guard said no, as opposed to breaking on something that it called. Nest does not say where an error arose,

@@ -39,7 +39,7 @@ export function createServices(options: RabbitModuleOptions, broker: Broker): Se
     logger,
     prepare: (session, isStartup) => topology.attach(session.consuming, isStartup),
   });
-  const publisher = new Publisher(link, limits);
+  const publisher = new Publisher(link, topology, limits);
   const copier = new Copier({ link, topology, logger });
   return {
     logger,

@@ -1,8 +1,10 @@
+import { hasReplyCode, ReplyCode } from '../broker/broker-error.js';
 import type { BrokerChannel } from '../broker/port.js';
 import type { Link } from '../connection/link.js';
 import { notSent } from '../core/compose.js';
 import { UnroutableError } from '../core/errors.js';
 import type { WireMessage } from '../core/message.js';
+import type { TopologyKeeper } from '../topology/topology-keeper.js';
 import { Outlet, type OutletOwner } from './outlet.js';
 import { isReturnOf, isToBlame, nackOf, refusalOf } from './refusals.js';
 
@@ -36,8 +38,13 @@ export class ConfirmLane implements OutletOwner<Publish> {
   /** How many messages go one at a time, to find the one that closes the channel. */
   private suspects = 0;
   private isHeldBack = false;
+  /** Nothing has been confirmed since the topology was declared again for this lane. */
+  private wasRepaired = false;
 
-  constructor(private readonly link: Link) {
+  constructor(
+    private readonly link: Link,
+    private readonly topology: Pick<TopologyKeeper, 'exchange' | 'repair'>,
+  ) {
     this.outlet = new Outlet(link, this);
   }
 
@@ -93,6 +100,7 @@ export class ConfirmLane implements OutletOwner<Publish> {
             : nackOf(message),
       );
     }
+    this.wasRepaired = false;
     if (multiple || sequence === this.confirmedUpTo + 1) this.confirmedUpTo = Math.max(this.confirmedUpTo, sequence);
     this.outlet.flow();
   }
@@ -107,7 +115,16 @@ export class ConfirmLane implements OutletOwner<Publish> {
   closed(error?: Error): void {
     const inFlight = [...this.unconfirmed.values()];
     this.unconfirmed.clear();
-    if (error) {
+    const [first] = inFlight;
+    if (
+      first &&
+      hasReplyCode(error, ReplyCode.notFound) &&
+      !this.wasRepaired &&
+      this.topology.exchange(first.message.exchange)
+    ) {
+      this.wasRepaired = true;
+      void this.holdBack(first, this.topology.repair());
+    } else if (error) {
       const culprits = inFlight.length === 1 ? inFlight : inFlight.filter(({ message }) => isToBlame(message, error));
       for (const publish of culprits) publish.settle(refusalOf(publish.message, error));
       this.suspects = culprits.length === 0 ? inFlight.length : Math.max(0, this.suspects - 1);

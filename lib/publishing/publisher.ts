@@ -5,6 +5,7 @@ import { formatDuration } from '../core/duration.js';
 import type { WireMessage } from '../core/message.js';
 import { realNow } from '../core/real-time.js';
 import { Condition, onAbort, settlesWithin } from '../core/waiting.js';
+import type { TopologyKeeper } from '../topology/topology-keeper.js';
 import { ConfirmLane, type Publish, type PublishTerms } from './confirm-lane.js';
 import { Lanes } from './outlet.js';
 import { gaveUp } from './refusals.js';
@@ -71,9 +72,10 @@ export class Publisher {
 
   constructor(
     private readonly link: Link,
+    topology: TopologyKeeper,
     private readonly limits: Limits,
   ) {
-    this.lanes = new Lanes(() => new ConfirmLane(link));
+    this.lanes = new Lanes(() => new ConfirmLane(link, topology));
     link.track(() => {
       const { messages } = this.backlog;
       return messages === 0
