@@ -1,0 +1,132 @@
+// Joins the journals of every process that has run, and judges them. It knows nothing of the library.
+import { journalReader } from '../faults/process/journal.js';
+import { RETRIES, timeoutOf } from './workload.js';
+
+/** How long after its deadline a call may settle, in a process that had to wait for a core. */
+const SETTLING_SLACK = 5000;
+const EXAMPLES = 10;
+
+export class Ledger {
+  #readers = new Map();
+  #messages = new Map();
+  #endedAt = new Map();
+  warnings = [];
+  disconnects = {};
+
+  follow(name, path) {
+    this.#readers.set(name, journalReader(path));
+  }
+
+  /** A killed process owes no answer for the calls that were still within their deadline. */
+  killed(name, at) {
+    this.#endedAt.set(name, at);
+  }
+
+  parked(id, reason) {
+    this.#message(id).parked.push(reason);
+  }
+
+  catchUp() {
+    for (const [name, read] of this.#readers) for (const entry of read()) this.add(name, entry);
+  }
+
+  add(name, { event, ...entry }) {
+    if (event === 'warning') this.warnings.push(`${name}: ${entry.message}`);
+    if (event === 'disconnect') this.disconnects[name] = (this.disconnects[name] ?? 0) + 1;
+    if (entry.id === undefined) return;
+    const message = this.#message(entry.id);
+    if (event === 'called') message.call = { ...entry, by: name };
+    else if (event === 'settled') message.settled = entry;
+    else message[event].push({ ...entry, by: name });
+  }
+
+  get confirmed() {
+    return this.#where(isConfirmed).length;
+  }
+
+  /** Calls of living processes that have not settled, and confirmed messages that have not come to an end. */
+  get outstanding() {
+    return this.#where((message) => isMissing(message) || (!message.settled && !this.#endedAt.has(message.call?.by)))
+      .length;
+  }
+
+  /** Each broken promise, with its count and the history of a few messages. Empty when all were kept. */
+  violations(now = Date.now()) {
+    const checks = {
+      lost: isMissing,
+      'arrived although reported as not sent': (message) => outcomeOf(message) === 'not-sent' && hasArrived(message),
+      'arrived although never published': (message) => !message.call,
+      'delayed too little': (message) => delayLateness(message).some((late) => late < 0),
+      'retried too soon': (message) => retryLateness(message).some((late) => late < 0),
+      'not settled by its deadline': ({ call, settled }) =>
+        call && (settled?.at ?? this.#endedAt.get(call.by) ?? now) > call.at + timeoutOf(call) + SETTLING_SLACK,
+      'answered with the wrong reply': (message) => outcomeOf(message) === 'wrong reply',
+    };
+    return Object.entries(checks)
+      .map(([what, isBroken]) => ({ what, broken: this.#where(isBroken) }))
+      .filter(({ broken }) => broken.length > 0)
+      .map(({ what, broken }) => ({ what, count: broken.length, examples: broken.slice(0, EXAMPLES) }));
+  }
+
+  figures() {
+    const calls = this.#where(({ call }) => call);
+    const publishes = calls.filter(({ call }) => call.kind !== 'rpc');
+    const requests = calls.filter(({ call }) => call.kind === 'rpc');
+    const outcome = (message) => outcomeOf(message) ?? 'caller killed';
+    const parked = publishes.filter((message) => message.parked.length > 0);
+    return {
+      publishes: tally(publishes.map(outcome)),
+      confirmedByKind: tally(publishes.filter(isConfirmed).map(({ call }) => call.kind)),
+      requests: tally(requests.map(outcome)),
+      lost: publishes.filter(isMissing).length,
+      handled: publishes.filter(({ handled }) => handled.length > 0).length,
+      parked: tally(parked.map(({ call, parked }) => (call.kind === 'doomed' ? 'as planned' : parked[0]))),
+      duplicates: publishes.reduce(
+        (sum, { handled, parked }) => sum + Math.max(0, handled.length + parked.length - 1),
+        0,
+      ),
+      delayLatenessMs: spread(publishes.flatMap(delayLateness)),
+      retryLatenessMs: spread(publishes.flatMap(retryLateness)),
+    };
+  }
+
+  #message(id) {
+    if (!this.#messages.has(id)) this.#messages.set(id, { id, started: [], threw: [], handled: [], parked: [] });
+    return this.#messages.get(id);
+  }
+
+  #where(holds) {
+    return [...this.#messages.values()].filter(holds);
+  }
+}
+
+const outcomeOf = ({ settled }) => settled?.outcome;
+const isConfirmed = (message) => outcomeOf(message) === 'confirmed';
+const hasArrived = ({ started, parked }) => started.length + parked.length > 0;
+const isMissing = (message) => isConfirmed(message) && message.handled.length + message.parked.length === 0;
+const firstTime = (entries, attempt) => Math.min(...entries.filter((e) => e.attempt === attempt).map(({ at }) => at));
+
+/** From the moment that it was due to its first handling; empty if it had no delay or never arrived. */
+function delayLateness({ call, started }) {
+  return call?.delay && started.length > 0 ? [Math.min(...started.map(({ at }) => at)) - call.at - call.delay] : [];
+}
+
+/** A retry with no failure before it is infinitely early. */
+function retryLateness({ started, threw }) {
+  return RETRIES.flatMap((delay, index) => {
+    const retried = firstTime(started, index + 2);
+    return retried === Infinity ? [] : [retried - firstTime(threw, index + 1) - delay];
+  });
+}
+
+export function tally(names) {
+  const counts = {};
+  for (const name of names) counts[name] = (counts[name] ?? 0) + 1;
+  return counts;
+}
+
+export function spread(values) {
+  const sorted = values.toSorted((a, b) => a - b);
+  const at = (share) => sorted[Math.ceil(share * sorted.length) - 1];
+  return { count: sorted.length, min: sorted[0], median: at(0.5), p99: at(0.99), max: at(1) };
+}

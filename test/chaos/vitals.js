@@ -1,0 +1,29 @@
+// Import this first: it sees only the emitters that are made after it.
+import { EventEmitter } from 'node:events';
+import { setImmediate as nextTurn } from 'node:timers/promises';
+
+const emitters = new Set();
+const forget = new FinalizationRegistry((reference) => emitters.delete(reference));
+const { init } = EventEmitter;
+EventEmitter.init = function (...args) {
+  const reference = new WeakRef(this);
+  emitters.add(reference);
+  forget.register(this, reference);
+  return init.apply(this, args);
+};
+
+const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
+const listenersOf = (emitter) => sum(emitter.eventNames().map((name) => emitter.listenerCount(name)));
+
+/** The heap after a full collection, and the listeners on every live emitter and on the library's own. */
+export async function vitals(modules) {
+  for (let pass = 0; pass < 2; pass++) {
+    await nextTurn();
+    globalThis.gc();
+  }
+  const live = new Set([process, ...Array.from(emitters, (reference) => reference.deref()).filter(Boolean)]);
+  const providers = [...modules.values()].flatMap((module) => [...module.providers.values()]);
+  const { link } = providers.find(({ instance }) => instance?.services?.link).instance.services;
+  const ownListeners = sum(Array.from(link.events.listeners.values(), ({ size }) => size));
+  return { heap: process.memoryUsage().heapUsed, listeners: sum(Array.from(live, listenersOf)) + ownListeners };
+}
