@@ -1,6 +1,6 @@
 // Builds the package, then the sample. With --package: the package alone, from scratch.
 import { execFileSync } from 'node:child_process';
-import { chmodSync, existsSync, rmSync, writeFileSync } from 'node:fs';
+import { chmodSync, rmSync, writeFileSync } from 'node:fs';
 import { createRequire } from 'node:module';
 
 const compiler = createRequire(import.meta.url).resolve('typescript/bin/tsc');
@@ -18,6 +18,6 @@ if (isPackage) rmSync('dist', { recursive: true, force: true });
 compile('tsconfig.json', 'dist/esm');
 compile('scripts/tsconfig.cjs.json', 'dist/cjs');
 writeFileSync('dist/cjs/package.json', '{ "type": "commonjs" }\n');
-if (existsSync('dist/esm/cli/warren.js')) chmodSync('dist/esm/cli/warren.js', 0o755);
+chmodSync('dist/esm/cli/warren.js', 0o755);
 
 if (!isPackage) compile('sample', 'sample/dist');

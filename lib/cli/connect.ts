@@ -1,0 +1,79 @@
+import { readFile } from 'node:fs/promises';
+import { Module } from '@nestjs/common';
+import { NestFactory } from '@nestjs/core';
+import { layered } from '../core/checks.js';
+import { toMilliseconds } from '../core/duration.js';
+import { messageOf } from '../core/errors.js';
+import { tokenOf } from '../core/tokens.js';
+import { RabbitClient } from '../nest/client.js';
+import type { RabbitModuleOptions } from '../nest/module-options.js';
+import { RabbitModule } from '../nest/rabbit.module.js';
+import type { Runtime } from '../nest/runtime.js';
+import { misuse, type Flags, type Invocation } from './command.js';
+
+export const CONNECTION_FLAGS = {
+  url: { value: 'url', help: 'the broker; AMQP_URL by default' },
+  wait: { value: 'duration', help: 'how long to try to connect; 5s by default' },
+  'tls-ca': { value: 'file', help: 'the certificate authority to trust, for amqps://' },
+  'tls-cert': { value: 'file', help: 'a client certificate' },
+  'tls-key': { value: 'file', help: "the client certificate's key" },
+} satisfies Flags;
+
+export const NAMESPACE_FLAG = {
+  namespace: { value: 'name', help: "the application's namespace option; warren by default" },
+} satisfies Flags;
+
+type Connecting = Pick<Invocation<typeof CONNECTION_FLAGS>, 'flags' | 'terminal'>;
+
+export function readGivenFile(path: string, flag: string): Promise<Buffer> {
+  return readFile(path).catch((error: unknown) => misuse(`--${flag} cannot be read: ${messageOf(error)}`));
+}
+
+async function connectionOptions(
+  { flags, terminal }: Connecting,
+  base: RabbitModuleOptions,
+): Promise<RabbitModuleOptions> {
+  const url = flags.url ?? (terminal.surroundings.env.AMQP_URL || base.url || '');
+  const urls = [url].flat().filter((each) => each !== '');
+  if (urls.length === 0) misuse('There is no broker to connect to. Give --url, or set AMQP_URL.');
+  if (urls.some((each) => /^memory:/i.test(each)))
+    misuse('A memory broker lives inside one process, so this command cannot reach it. Give an amqp:// URL.');
+
+  const pem = async (flag: 'tls-ca' | 'tls-cert' | 'tls-key'): Promise<Buffer | undefined> =>
+    flags[flag] === undefined ? undefined : readGivenFile(flags[flag], flag);
+  const files = { ca: await pem('tls-ca'), cert: await pem('tls-cert'), key: await pem('tls-key') };
+  return {
+    ...base,
+    url,
+    tls: Object.values(files).some(Boolean) ? layered(base.tls, files) : base.tls,
+    connectionName: 'warren',
+    startup: { wait: toMilliseconds(flags.wait ?? '5s', '--wait') },
+  };
+}
+
+@Module({})
+class CommandModule {}
+
+/** Runs `work` in an application that has a connection and nothing else. */
+export async function withClient<T>(
+  invocation: Connecting,
+  base: RabbitModuleOptions,
+  work: (client: RabbitClient, runtime: Runtime) => Promise<T>,
+): Promise<T> {
+  const noRelays = {
+    provide: 'no relays',
+    inject: [tokenOf('Runtime')],
+    // Every application helps to deliver delays that are due. A command that only looks must move nothing.
+    useFactory: ({ services }: Runtime) => services.delayer.stop(),
+  };
+  const imports = [RabbitModule.forRoot(await connectionOptions(invocation, base))];
+  const app = await NestFactory.createApplicationContext(
+    { module: CommandModule, imports, providers: [noRelays] },
+    { logger: false, abortOnError: false },
+  );
+  try {
+    return await work(app.get(RabbitClient), app.get<Runtime>(tokenOf('Runtime')));
+  } finally {
+    await app.close();
+  }
+}

@@ -1,0 +1,141 @@
+import { quote } from '../core/errors.js';
+import { deadLetterQueueOf, isDeadLetterQueue } from '../core/stored-format.js';
+import type { DeadLetterMessage, DeadLetters, DeadLetterSelection } from '../dead-letter/dead-letters.js';
+import { defineCommand, misuse, wholeNumber, type Flags, type Invocation } from './command.js';
+import { CONNECTION_FLAGS, NAMESPACE_FLAG, withClient } from './connect.js';
+import { Exit } from './exit-codes.js';
+import { ErrorGroups, FILTER_FLAGS, filterFrom, letterJson, letterLines } from './letters.js';
+import { counted, type Terminal } from './terminal.js';
+
+const FLAGS = {
+  ...FILTER_FLAGS,
+  limit: { value: 'n', help: 'at most this many, oldest first' },
+  in: { value: 'queue', help: 'the queue that holds them, if @DeadLetter names another than <queue>.dlq' },
+  ...NAMESPACE_FLAG,
+  ...CONNECTION_FLAGS,
+} satisfies Flags;
+
+const DRY_RUN = { 'dry-run': { help: 'count them and change nothing' } } satisfies Flags;
+const SHOWN = 10;
+
+const letters = (count: number): string => counted(count, 'dead letter');
+
+function withDeadLetters<T>(
+  invocation: Invocation<typeof FLAGS>,
+  work: (deadLetters: DeadLetters, selection: DeadLetterSelection) => Promise<T>,
+): Promise<T> {
+  const { subject, flags, terminal } = invocation;
+  const selection = {
+    filter: filterFrom(flags),
+    limit: wholeNumber(flags.limit, 'limit'),
+    onProgress: terminal.progress,
+  };
+  // People name the queue that they see filling up as often as its source.
+  const namesHolder = flags.in === undefined && isDeadLetterQueue(subject);
+  const source = namesHolder ? subject.slice(0, -deadLetterQueueOf('').length) : subject;
+  return withClient(invocation, { namespace: flags.namespace }, (client) =>
+    work(client.deadLetters(source, { queue: flags.in }), selection),
+  );
+}
+
+/** Hands over each chosen letter, and leaves it where it is. */
+function look(
+  deadLetters: DeadLetters,
+  selection: DeadLetterSelection,
+  see: (letter: DeadLetterMessage) => unknown = () => undefined,
+): Promise<number> {
+  const filter = async (letter: DeadLetterMessage): Promise<boolean> => {
+    const isChosen = (await selection.filter?.(letter)) ?? true;
+    if (isChosen) see(letter);
+    return isChosen;
+  };
+  return deadLetters.replay({ ...selection, filter, dryRun: true });
+}
+
+function reportChange(
+  terminal: Terminal,
+  verb: 'replay' | 'purge',
+  queue: string,
+  count: number,
+  dryRun = false,
+): void {
+  const done = { replay: 'Replayed', purge: 'Purged' }[verb];
+  terminal.result({ queue, [done.toLowerCase()]: count, dryRun }, () => [
+    `${dryRun ? `Would ${verb}` : done} ${letters(count)} from ${quote(queue)}.`,
+  ]);
+}
+
+const list = defineCommand({
+  name: 'dlq list',
+  operands: ['<queue>'],
+  summary: "Count a queue's dead letters, grouped by error.",
+  flags: FLAGS,
+  run: (invocation) =>
+    withDeadLetters(invocation, async (deadLetters, selection) => {
+      const { queue } = deadLetters;
+      const groups = new ErrorGroups();
+      const count = await look(deadLetters, selection, (letter) => groups.add(letter));
+      invocation.terminal.result({ queue, count, groups: groups.list() }, () => [
+        `${letters(count)} in ${quote(queue)}${selection.filter ? ' after the filter' : ''}.`,
+        ...groups.lines(),
+      ]);
+    }),
+});
+
+const show = defineCommand({
+  name: 'dlq show',
+  operands: ['<queue>'],
+  summary: `Print the oldest dead letters, ${SHOWN} by default.`,
+  flags: FLAGS,
+  run: (invocation) =>
+    withDeadLetters(invocation, async (deadLetters, selection) => {
+      const { queue } = deadLetters;
+      const found: DeadLetterMessage[] = [];
+      await look(deadLetters, { ...selection, limit: selection.limit ?? SHOWN }, (letter) => found.push(letter));
+      invocation.terminal.result({ queue, messages: found.map(letterJson) }, () => [
+        ...found.flatMap(letterLines),
+        `${letters(found.length)} shown from ${quote(queue)}.`,
+      ]);
+    }),
+});
+
+const replay = defineCommand({
+  name: 'dlq replay',
+  operands: ['<queue>'],
+  summary: 'Send dead letters back to the queue that they left.',
+  flags: { ...DRY_RUN, ...FLAGS },
+  run: (invocation) =>
+    withDeadLetters(invocation, async (deadLetters, selection) => {
+      const dryRun = invocation.flags['dry-run'];
+      const count = await deadLetters.replay({ ...selection, dryRun });
+      reportChange(invocation.terminal, 'replay', deadLetters.queue, count, dryRun);
+    }),
+});
+
+const purge = defineCommand({
+  name: 'dlq purge',
+  operands: ['<queue>'],
+  summary: 'Delete dead letters for good, after asking.',
+  flags: { ...DRY_RUN, yes: { short: 'y', help: 'do not ask' }, ...FLAGS },
+  run(invocation) {
+    const { flags, terminal } = invocation;
+    const dryRun = flags['dry-run'];
+    const mustAsk = !flags.yes && !dryRun;
+    if (mustAsk && !terminal.canAsk)
+      misuse('There is no terminal to ask on. Give --yes to purge, or --dry-run to count.');
+
+    return withDeadLetters(invocation, async (deadLetters, selection) => {
+      const { queue } = deadLetters;
+      // The number in the question becomes the limit, so that letters which arrive meanwhile stay.
+      const limit = mustAsk ? await look(deadLetters, selection) : selection.limit;
+      if (mustAsk && limit && !(await terminal.confirm(`Delete ${letters(limit)} from ${quote(queue)} for good?`))) {
+        terminal.note('Nothing was purged.');
+        return Exit.failed;
+      }
+      reportChange(terminal, 'purge', queue, await deadLetters.purge({ ...selection, limit, dryRun }), dryRun);
+      return Exit.ok;
+    });
+  },
+});
+
+export const DLQ_COMMANDS = [list, show, replay, purge];

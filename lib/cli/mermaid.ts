@@ -1,0 +1,60 @@
+import type { BindingDefinition } from '../broker/port.js';
+import { printable } from '../core/errors.js';
+import { asText } from '../core/headers.js';
+import type { GeneratedNames } from '../core/stored-format.js';
+import type { PlannedQueue, Topology } from '../topology/topology.js';
+
+/**
+ * Mermaid finds Markdown, HTML, links, icons and even its own keywords inside quotes, so all but the plainest
+ * characters become entity codes.
+ */
+const literal = (text: string): string =>
+  printable(text).replace(
+    /[^\p{L}\p{N}.-]|(?<=www|^\d+)\.|(?<![\p{L}\p{N}])-/giu,
+    (character) => `#${character.codePointAt(0)};`,
+  );
+
+function labelOf({ routingKey, arguments: table }: BindingDefinition): string {
+  const criteria = Object.entries(table).map(([name, value]) => `${name}=${asText(value) ?? JSON.stringify(value)}`);
+  return [routingKey, ...criteria].filter(Boolean).map(literal).join('<br>');
+}
+
+/** A flowchart of what the application names. The queues that delays wait in are left out. */
+export function toMermaid({ exchanges, queues, bindings }: Topology, names: GeneratedNames): string[] {
+  const lines = ['flowchart LR'];
+  const ids = { exchange: new Map<unknown, string>(), queue: new Map<unknown, string>() };
+  const edge = (from: string | undefined, arrow: string, label: string, to: string | undefined): void => {
+    if (from && to) lines.push(`  ${from} ${arrow}${label && `|"${label}"|`} ${to}`);
+  };
+  const deadLetterQueue = ({ arguments: table }: PlannedQueue): unknown =>
+    table['x-dead-letter-exchange'] === '' ? table['x-dead-letter-routing-key'] : undefined;
+
+  const ownExchanges = exchanges.filter(({ generated }) => !generated);
+  for (const [index, { name, type }] of ownExchanges.entries()) {
+    ids.exchange.set(name, `x${index}`);
+    lines.push(`  x${index}{{"${literal(name)}<br>${literal(type)}"}}`);
+  }
+  const targets = new Set(queues.map(deadLetterQueue));
+  const ownQueues = queues.filter(
+    ({ name, generated }) => !generated || names.isInstanceQueue(name) || targets.has(name),
+  );
+  for (const [index, { name }] of ownQueues.entries()) {
+    ids.queue.set(name, `q${index}`);
+    lines.push(`  q${index}(["${names.isInstanceQueue(name) ? 'a queue per instance' : literal(name)}"])`);
+  }
+
+  for (const binding of bindings)
+    edge(
+      ids.exchange.get(binding.source),
+      '-->',
+      labelOf(binding),
+      ids[binding.destinationType].get(binding.destination),
+    );
+  for (const { name, arguments: table } of ownExchanges)
+    edge(ids.exchange.get(name), '-.->', 'unroutable', ids.exchange.get(table['alternate-exchange']));
+  for (const queue of ownQueues) {
+    const target = ids.queue.get(deadLetterQueue(queue)) ?? ids.exchange.get(queue.arguments['x-dead-letter-exchange']);
+    edge(ids.queue.get(queue.name), '-.->', 'dead letters', target);
+  }
+  return lines;
+}

@@ -1,0 +1,100 @@
+import { createInterface } from 'node:readline';
+import type { Readable, Writable } from 'node:stream';
+import { printable } from '../core/errors.js';
+import { realNow } from '../core/real-time.js';
+
+/** What the command has of its process. */
+export interface Surroundings {
+  stdin: Readable & { isTTY?: boolean };
+  stdout: Writable;
+  stderr: Writable & { isTTY?: boolean };
+  env: NodeJS.ProcessEnv;
+}
+
+const BAR_WIDTH = 24;
+const REDRAW_AFTER = 100;
+/** Shorter work is over before a bar could be read. */
+const LONG_WORK = 500;
+const CLEAR_LINE = '\r\x1b[K';
+
+export const counted = (count: number, noun: string): string => `${count} ${noun}${count === 1 ? '' : 's'}`;
+
+/** Aligns every column but the last. */
+export function table(rows: string[][]): string[] {
+  const cells = rows.map((row) => row.map(printable));
+  const widths = (cells[0] ?? []).map((_, column) => Math.max(...cells.map((row) => row[column]!.length)));
+  return cells.map((row) =>
+    row.map((cell, at) => (at === row.length - 1 ? cell : cell.padEnd(widths[at]!))).join('  '),
+  );
+}
+
+/** The only writer of output. Each line passes through `printable`, so no text can steer the terminal or forge a line. */
+export class Terminal {
+  private lastDrawn?: number;
+
+  constructor(
+    readonly surroundings: Surroundings,
+    readonly wantsJson: boolean,
+  ) {}
+
+  /** The result, in the form that was asked for. */
+  result(value: unknown, lines: () => string[]): void {
+    if (this.wantsJson) this.print([JSON.stringify(value)]);
+    else this.print(lines());
+  }
+
+  /** An escape that `printable` writes is also JSON's. */
+  printJson(value: unknown): void {
+    this.print(JSON.stringify(value, null, 2).split('\n'));
+  }
+
+  print(lines: string[]): void {
+    this.write(this.surroundings.stdout, lines);
+  }
+
+  /** For the person, on standard error. A URL that was typed in the wrong place may be repeated here, so passwords are cut. */
+  note(...lines: string[]): void {
+    this.write(this.surroundings.stderr, lines.map(withoutPasswords));
+  }
+
+  reportJson(value: unknown): void {
+    this.write(this.surroundings.stderr, [JSON.stringify(value)]);
+  }
+
+  get canAsk(): boolean {
+    return this.surroundings.stdin.isTTY === true;
+  }
+
+  /** The end of input is a no. */
+  async confirm(question: string): Promise<boolean> {
+    this.clearProgress();
+    const { stdin, stderr } = this.surroundings;
+    stderr.write(`${printable(question)} [y/N] `);
+    const reader = createInterface({ input: stdin, terminal: false });
+    const answer = await reader[Symbol.asyncIterator]().next();
+    reader.close();
+    return answer.done !== true && /^y(es)?$/i.test(answer.value.trim());
+  }
+
+  /** Draws a bar on a terminal. The next output replaces it. */
+  readonly progress = ({ seen, total }: { seen: number; total: number }): void => {
+    const { stderr } = this.surroundings;
+    if (!stderr.isTTY || total < LONG_WORK) return;
+    if (seen < total && realNow() - (this.lastDrawn ?? -Infinity) < REDRAW_AFTER) return;
+    this.lastDrawn = realNow();
+    const bar = '#'.repeat(Math.floor((BAR_WIDTH * seen) / total)).padEnd(BAR_WIDTH, '-');
+    stderr.write(`${CLEAR_LINE}[${bar}] ${seen}/${total}`);
+  };
+
+  private clearProgress(): void {
+    if (this.lastDrawn !== undefined) this.surroundings.stderr.write(CLEAR_LINE);
+    this.lastDrawn = undefined;
+  }
+
+  private write(stream: Writable, lines: string[]): void {
+    this.clearProgress();
+    stream.write(lines.map((line) => `${printable(line)}\n`).join(''));
+  }
+}
+
+export const withoutPasswords = (text: string): string => text.replace(/(:\/\/?[^\s:/]*:)\S*@/g, '$1***@');

@@ -1,0 +1,99 @@
+import { spawnSync } from 'node:child_process';
+import { quote } from '../core/errors.js';
+import type { Runtime } from '../nest/runtime.js';
+import { generatedQueue, mergeTopologies, type Topology } from '../topology/topology.js';
+import { choice, defineCommand, misuse, type Flags, type Invocation } from './command.js';
+import { CONNECTION_FLAGS, withClient } from './connect.js';
+import { toDefinitions } from './definitions.js';
+import { Exit } from './exit-codes.js';
+import { findModuleFile, loadConnection, otherCommandFor } from './load-application.js';
+import { toMermaid } from './mermaid.js';
+import { counted, type Terminal } from './terminal.js';
+
+const FLAGS = {
+  format: { value: 'name', help: 'mermaid, the default, or definitions, which --json also gives' },
+  vhost: { value: 'name', help: 'the virtual host in the definitions; / by default' },
+  delays: { value: 'which', help: 'all: the queues for any delay. known: only for those that decorators state' },
+  check: { help: 'compare the plan with a broker, and change nothing' },
+  export: { value: 'name', help: 'the exported module; AppModule or the only one by default' },
+  connection: { value: 'name', help: 'a named connection' },
+  ...CONNECTION_FLAGS,
+} satisfies Flags;
+
+type Delays = 'all' | 'known';
+
+/** The plan, with what an application that may declare would make on first use. */
+function wholePlan({ services: { topology, delayer }, options }: Runtime, delays: Delays): Topology {
+  const { plan, names } = topology;
+  const own = plan.exchanges.filter(({ generated }) => !generated).map(({ name }) => name);
+  const ladder = delays === 'all' ? delayer.wholeTopology(['', options.defaults?.publish?.exchange ?? '', ...own]) : {};
+  return mergeTopologies({ queues: [generatedQueue(names.parked)] }, ladder, plan);
+}
+
+function printDefinitions(terminal: Terminal, plan: Topology, vhost: string): void {
+  terminal.printJson(toDefinitions(plan, vhost));
+  if (plan.queues.some(({ exclusive }) => exclusive))
+    terminal.note(
+      'Exclusive queues are left out. The application makes them itself, and needs the right to configure them.',
+    );
+  for (const item of [...plan.exchanges, ...plan.queues.filter(({ exclusive }) => !exclusive)]) {
+    if (!item.durable || item.autoDelete || item.arguments['x-expires'] !== undefined)
+      terminal.note(`${quote(item.name)} is temporary. Once it is gone, only another import brings it back.`);
+  }
+}
+
+async function check(invocation: Invocation<typeof FLAGS>, application: Runtime, delays?: Delays): Promise<number> {
+  const { topology } = application.services;
+  const makesTheRest = topology.mode === 'declare' && delays === undefined;
+  const plan = makesTheRest ? topology.plan : wholePlan(application, delays ?? 'all');
+  const { url, tls } = application.options;
+
+  return withClient(invocation, { url, tls }, async (_client, { services }) => {
+    const errors = await services.link.withSession('compare the topology', ({ consuming }) =>
+      services.topology.compare(plan, consuming),
+    );
+    const problems = errors.map(({ message }) => message);
+    const broker = services.link.broker.addresses.join(', ');
+    const checked = {
+      exchanges: plan.exchanges.length,
+      queues: plan.queues.filter(({ exclusive }) => !exclusive).length,
+    };
+    const unchecked = { bindings: plan.bindings.length };
+    invocation.terminal.result({ broker, ok: problems.length === 0, problems, checked, unchecked }, () => [
+      ...problems,
+      `${counted(problems.length, 'problem')} in ${counted(checked.exchanges, 'exchange')} and ${counted(checked.queues, 'queue')} on ${broker}.`,
+      `Not checked: ${counted(unchecked.bindings, 'binding')}, because AMQP cannot list bindings.`,
+    ]);
+    return problems.length === 0 ? Exit.ok : Exit.topology;
+  });
+}
+
+export const topology = defineCommand({
+  name: 'topology',
+  operands: ['<module>'],
+  summary: "Print a compiled Nest module's exchanges and queues, or check them on a broker.",
+  flags: FLAGS,
+  async run(invocation) {
+    const { subject, flags, terminal, argv } = invocation;
+    const delays = choice(flags.delays, 'delays', 'all', 'known');
+    const format =
+      choice(flags.format, 'format', 'mermaid', 'definitions') ?? (terminal.wantsJson ? 'definitions' : 'mermaid');
+    if (flags.check && (flags.format ?? flags.vhost) !== undefined)
+      misuse('--check takes neither --format nor --vhost. It compares the virtual host in the URL.');
+
+    const file = findModuleFile(subject);
+    const other = otherCommandFor(file);
+    if (other) return spawnSync(process.execPath, [other, ...argv], { stdio: 'inherit' }).status ?? Exit.failed;
+
+    const runtime = await loadConnection(file, flags.export, flags.connection);
+    if (runtime.discovery.runtimes().length > 1 && flags.connection === undefined)
+      terminal.note('This is the unnamed connection. The module has others: see --connection.');
+    if (flags.check) return check(invocation, runtime, delays);
+
+    if (format === 'definitions')
+      return printDefinitions(terminal, wholePlan(runtime, delays ?? 'all'), flags.vhost ?? '/');
+    const { plan, names } = runtime.services.topology;
+    const lines = toMermaid(plan, names);
+    terminal.result({ mermaid: lines.join('\n') }, () => lines);
+  },
+});
