@@ -1,23 +1,17 @@
 import { randomUUID } from 'node:crypto';
-import {
-  ClientProxy,
-  RmqRecord,
-  type MsPattern,
-  type ReadPacket,
-  type RmqRecordOptions,
-  type WritePacket,
-} from '@nestjs/microservices';
+import { ClientProxy, RmqRecord, type MsPattern, type ReadPacket, type WritePacket } from '@nestjs/microservices';
 import type { Observable } from 'rxjs';
 import type { RabbitEvents, RabbitStatus } from '../connection/link-events.js';
 import { aName, aPositiveDuration, layered, oneOf, options, refuse, satisfies } from '../core/checks.js';
-import type { PublishOptions } from '../core/compose.js';
+import { notSent, type PublishOptions } from '../core/compose.js';
 import type { Duration } from '../core/duration.js';
-import { RpcRemoteError } from '../core/errors.js';
+import { messageOf, RpcRemoteError } from '../core/errors.js';
 import { ignore } from '../core/waiting.js';
 import { NEST_PROTOCOL } from '../rpc/nest-protocol.js';
 import { NATIVE_PROTOCOL } from '../rpc/protocol.js';
 import { anExchange, aQueue, optionsOf, type ExchangeOptions, type QueueOptions } from '../topology/options.js';
 import type { ConnectionChoice } from './handler-options.js';
+import { publishOptionsOf } from './rmq-record.js';
 import type { Runtime } from './runtime.js';
 import { statusOf } from './status.js';
 
@@ -53,24 +47,6 @@ export function checkProxyOptions(given: RabbitClientProxyOptions): void {
     refuse("queue and envelope: 'nest' go together. Without them, each pattern is a routing key.");
   if (given.queue !== undefined && given.exchange !== undefined) refuse('Give queue or exchange, not both.');
   if (given.queue !== undefined) aName(optionsOf(given.queue).name, 'queue.name');
-}
-
-function fromRecord({
-  expiration,
-  deliveryMode,
-  persistent,
-  CC,
-  BCC,
-  headers,
-  ...same
-}: RmqRecordOptions): PublishOptions {
-  const keys = (value?: string | string[]): string[] | undefined => (value === undefined ? undefined : [value].flat());
-  return {
-    ...same,
-    ttl: expiration,
-    persistent: persistent ?? (deliveryMode === undefined ? undefined : deliveryMode === true || deliveryMode === 2),
-    headers: { ...headers, CC: keys(CC), BCC: keys(BCC) },
-  };
 }
 
 /** Nest's `ClientProxy` on the module's connection: `emit` is a confirmed publish, and `send` a stream of replies. */
@@ -148,12 +124,15 @@ export class RabbitClientProxy extends ClientProxy<RabbitEvents, RabbitStatus> {
     }
   }
 
-  protected dispatchEvent<T>(packet: ReadPacket<unknown>): Promise<T> {
-    const { routingKey, payload, chosen } = this.#unpack(packet);
-    const confirmed = this.#runtime.publish(routingKey, payload, chosen);
-    // Nest sends an event whether or not anyone subscribes to the result, and then nobody would hear of a failure.
-    confirmed.catch((error: Error) => this.#runtime.services.logger.error(`emit failed: ${error.message}`));
-    return confirmed as Promise<T>;
+  protected async dispatchEvent<T>(packet: ReadPacket<unknown>): Promise<T> {
+    try {
+      const { routingKey, payload, chosen } = this.#unpack(packet);
+      return (await this.#runtime.publish(routingKey, payload, chosen)) as T;
+    } catch (error) {
+      // Nest sends an event whether or not anyone subscribes to the result, and then nobody would hear of a failure.
+      this.#runtime.services.logger.error(`emit failed: ${messageOf(error)}`);
+      throw error;
+    }
   }
 
   #unpack(
@@ -163,13 +142,16 @@ export class RabbitClientProxy extends ClientProxy<RabbitEvents, RabbitStatus> {
     const pattern = packet.pattern as MsPattern;
     const record = packet.data instanceof RmqRecord ? (packet.data as RmqRecord<unknown>) : undefined;
     const data = record ? record.data : packet.data;
-    const chosen = layered<PublishOptions>(record?.options && fromRecord(record.options), { exchange: this.#exchange });
+    const chosen = layered<PublishOptions>(record?.options && publishOptionsOf(record.options), {
+      exchange: this.#exchange,
+    });
     if (packet.metadata) chosen.headers = { ...packet.metadata, ...chosen.headers };
     if (this.#queue === undefined) return { routingKey: this.normalizePattern(pattern), payload: data, chosen };
-    return {
-      routingKey: this.#queue,
-      payload: Buffer.from(JSON.stringify({ pattern, data, id })),
-      chosen: { contentType: 'application/json', ...chosen },
-    };
+    try {
+      const payload = Buffer.from(JSON.stringify({ pattern, data, id }));
+      return { routingKey: this.#queue, payload, chosen: { contentType: 'application/json', ...chosen } };
+    } catch (error) {
+      throw notSent(this.#queue, error);
+    }
   }
 }

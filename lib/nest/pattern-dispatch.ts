@@ -1,18 +1,20 @@
 import { RmqRecord, type MessageHandler } from '@nestjs/microservices';
+import { catchError, isObservable, throwError } from 'rxjs';
 import { runEvent, type EventHandler } from '../consuming/event-job.js';
-import type { Invoke } from '../consuming/job.js';
+import type { Invoke, Job } from '../consuming/job.js';
 import { isRecord } from '../core/checks.js';
 import { DecodeError, messageOf, quote, UnroutableError } from '../core/errors.js';
-import { toFieldTable } from '../core/headers.js';
 import type { Parking } from '../dead-letter/parking.js';
-import { NEST_PROTOCOL } from '../rpc/nest-protocol.js';
+import { decodeEnvelope, NEST_PROTOCOL } from '../rpc/nest-protocol.js';
 import type { RpcProtocol } from '../rpc/protocol.js';
 import { refuseRequest, RequestJob, type RequestHandler } from '../rpc/request-job.js';
 import { eventHandlerOf, queueFailures, type Dispatch } from './dispatch.js';
+import type { FilterScopes } from './error-capture.js';
 import { discloseAsNest } from './error-rules.js';
 import type { NestHandlers } from './nest-handlers.js';
-import { rmqContextOf } from './pattern-context.js';
+import { PatternContexts } from './pattern-context.js';
 import type { QueuePlan } from './queue-plan.js';
+import { replyPropertiesOf } from './rmq-record.js';
 import type { FoundMethod } from './scan-methods.js';
 import type { Services } from './services.js';
 
@@ -33,15 +35,34 @@ const PROTOCOL: RpcProtocol = {
   ...NEST_PROTOCOL,
   write(reply, codecs) {
     if (!('value' in reply) || !(reply.value instanceof RmqRecord)) return NEST_PROTOCOL.write(reply, codecs);
-    const { data, options: { headers, priority, contentType, messageId, type, appId } = {} } =
-      reply.value as RmqRecord<unknown>;
+    const { data, options = {} } = reply.value as RmqRecord<unknown>;
     const { content } = NEST_PROTOCOL.write({ ...reply, value: data }, codecs);
-    return {
-      content,
-      properties: { headers: headers && toFieldTable(headers), priority, contentType, messageId, type, appId },
-    };
+    return { content, properties: replyPropertiesOf(options) };
   },
 };
+
+/** The error that an exception filter answered with. As on Nest's transport, the caller gets it as it is. */
+class FilterAnswer {
+  constructor(readonly error: unknown) {}
+}
+
+/** A filter answers with a failing Observable. One that throws or stays silent has chosen nothing for the caller to see. */
+function markingAnswers(handler: MessageHandler, scopes: FilterScopes, job: Job): MessageHandler {
+  const mark = (error: unknown): unknown => {
+    const { caught } = job;
+    job.caught ??= { error };
+    const isUnfiltered =
+      caught && !scopes.some((types) => types.length === 0 || types.some((type) => caught.error instanceof type));
+    return isUnfiltered ? error : new FilterAnswer(error);
+  };
+  return (data, context) =>
+    handler(data, context).then((result: unknown) =>
+      isObservable(result) ? result.pipe(catchError((error) => throwError(() => mark(error)))) : result,
+    );
+}
+
+const disclose: RequestHandler['disclose'] = (original, filtered) =>
+  filtered instanceof FilterAnswer ? filtered.error : discloseAsNest(original, original);
 
 /** Serves the queue of the `patterns` option. `routeOf` matches as Nest does, in any key order. */
 export function createPatternDispatch(
@@ -52,6 +73,7 @@ export function createPatternDispatch(
   routeOf: (pattern: string) => PatternRoute | undefined,
 ): Dispatch {
   const failures = queueFailures(services, parking);
+  const contexts = new PatternContexts(plan.handlers[0]!.options.ack === 'manual', plan.prefetch);
   const targets = new Map<PatternRoute, { event: EventHandler; request: RequestHandler }>();
 
   const targetOf = (route: PatternRoute): { event: EventHandler; request: RequestHandler } => {
@@ -59,27 +81,26 @@ export function createPatternDispatch(
     const name = route.methods.map((method) => method.name).join(' and ');
     const invoke: Invoke = (payload, context, job) => {
       const { pattern, data, isRequest } = payload as Packet;
-      nest.run(route.handler, scopes, data, rmqContextOf(job.messages[0]!, context, pattern, isRequest), job);
+      const rmqContext = contexts.create(job.messages[0]!, context, pattern, isRequest);
+      nest.run(isRequest ? markingAnswers(route.handler, scopes, job) : route.handler, scopes, data, rmqContext, job);
     };
     // Methods that share an event run as one, so the first with retries speaks for all.
     const planned = plan.handlers.filter((handler) => route.methods.some((method) => method.name === handler.name));
     const chosen = planned.find(({ schedule }) => schedule.retries > 0) ?? planned[0]!;
     const target = {
       event: eventHandlerOf(services, parking, { ...chosen, name, invoke }),
-      request: { name, invoke, protocol: PROTOCOL, disclose: discloseAsNest },
+      request: { name, invoke, protocol: PROTOCOL, disclose },
     };
     targets.set(route, target);
     return target;
   };
 
   return (message, consumer) => {
-    const { content, properties } = message.delivery;
-    const hasCaller = Boolean(properties.replyTo);
+    const hasCaller = Boolean(message.delivery.properties.replyTo);
     let packet: Packet;
     let route: PatternRoute | undefined;
     try {
-      // The envelope is JSON, whatever content type an RmqRecord gave it.
-      const body = services.codecs.decode({ content, properties: { ...properties, contentType: undefined } });
+      const body = decodeEnvelope(message.delivery, services.codecs);
       if (!isRecord(body) || body.pattern === undefined)
         throw new DecodeError("The body is not Nest's envelope of pattern and data.");
       const pattern = typeof body.pattern === 'string' ? body.pattern : JSON.stringify(body.pattern);

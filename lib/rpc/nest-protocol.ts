@@ -1,4 +1,6 @@
+import type { Delivery } from '../broker/port.js';
 import { isRecord } from '../core/checks.js';
+import type { Codecs } from '../core/codecs.js';
 import { DecodeError } from '../core/errors.js';
 import { NO_DETAIL, type Reply, type RpcProtocol } from './protocol.js';
 
@@ -20,6 +22,11 @@ function packetOf(reply: Reply): object {
   }
 }
 
+/** Nest writes plain JSON, whatever content type and encoding an `RmqRecord` names. */
+export function decodeEnvelope({ content, properties }: Delivery, codecs: Codecs): unknown {
+  return codecs.decode({ content, properties: { headers: properties.headers } });
+}
+
 /** The replies of Nest's built-in RMQ transport. */
 export const NEST_PROTOCOL: RpcProtocol = {
   isPaced: false,
@@ -27,7 +34,7 @@ export const NEST_PROTOCOL: RpcProtocol = {
   write: (reply, codecs) => ({ content: codecs.encode(packetOf(reply), {}), properties: {} }),
 
   read(delivery, codecs) {
-    const packet = codecs.decode(delivery);
+    const packet = decodeEnvelope(delivery, codecs);
     if (!isRecord(packet))
       throw new DecodeError("The reply is not in Nest's envelope. Does the service use Nest's RMQ transport?");
     if (packet.err) return { kind: 'error', details: packet.err };
