@@ -1,5 +1,5 @@
 // What the consumer and the publisher of a chaos run have in common.
-import { vitals } from './vitals.js';
+import { vitals } from '../faults/process/vitals.js';
 import { ModulesContainer } from '@nestjs/core';
 import { RabbitClient, RabbitModule } from 'nestjs-warren';
 import { answer, logger, moduleOf, record, settings } from '../faults/process/app.js';

@@ -1,0 +1,34 @@
+import { expect, test } from '@jest/globals';
+import { describeOnVersions, newest } from '../support/rabbit/suites.js';
+import { runChaos } from './chaos.js';
+import { FAULTS } from './faults.js';
+
+const kinds = Object.keys(FAULTS);
+
+describeOnVersions(
+  'under chaos',
+  (version) => {
+    test('a cluster that meets every kind of fault loses nothing, and no promise is broken', async () => {
+      const report = await runChaos({ version, seed: 1, messages: 5000, faults: kinds.length });
+      expect(report.violations).toEqual([]);
+      expect(Object.keys(report.faults).sort()).toEqual(kinds.toSorted());
+      expect(report.publishes.confirmed).toBeGreaterThanOrEqual(5000);
+      // Each check had something to judge.
+      const judged = [
+        report.publishes['not-sent'],
+        report.requests.replied,
+        report.parked['as planned'],
+        report.delayLatenessMs.count,
+        report.retryLatenessMs.count,
+      ];
+      for (const count of judged) expect(count).toBeGreaterThan(0);
+    }, 600_000);
+
+    test('the ledger finds the messages that a handler loses by acking before its work', async () => {
+      const oneKill = { nodes: 1, kinds: ['kill a consumer'], faults: 2, messages: 4000, patience: 5000 };
+      const { violations } = await runChaos({ version, ...oneKill, ackFirst: true });
+      expect(violations).toMatchObject([{ what: 'lost' }]);
+    }, 120_000);
+  },
+  { only: newest },
+);

@@ -1,0 +1,53 @@
+import { expect, test } from '@jest/globals';
+import { Ledger } from './ledger.js';
+
+const called = (details = {}) => ({ event: 'called', at: 0, kind: 'event', ...details });
+const settled = (outcome: string, at = 1) => ({ event: 'settled', at, outcome });
+const started = (at: number, attempt = 1) => ({ event: 'started', at, attempt });
+const threw = (at: number) => ({ event: 'threw', at, attempt: 1 });
+const handled = { event: 'handled', at: 9999 };
+const confirmed = settled('confirmed');
+
+function ledgerOf(entries: object[]) {
+  const ledger = new Ledger();
+  for (const entry of entries) ledger.add('process', { id: 'm', ...entry });
+  return ledger;
+}
+
+const verdictOf = (ledger: Ledger) => ledger.violations(60_000).map(({ what }) => what);
+
+test.each([
+  ['lost', [called(), confirmed, started(2)]],
+  ['arrived although reported as not sent', [called(), settled('not-sent'), started(2)]],
+  ['arrived although never published', [started(2), handled]],
+  ['delayed too little', [called({ delay: 300 }), confirmed, started(299), handled]],
+  ['retried too soon', [called(), confirmed, started(2), threw(3), started(202, 2), handled]],
+  ['not settled by its deadline', [called()]],
+  ['not settled by its deadline', [called({ timeout: 1000 }), settled('unknown', 10_000)]],
+  ['answered with the wrong reply', [called({ kind: 'rpc' }), settled('wrong reply')]],
+])('the ledger reports a message that was %s', (what, entries) => {
+  expect(verdictOf(ledgerOf(entries))).toEqual([what]);
+});
+
+test('the ledger accepts a delay and a retry that are exactly on time, and counts a second handling', () => {
+  const ledger = ledgerOf([
+    called({ delay: 300 }),
+    confirmed,
+    started(300),
+    threw(301),
+    started(501, 2),
+    handled,
+    handled,
+  ]);
+  expect(verdictOf(ledger)).toEqual([]);
+  expect(ledger.figures()).toMatchObject({ lost: 0, duplicates: 1 });
+});
+
+test('the ledger excuses an unsettled call only if its process was killed before the deadline', () => {
+  const verdicts = [100, 50_000].map((killedAt) => {
+    const ledger = ledgerOf([called()]);
+    ledger.killed('process', killedAt);
+    return verdictOf(ledger);
+  });
+  expect(verdicts).toEqual([[], ['not settled by its deadline']]);
+});

@@ -1,0 +1,138 @@
+import { expect, test } from '@jest/globals';
+import { Controller } from '@nestjs/common';
+import { Ctx, Payload } from '@nestjs/microservices';
+import {
+  DeadLetter,
+  DelayedPublish,
+  PublishError,
+  QueueConsumer,
+  RabbitContext,
+  RpcHandler,
+  TopologyError,
+} from 'nestjs-warren';
+import { createUser } from '../support/rabbit/node.js';
+import { failureOf } from '../support/waiting.js';
+import { describeOnBrokers } from '../support/world.js';
+import { onRabbit, range } from './support.js';
+
+function shop() {
+  const attempts: number[] = [];
+  const reminders: unknown[] = [];
+
+  @Controller()
+  class Shop {
+    @QueueConsumer({ queue: 'payments', exchange: 'orders', routingKey: 'created' })
+    @DeadLetter({ retry: [100] })
+    charge(@Ctx() { attempt }: RabbitContext) {
+      attempts.push(attempt);
+      throw new Error('declined');
+    }
+
+    @RpcHandler('remind')
+    @DelayedPublish({ exchange: 'orders', routingKey: 'reminder', delay: 200 })
+    schedule(@Payload() order) {
+      return order;
+    }
+
+    @QueueConsumer({ queue: 'reminders', exchange: 'orders', routingKey: 'reminder' })
+    remind(@Payload() order) {
+      reminders.push(order);
+    }
+  }
+  return { controllers: [Shop], attempts, reminders };
+}
+
+describeOnBrokers(
+  'a user with few rights',
+  (world) => {
+    async function urlWith(rights) {
+      const user = await createUser(world.node, { vhost: world.vhost, ...rights });
+      world.onClose(user.delete);
+      return user.url;
+    }
+
+    test.each(['verify', 'none'] as const)(
+      "needs no configure right under topology: '%s' to retry, delay, call, dead-letter and replay",
+      async (topology) => {
+        const { controllers, attempts, reminders } = shop();
+        await (await world.start({ controllers })).close();
+        const { client } = await world.start({
+          controllers,
+          options: { url: await urlWith({ configure: '' }), topology },
+        });
+
+        await client.publish('created', { id: 1 }, { exchange: 'orders' });
+        await world.expectDepth('payments.dlq', 1);
+        expect(await client.request('remind', { id: 2 })).toEqual({ id: 2 });
+        await client.publish('reminder', { id: 3 }, { exchange: 'orders', delay: 200 });
+        await world.until(() => expect(reminders).toEqual([{ id: 2 }, { id: 3 }]));
+
+        const letters = client.deadLetters('payments');
+        expect(await letters.peek()).toMatchObject([{ payload: { id: 1 }, deadLetter: { attempts: 2 } }]);
+        expect(await letters.replay()).toBe(1);
+        await world.until(() => expect(attempts).toEqual([1, 2, 1, 2]));
+        await world.expectDepth('payments.dlq', 1);
+        expect(world.logger.problems.filter((problem) => !problem.includes('declined'))).toEqual([]);
+      },
+    );
+
+    test.each(['verify', 'none'] as const)(
+      "is told under topology: '%s' that a delay lacks a queue, rather than have the message vanish",
+      async (topology) => {
+        const { controllers } = shop();
+        await (await world.start({ controllers })).close();
+        const { client } = await world.start({
+          controllers,
+          options: { url: await urlWith({ configure: '' }), topology },
+        });
+        // The queue for 200 ms exists, and the one for 30 ms does not.
+        const error = await failureOf(client.publish('reminder', {}, { exchange: 'orders', delay: 230 }));
+        expect(error).toBeInstanceOf(TopologyError);
+        expect(error.message).toContain('warren topology');
+      },
+    );
+
+    test.each([
+      ['declare', /"orders".*(Grant|permission)/],
+      ['verify', /"orders" does not exist/],
+    ] as const)("is told at start-up what is missing under topology: '%s'", async (topology, advice) => {
+      const options = { url: await urlWith({ configure: '' }), topology, exchanges: ['orders'] };
+      const error = await failureOf(world.start({ options }));
+      expect(error).toBeInstanceOf(TopologyError);
+      expect(error.message).toMatch(advice);
+    });
+
+    async function startWithoutWriteRight() {
+      for (const exchange of ['open', 'locked']) {
+        await world.declareExchange(exchange, 'topic');
+        await world.declareQueue(`from-${exchange}`, {}, { exchange });
+      }
+      return world.start({ options: { url: await urlWith({ write: '^(?!locked$)' }) } });
+    }
+
+    test('has only the publishes to the exchange that it may not write to refused', async () => {
+      const { client } = await startWithoutWriteRight();
+      const isLocked = (index: number) => index % 50 === 25;
+      const results = await Promise.allSettled(
+        range(200).map((index) => client.publish('key', index, { exchange: isLocked(index) ? 'locked' : 'open' })),
+      );
+      expect(results.map(({ status }) => status === 'rejected')).toEqual(range(200).map(isLocked));
+      for (const { reason } of results.filter((result) => result.status === 'rejected')) {
+        expect(reason).toBeInstanceOf(PublishError);
+        expect(reason).toMatchObject({
+          outcome: 'refused',
+          message: expect.stringMatching(/"locked".*ACCESS.REFUSED/),
+        });
+      }
+      expect([await world.depth('from-open'), await world.depth('from-locked')]).toEqual([196, 0]);
+    });
+
+    test('cannot reach that exchange by way of a delay', async () => {
+      const { client } = await startWithoutWriteRight();
+      const error = await failureOf(client.publish('key', 1, { exchange: 'locked', delay: 100 }));
+      expect(error.message).toMatch(/locked.*refused/i);
+      expect(await world.depth('from-locked')).toBe(0);
+    });
+  },
+  onRabbit,
+);

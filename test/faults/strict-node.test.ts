@@ -1,0 +1,172 @@
+// One private node for each version, with tight limits, which the tests also block and restart.
+import { expect, test } from '@jest/globals';
+import { PublishError, RabbitHealthIndicator, type RabbitContext } from 'nestjs-warren';
+import { describeOnVersions } from '../support/rabbit/suites.js';
+import { deferred, failureOf } from '../support/waiting.js';
+import { ascending, NODE_START, PATIENCE, privateWorld, range } from './support.js';
+
+const LARGEST_MESSAGE = 100_000;
+const FRAME = 8192;
+
+describeOnVersions('a strict node', (version) => {
+  const world = privateWorld(() => ({
+    version,
+    config: [`max_message_size = ${LARGEST_MESSAGE}`, `frame_max = ${FRAME}`, 'consumer_timeout = 2000'],
+    // Timeouts are checked once a minute by default.
+    advancedConfig: '[{rabbit, [{channel_tick_interval, 200}, {quorum_tick_interval, 200}]}].',
+  }));
+
+  test('that times out an ack has the consumer restored, the cause logged and the late ack discarded', async () => {
+    const { client, server, close } = await world.start();
+    const deliveries: RabbitContext[] = [];
+    const events: string[] = [];
+    for (const name of ['cancel', 'consume', 'disconnect'] as const) client.on(name, () => events.push(name));
+    const late = deferred();
+    await server.subscribe('jobs', (_, context) => (deliveries.push(context) === 1 ? late.promise : undefined));
+    await client.publish('jobs', 'slow');
+
+    await world.until(() => deliveries.length === 2, PATIENCE);
+    expect(deliveries.map(({ redelivered }) => redelivered)).toEqual([false, true]);
+    expect(deliveries[0].signal.aborted).toBe(true);
+    late.resolve();
+    await client.publish('jobs', 'next');
+    await world.until(() => deliveries.length === 3);
+    expect((await client.stats('jobs')).consumers).toBe(1);
+
+    await close();
+    expect(events).toEqual(['consume', 'cancel', 'consume']);
+    expect(world.logger.problems).toEqual([expect.stringMatching(/consumer of "jobs".*timed out/)]);
+    expect([await world.depth('jobs'), await world.depth('jobs.dlq')]).toEqual([0, 0]);
+  });
+
+  test('refuses a message over its size limit alone, among hundreds of good ones', async () => {
+    const { client, server } = await world.start();
+    const received = new Set<number>();
+    await server.subscribe<{ index: number }>('jobs', ({ index }) => received.add(index));
+    const isHuge = (index: number) => index === 200 || index === 400;
+    const results = await Promise.allSettled(
+      range(600).map((index) =>
+        client.publish('jobs', { index, text: 'x'.repeat(isHuge(index) ? LARGEST_MESSAGE : 1) }),
+      ),
+    );
+
+    expect(results.map(({ status }) => status === 'rejected')).toEqual(range(600).map(isHuge));
+    const { reason } = results[200] as PromiseRejectedResult;
+    expect(reason).toBeInstanceOf(PublishError);
+    expect(reason).toMatchObject({ outcome: 'refused', message: expect.stringContaining(`size ${LARGEST_MESSAGE}`) });
+    await world.until(() => expect(ascending(received)).toEqual(range(600).filter((index) => !isHuge(index))));
+  });
+
+  test('with small frames refuses headers that cannot fit before they cost the connection', async () => {
+    const { client } = await world.start({ options: { queues: ['jobs'] } });
+    const [error] = await Promise.all([
+      failureOf(client.publish('jobs', 1, { headers: { note: 'x'.repeat(FRAME) } })),
+      client.publish('jobs', 2),
+    ]);
+    expect(error).toMatchObject({ name: 'PublishError', outcome: 'not-sent', message: expect.stringMatching(/frame/) });
+    expect(await world.depth('jobs')).toBe(1);
+    expect(world.logger.problems).toEqual([]);
+  });
+
+  test.each([1000, 5000, 7000])(
+    'with small frames retries and parks a message with %i bytes of headers and a long error',
+    async (size) => {
+      const { client, server } = await world.start();
+      const note = 'x'.repeat(size);
+      const notes: unknown[] = [];
+      await server.subscribe({ queue: 'jobs', deadLetter: { retry: [110] } }, (_, { headers }) => {
+        notes.push(headers.note);
+        throw new Error(`Declined: ${'é'.repeat(100_000)}`);
+      });
+      await client.publish('jobs', 1, { headers: { note } });
+
+      await world.expectDepth('jobs.dlq', 1);
+      const [letter] = await client.deadLetters('jobs').peek();
+      expect(letter).toMatchObject({ payload: 1, deadLetter: { reason: 'rejected', queue: 'jobs' } });
+      expect([...notes, letter.headers.note].map((each) => each === note)).toEqual([true, true, true]);
+      expect(letter.deadLetter).toMatchObject({
+        attempts: 2,
+        error: { message: expect.stringMatching(/^Declined: é/) },
+      });
+      expect(world.logger.text).not.toContain('was lost');
+    },
+  );
+
+  test('under a memory alarm shows as blocked, times publishes out, takes acks, and lets an application close', async () => {
+    const { app, client, server } = await world.start({ options: { queues: ['jobs', 'outbox'] } });
+    const leaving = await world.start({ options: { drainTimeout: '1h' } });
+    await Promise.all(range(500).map((index) => client.publish('jobs', index)));
+    await leaving.client.publish('jobs', 500);
+    const statuses: string[] = [];
+    client.status.subscribe((status) => statuses.push(status));
+
+    await world.node.setMemoryAlarm(true);
+    try {
+      // The broker blocks a connection only once it has published.
+      const caught = client.publish('outbox', 'caught', { timeout: '1h' });
+      const abandoned = failureOf(leaving.client.publish('jobs.dlq', 'abandoned', { timeout: '1h' }));
+      await world.until(() => statuses.includes('blocked'));
+      expect(app.get(RabbitHealthIndicator).check().rabbitmq).toMatchObject({ status: 'down', blocked: true });
+      expect(await failureOf(client.publish('outbox', 'late', { timeout: 100 }))).toMatchObject({
+        outcome: 'not-sent',
+        message: expect.stringContaining('blocking publishes'),
+      });
+
+      // Five times the prefetch, so the acks must be getting through.
+      const handled = new Set();
+      await server.subscribe('jobs', (index) => handled.add(index));
+      await world.until(() => expect(handled.size).toBe(501));
+
+      await leaving.close();
+      expect(await abandoned).toBeInstanceOf(PublishError);
+      await world.node.setMemoryAlarm(false);
+      await caught;
+    } finally {
+      if (statuses.at(-1) !== 'connected' || statuses.length === 1) await world.node.setMemoryAlarm(false);
+    }
+    await client.publish('outbox', 'after');
+    expect((await world.take('outbox', 2)).map(({ json }) => json)).toEqual(['caught', 'after']);
+    expect(statuses).toEqual(['connected', 'blocked', 'connected']);
+  }, 60_000);
+
+  test(
+    'that is killed keeps messages, retries, delays and dead letters, and delivers what is due with every application down',
+    async () => {
+      const wait = 4000;
+      const queues = ['waiting', { name: 'reminders', bindings: [{ exchange: 'orders' }] }];
+      const failing = await world.start({ options: { queues } });
+      const bystander = await world.start({ options: { namespace: 'bystander', queues: ['heartbeats'] } });
+      const heard: unknown[] = [];
+      await bystander.server.subscribe('heartbeats', (payload) => heard.push(payload));
+      const fail = () => Promise.reject(new Error('declined'));
+      await failing.server.subscribe({ queue: 'retried', deadLetter: { retry: [wait] } }, fail);
+      await failing.server.subscribe('parked', fail);
+      for (const queue of ['waiting', 'parked', 'retried']) await failing.client.publish(queue, queue);
+      await failing.client.publish('order.due', 'delayed', { exchange: 'orders', delay: wait });
+      await world.until(() => world.logger.text.includes('retrying in'));
+      await world.expectDepth('parked.dlq', 1);
+      await failing.close();
+      expect([await world.depth('retried'), await world.depth('reminders')]).toEqual([0, 0]);
+
+      await world.node.kill();
+      const duringOutage = bystander.client.publish('heartbeats', 'A', { timeout: '1h' });
+      await world.node.start();
+      await Promise.all([duringOutage, bystander.client.publish('heartbeats', 'B')]);
+      await world.until(() => expect(heard).toEqual(['A', 'B']));
+      await bystander.close();
+
+      await world.until(async () => (await world.depth('retried')) * (await world.depth('reminders')) > 0, PATIENCE);
+      expect((await world.take('waiting'))[0].json).toBe('waiting');
+      const [reminder] = await world.take('reminders');
+      expect([reminder.json, reminder.exchange, reminder.routingKey]).toEqual(['delayed', 'orders', 'order.due']);
+      const { client, server } = await world.start();
+      const retries: unknown[] = [];
+      await server.subscribe('retried', (payload, { attempt }) => retries.push([payload, attempt]));
+      await world.until(() => expect(retries).toEqual([['retried', 2]]));
+      expect(await client.deadLetters('parked').peek()).toMatchObject([
+        { payload: 'parked', deadLetter: { error: { message: 'declined' } } },
+      ]);
+    },
+    NODE_START,
+  );
+});
