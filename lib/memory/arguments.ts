@@ -139,8 +139,7 @@ export function parseConsumerPriority(queueName: string, args: Arguments): numbe
   return (args.get('x-priority')?.value as number | undefined) ?? 0;
 }
 
-const show = (value: unknown): string =>
-  `'${typeof value === 'object' ? JSON.stringify(value) : String(value as string)}'`;
+const show = (value: unknown): string => `'${typeof value === 'object' ? JSON.stringify(value) : (value as string)}'`;
 
 const inequivalent = (owner: string, name: string, received: string, current: string): Error =>
   preconditionFailed(`inequivalent arg '${name}' for ${owner}: received ${received} but current is ${current}`);

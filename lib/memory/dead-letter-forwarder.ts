@@ -68,9 +68,13 @@ export class DeadLetterForwarder {
   }
 
   private forward(): void {
-    while (this.host.isRunning && this.stuck.length < IN_FLIGHT && this.waiting.length > 0) {
-      const attempt = { letter: this.waiting.shift()!, reached: new Set<string>() };
-      if (!this.deliver(attempt) && this.stuck.push(attempt) === 1) this.stuckSince = this.host.clock.now();
+    // Letters that die meanwhile wait for the next round, in case they are these again.
+    for (let left = this.waiting.length; left > 0 && this.host.isRunning && this.stuck.length < IN_FLIGHT; left--) {
+      // It counts against the length limit while it is on its way, even to this same queue.
+      const attempt = { letter: this.waiting.first!, reached: new Set<string>() };
+      const isDelivered = this.deliver(attempt);
+      this.waiting.shift();
+      if (!isDelivered && this.stuck.push(attempt) === 1) this.stuckSince = this.host.clock.now();
     }
     if (this.stuck.length > 0) this.host.routeWatchers.add(this.scheduleRetry);
     this.forwarded();

@@ -1,4 +1,4 @@
-import type { FieldTable, FieldValue } from '../core/message.js';
+import type { FieldTable } from '../core/message.js';
 import { isTable } from './encoding.js';
 import { keysInHeader, withoutHeader, type StoredMessage } from './stored-message.js';
 import type { Traits } from './versions.js';
@@ -63,7 +63,7 @@ export function toDeadLetter(
 
   const dropsCopyKeys = route.routingKey !== undefined && !traits.ownsDeathHistory;
   const headers = dropsCopyKeys ? withoutHeader(message.properties.headers, 'CC') : { ...message.properties.headers };
-  headers['x-death'] = deaths as FieldValue[];
+  headers['x-death'] = deaths;
   const summarise = (which: 'first' | 'last'): void => {
     headers[`x-${which}-death-reason`] = death.reason;
     headers[`x-${which}-death-queue`] = death.queue;

@@ -32,10 +32,11 @@ export class MemoryServer {
         `The memory broker's version must be '3.10' or '4.3', not ${JSON.stringify(version)}.`,
       );
     }
-    this.host = new VirtualHost(this.clock, TRAITS[version]);
+    const wire = new Wire();
+    this.host = new VirtualHost(this.clock, TRAITS[version], wire);
     this.state = {
       host: this.host,
-      wire: new Wire(),
+      wire,
       published: onPublish,
       hasAlarm: false,
       disconnected: (connection) => {

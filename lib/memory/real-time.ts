@@ -15,5 +15,5 @@ export const setImmediate = unfaked('setImmediate');
 
 const { timeOrigin } = performance;
 
-/** Monotonic milliseconds since 1970. Test runners fake the global `performance`, not this one. */
-export const realNow = (): number => timeOrigin + performance.now();
+/** Monotonic milliseconds since 1970. Even this `performance.now` stands still under a faked `process.hrtime`. */
+export const realNow = (): number => timeOrigin + process.uptime() * 1000;

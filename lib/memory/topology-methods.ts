@@ -177,7 +177,9 @@ export class TopologyMethods {
   unbind(definition: Encoded<BindingDefinition>): void {
     const wanted = this.resolve(definition);
     const binding = wanted instanceof Error ? undefined : wanted.source.bindings.get(wanted.id);
-    if (binding) this.host.unbind(binding);
+    if (!binding) return;
+    if (!(binding.destination instanceof Exchange)) this.accessible(binding.destination);
+    this.host.unbind(binding);
   }
 
   /** An empty name stands for the queue that this channel declared last. */

@@ -6,6 +6,7 @@ import { Fifo } from './fifo.js';
 import type { Queue } from './queue.js';
 import type { StoredMessage } from './stored-message.js';
 import type { Traits } from './versions.js';
+import type { Wire } from './wire.js';
 
 /** Where routing ends: a queue, or a caller that waits for a direct reply. */
 export type Target = Pick<Queue, 'name' | 'isDeleted' | 'publish'>;
@@ -18,6 +19,8 @@ const BUILT_IN_EXCHANGES = {
   'amq.headers': 'headers',
   'amq.match': 'headers',
 };
+/** On 3.10 a dead letter can go round for ever, which must not freeze the process. */
+const HOPS_PER_TURN = 100;
 const REPLY_ADDRESS_PREFIX = `${DIRECT_REPLY_TO}.`;
 
 /** The exchanges and queues, and the routes between them. */
@@ -30,11 +33,13 @@ export class VirtualHost {
   readonly routeWatchers = new Set<() => void>();
   isRunning = true;
   consumersMade = 0;
+  private willContinue = false;
   private readonly followUps = new Fifo<() => void>();
 
   constructor(
     readonly clock: Clock,
     readonly traits: Traits,
+    private readonly wire: Wire,
   ) {
     for (const [name, type] of Object.entries(BUILT_IN_EXCHANGES)) {
       const flags = { durable: true, autoDelete: false, internal: false };
@@ -49,7 +54,10 @@ export class VirtualHost {
 
   /** Ends an operation. */
   runFollowUps(): void {
-    while (this.followUps.length > 0) this.followUps.shift()!();
+    for (let hops = 0; this.followUps.length > 0; hops++) {
+      if (hops === HOPS_PER_TURN) return this.continueLater();
+      for (let left = this.followUps.length; left > 0; left--) this.followUps.shift()!();
+    }
   }
 
   setTimer(delay: number, operation: () => void): Timer {
@@ -108,6 +116,15 @@ export class VirtualHost {
     }
     if (this.traits.keepsTransientExchanges) return;
     for (const exchange of this.exchanges.values()) if (!exchange.identity.durable) this.deleteExchange(exchange);
+  }
+
+  private continueLater(): void {
+    if (this.willContinue) return;
+    this.willContinue = true;
+    this.wire.toClient(() => {
+      this.willContinue = false;
+      if (this.isRunning) this.runFollowUps();
+    });
   }
 
   private follow(start: Exchange, message: StoredMessage, targets: Target[]): void {

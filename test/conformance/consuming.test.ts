@@ -258,6 +258,21 @@ conformance('quorum queues', (it) => {
     expect(bodies(high.deliveries)).toEqual(old ? [] : ['b']);
   });
 
+  it.versioned(
+    'the next active consumer is the oldest on 3.10, and the one with most room on 4.3',
+    async ({ client, old }) => {
+      await client.queue('q', { ...QUORUM, ...SINGLE });
+      const active = await client.consume('q');
+      const [oldest, roomiest] = [
+        await client.consume('q', { prefetch: 1 }),
+        await client.consume('q', { prefetch: 2 }),
+      ];
+      await client.channel.cancel(active.tag);
+      await client.send('q', 'm');
+      expect(bodies(await (old ? oldest : roomiest).received(1))).toEqual(['m']);
+    },
+  );
+
   it.versioned('3.10 widens the prefetch with each message that runs out of deliveries', async ({ client, old }) => {
     await client.queue('q', { ...QUORUM, 'x-delivery-limit': 0 });
     await client.fill('q', 'abcd');

@@ -165,6 +165,28 @@ conformance('dead-lettering', (it) => {
     expect(deathsOf(await client.take('dead'))).toEqual([`q rejected ${old ? 2 : 1}`]);
   });
 
+  it('on 3.10 a message that was once rejected goes round two TTL queues for ever', async ({ client, old }) => {
+    await client.queue('start', deadLetterTo('a'));
+    await client.queue('a', { 'x-message-ttl': 1, 'x-dead-letter-exchange': 'amq.fanout' });
+    await client.queue('b', { 'x-message-ttl': 1, ...deadLetterTo('a') });
+    await client.queue('witness');
+    for (const name of ['b', 'witness']) await client.bind('amq.fanout', name);
+    await client.send('start', 'm');
+    await rejectNext(client, 'start');
+    await client.take('witness');
+    if (!old) await client.send('a', 'n');
+    expect(bodies([await client.take('witness')])).toEqual([old ? 'm' : 'n']);
+    if (old) for (let round = 0; round < 5; round++) await client.take('witness');
+  });
+
+  it('3.10 turns the older x-death entries round with each death', async ({ client, old }) => {
+    await client.queue('d');
+    for (const [name, next] of ['ab', 'bc', 'cd'])
+      await client.queue(name!, { 'x-message-ttl': 0, ...deadLetterTo(next!) });
+    await client.send('a', 'm');
+    expect(deathsOf(await client.take('d'))).toEqual([...(old ? 'cab' : 'cba')].map((name) => `${name} expired 1`));
+  });
+
   it.versioned('on 4.3 a dead letter takes its failed deliveries into the next queue', async ({ client, old }) => {
     await client.queue('dead', QUORUM);
     await client.queue('q', deadLetterTo('dead'));
@@ -273,6 +295,37 @@ conformance('length limits', (it) => {
     await client.queue('q', { ...QUORUM, 'x-max-length-bytes': 14 });
     await client.fill('q', 'abc', { headers: { BCC: ['elsewhere'] } });
     expect(await client.read('q')).toBe(old ? 'abc' : 'bc');
+  });
+
+  it('a quorum queue overflows before a TTL of 0 runs out', async ({ client }) => {
+    await withDeadLetters(client, { ...QUORUM, 'x-max-length': 0 });
+    await client.send('q', 'm', { expiration: '0' });
+    expect(deathsOf(await client.take('dead'))).toEqual(['q maxlen 1']);
+  });
+
+  it.versioned(
+    '3.10 dead-letters overflow before what ran out of deliveries with it',
+    async ({ client, open, old }) => {
+      await withDeadLetters(client, { ...QUORUM, 'x-max-length': 0, 'x-delivery-limit': 1 });
+      const other = await open();
+      const inbox = await other.consume('q');
+      await client.send('q', 'a');
+      other.channel.reject((await inbox.received(1))[0]!.tag, true);
+      await inbox.received(2);
+      await client.send('q', 'b');
+      await inbox.received(3);
+      await other.channel.close();
+      expect(await client.read('dead', 2)).toBe(old ? 'ba' : 'ab');
+    },
+  );
+
+  it('a queue does not take back its own dead letter while holding it fills the queue', async ({ client }) => {
+    await client.queue('witness');
+    await client.queue('q', { ...AT_LEAST_ONCE, 'x-max-length': 0, 'x-dead-letter-exchange': 'amq.fanout' });
+    for (const name of ['q', 'witness']) await client.bind('amq.fanout', name);
+    await client.send('q', 'm');
+    await rejectNext(client, 'q');
+    expect([await client.read('witness', 1), await client.read('q')]).toEqual(['m', '']);
   });
 
   it.versioned(

@@ -180,6 +180,15 @@ conformance('the life of a queue', (it) => {
     await until(() => isGone(rig, 'q'));
   });
 
+  it("another connection cannot change an exclusive queue's bindings, but may remove one it lacks", async (rig) => {
+    const owner = await rig.open({ connection: await rig.connect() });
+    await owner.queue('q', {}, { exclusive: true });
+    await owner.bind('amq.fanout', 'q');
+    await rig.client.bind('amq.topic', 'q', '', {}, 'unbind');
+    expect(await rig.refusal((other) => other.bind('amq.fanout', 'q', '', {}, 'unbind'))).toMatch(/^405 /);
+    expect(await rig.refusal((other) => other.bind('amq.fanout', 'q'))).toMatch(/^405 /);
+  });
+
   it('an auto-delete queue goes with its last consumer, and not before it has had one', async (rig) => {
     const [first, second] = [await rig.open(), await rig.open()];
     await first.queue('q', {}, { autoDelete: true });
@@ -195,19 +204,19 @@ conformance('the life of a queue', (it) => {
 
   it('x-expires deletes an unused queue of either type without dead-lettering, and spares one in use', async (rig) => {
     const { client } = rig;
-    const expiring = { 'x-expires': 700, 'x-dead-letter-exchange': '', 'x-dead-letter-routing-key': 'dead' };
+    const expiring = { 'x-expires': 1500, 'x-dead-letter-exchange': '', 'x-dead-letter-routing-key': 'dead' };
     await client.queue('dead');
     await client.queue('used', expiring);
     await client.consume('used');
     for (const [type, args] of QUEUE_TYPES) await client.queue(type, { ...args, ...expiring });
-    // Publishing is no use of a queue, and unlike a passive declare it does not put the expiry off.
-    for (const [type] of QUEUE_TYPES) {
-      const before = client.returned.length;
-      await until(async () => {
-        await client.send(type, 'm', { mandatory: true });
-        return client.returned.length > before;
-      });
-    }
+    await client.send('quorum', 'm');
+    // A passive declare puts off a classic queue's expiry, and publishing does not.
+    await until(async () => {
+      void client.send('classic', 'm', { mandatory: true });
+      await client.count('dead');
+      return client.returned.length > 0;
+    });
+    await until(() => isGone(rig, 'quorum'));
     expect([await client.count('dead'), await isGone(rig, 'used')]).toEqual([0, false]);
   });
 });

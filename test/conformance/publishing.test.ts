@@ -192,6 +192,22 @@ conformance('transactions', (it) => {
     await expect(tx.channel.commit()).rejects.toThrow('PRECONDITION_FAILED - partial tx completion');
   });
 
+  it.versioned(
+    'a commit to a queue deleted meanwhile returns the message on 3.10, and ends the connection on 4.3',
+    async (rig) => {
+      const tx = await transactional(rig);
+      await tx.queue('q');
+      void tx.send('q', 'm', { mandatory: true });
+      await tx.channel.deleteQueue('q');
+      await tx.channel.commit().catch(() => undefined);
+      expect([bodies(tx.returned), rig.events]).toEqual(
+        rig.old
+          ? [['m'], []]
+          : [[], [expect.stringMatching(/^506 RESOURCE_ERROR - failed to deliver message: .not_found/)]],
+      );
+    },
+  );
+
   it('transactions and confirms exclude each other', async (rig) => {
     expect(await rig.refusal(({ channel }) => channel.enableTransactions())).toMatch(
       /^406 .* from confirm to tx mode$/,

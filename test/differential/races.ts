@@ -1,0 +1,60 @@
+// RabbitMQ's queues are processes that run side by side, so some steps have no single right outcome.
+import type { MemoryServer } from '../../lib/memory/memory-server.js';
+
+/** More than a sequence has messages: dead letters are going round for ever, as they can on 3.10. */
+const ENDLESS = 100;
+
+interface Contact {
+  /** The client's kind of method, or the queue that sent a dead letter. */
+  from: string;
+  expiresAtOnce: boolean;
+}
+
+/** Looks inside the memory broker to tell whether a step's outcome on RabbitMQ depends on timing. */
+export class RaceDetector {
+  private readonly contacts = new Map<any, Contact[]>();
+
+  /** RabbitMQ 4.3 goes on delivering to an outranked consumer whose channel closes; that fault is not copied. */
+  private leftGhost = false;
+
+  constructor(private readonly server: MemoryServer) {}
+
+  beforeStep(): void {
+    for (const queue of (this.server as any).host.queues.values()) {
+      if (!this.contacts.has(queue)) this.tap(queue);
+      this.contacts.set(queue, []);
+    }
+  }
+
+  get sawRace(): boolean {
+    return (
+      this.leftGhost ||
+      [...this.contacts].some(([{ name, type, settings }, contacts]) => {
+        // What a queue sends to itself always comes last.
+        const senders = new Set(contacts.map(({ from }) => from).filter((from) => from !== name));
+        // A quorum queue overshoots its limit in a burst, and gives a TTL of 0 a millisecond.
+        const isLimited =
+          settings.overflow === 'reject-publish' && Math.min(settings.maxLength, settings.maxBytes) < Infinity;
+        const isTimed = settings.messageTtl === 0 || contacts.some(({ expiresAtOnce }) => expiresAtOnce);
+        const count = (method: string) => contacts.filter(({ from }) => from === method).length;
+        if (contacts.length > ENDLESS) return true;
+        const arrivals = contacts.length - count('settle') - count('release');
+        return (
+          senders.size > 1 || count('release') > 1 || (type === 'quorum' && arrivals > 1 && (isLimited || isTimed))
+        );
+      })
+    );
+  }
+
+  private tap(queue): void {
+    for (const method of ['publish', 'settle', 'release']) {
+      const original = queue[method].bind(queue);
+      queue[method] = (first, ...rest) => {
+        const from = method === 'publish' ? (first.deaths[0]?.queue ?? method) : method;
+        if (this.contacts.get(queue)!.push({ from, expiresAtOnce: first.ttl === 0 }) > ENDLESS) return true;
+        if (method === 'release') this.leftGhost ||= first.some(({ consumer }) => consumer === queue.outranked);
+        return original(first, ...rest);
+      };
+    }
+  }
+}
