@@ -6,7 +6,7 @@ import type { PaymentRequest } from './messages.js';
 import type { Order } from './orders/orders.service.js';
 import { startInventory, startOrders, startPayments, type ServiceOptions } from './services.js';
 
-const PATIENCE = 15_000;
+const PATIENCE = Number(process.env.DEMO_PATIENCE ?? 15_000);
 
 process.env.ORDER_EXPIRY ??= '5s';
 const broker = process.env.AMQP_URL ? undefined : new MemoryBroker();

@@ -63,6 +63,7 @@ async function check(invocation: Invocation<typeof FLAGS>, application: Runtime,
       ...problems,
       `${counted(problems.length, 'problem')} in ${counted(checked.exchanges, 'exchange')} and ${counted(checked.queues, 'queue')} on ${broker}.`,
       `Not checked: ${counted(unchecked.bindings, 'binding')}, because AMQP cannot list bindings.`,
+      'Options are compared only where the user has the right to configure.',
     ]);
     return problems.length === 0 ? Exit.ok : Exit.topology;
   });

@@ -1,0 +1,165 @@
+import { expect, test } from '@jest/globals';
+import { Controller } from '@nestjs/common';
+import { Payload } from '@nestjs/microservices';
+import { DeadLetter, QueueConsumer } from 'nestjs-warren';
+import { ErrorGroups } from '../../lib/cli/letters.js';
+import { newest } from '../support/rabbit/suites.js';
+import { describeOnBrokers } from '../support/world.js';
+import { HOSTILE, UNSAFE, warren } from './warren.js';
+
+test('errors that all differ fill a bounded number of groups, and each letter is counted', () => {
+  const groups = new ErrorGroups();
+  for (let id = 0; id < 1500; id++) groups.add({ deadLetter: { error: { name: 'Error', message: `${id}` } } } as never);
+
+  expect(groups.list()).toHaveLength(1001);
+  expect(groups.list()[0]).toMatchObject({ error: '(further errors)', count: 500 });
+});
+
+describeOnBrokers(
+  'warren dlq',
+  (world) => {
+    const dlq = (line: string, setting = {}) =>
+      warren(['dlq', ...line.split(' ')], { url: world.vhost.url, ...setting });
+    const json = async (line: string) => JSON.parse((await dlq(`${line} --json`)).stdout);
+    const idsLeft = async () => (await json('show work')).messages.map(({ payload }) => payload.id);
+
+    /** A consumer that fails with each of these errors, and succeeds from then on. */
+    async function failWith(errors: string[], holder = 'work.dlq') {
+      const handled: number[] = [];
+      let isMended = false;
+      @Controller()
+      class Worker {
+        @QueueConsumer({ queue: 'work', exchange: 'jobs', routingKey: '#', concurrency: 1 })
+        @DeadLetter({ queue: holder })
+        work(@Payload() { id, error }) {
+          if (!isMended) throw new Error(error);
+          handled.push(id);
+        }
+      }
+      const { client } = await world.start({ controllers: [Worker] });
+      await Promise.all(
+        errors.map((error, id) =>
+          client.publish(`job.${id}`, { id, error }, { exchange: 'jobs', messageId: `m${id}` }),
+        ),
+      );
+      await world.expectDepth(holder, errors.length);
+      isMended = true;
+      return handled;
+    }
+
+    test('list groups by error, and show prints the letters; both leave them in order', async () => {
+      await failWith(['declined', 'timeout', 'timeout']);
+
+      expect((await dlq('list work')).stdout).toMatch(
+        /^3 dead letters in "work.dlq".\nCOUNT .*\n2 .*Z {2}Error: timeout\n1 .*Z {2}Error: declined\n$/,
+      );
+      expect(await json('list work.dlq --error time')).toMatchObject({
+        queue: 'work.dlq',
+        count: 2,
+        groups: [{ error: 'Error: timeout', count: 2 }],
+      });
+      expect((await dlq('show work --limit 1')).stdout).toMatch(
+        /^id +m0\nsent to +exchange "jobs" with key "job.0"\n[^]*body +{"id":0,"error":"declined"}\n\n1 dead letter shown/,
+      );
+      expect(await idsLeft()).toEqual([0, 1, 2]);
+    });
+
+    test('each filter narrows the choice', async () => {
+      await failWith(['a', 'b', 'b']);
+      const filters = [
+        '--id m1',
+        '--key job.2',
+        '--body "id":0',
+        '--newer-than 1h',
+        '--older-than 1h',
+        '--error b --id m0',
+      ];
+      const counts: number[] = [];
+      for (const filter of filters) counts.push((await json(`list work ${filter}`)).count);
+
+      expect(counts).toEqual([1, 1, 1, 3, 0, 0]);
+    });
+
+    test('replay sends back only the chosen letters, and none in a dry run', async () => {
+      const handled = await failWith(['declined', 'timeout', 'timeout', 'timeout']);
+
+      expect((await dlq('replay work --error timeout --dry-run')).stdout).toBe(
+        'Would replay 3 dead letters from "work.dlq".\n',
+      );
+      expect(await json('replay work --error timeout --limit 2')).toEqual({
+        queue: 'work.dlq',
+        replayed: 2,
+        dryRun: false,
+      });
+      await world.until(() => expect(handled).toEqual([1, 2]));
+      expect(await idsLeft()).toEqual([0, 3]);
+    });
+
+    test('purge deletes nothing without a yes', async () => {
+      await failWith(['a', 'b']);
+
+      expect(await json('purge work --dry-run')).toMatchObject({ purged: 2, dryRun: true });
+      for (const answer of ['n\n', '\n', undefined])
+        expect(await dlq('purge work', { answer: () => answer })).toMatchObject({ code: 1, stdout: '' });
+      expect(await json('purge work --yes --error b')).toMatchObject({ purged: 1 });
+      expect(await idsLeft()).toEqual([0]);
+      expect(await json('purge work -y')).toMatchObject({ purged: 1 });
+      await world.expectDepth('work.dlq', 0);
+    });
+
+    test('a letter that arrives while the question stands is not purged', async () => {
+      await failWith(['a', 'b']);
+      const answer = () => world.send('work.dlq', '{"id":"late"}').then(() => 'y\n');
+
+      expect(await dlq('purge work', { answer })).toEqual({
+        code: 0,
+        stdout: 'Purged 2 dead letters from "work.dlq".\n',
+        stderr: 'Delete 2 dead letters from "work.dlq" for good? [y/N] ',
+      });
+      expect(await idsLeft()).toEqual(['late']);
+    });
+
+    test('--in reads a shared queue, and touches only the letters of the source', async () => {
+      await failWith(['a'], 'failures');
+      await world.send('failures', '{}');
+
+      expect(await json('purge work --in failures --yes')).toMatchObject({ queue: 'failures', purged: 1 });
+      await world.expectDepth('failures', 1);
+    });
+
+    test('long work draws a bar on a terminal, and nothing on a pipe', async () => {
+      await failWith(Array(500).fill('down'));
+
+      expect((await dlq('list work')).stderr).toBe('');
+      expect((await dlq('replay work', { answer: () => '' })).stderr).toMatch(/\[-+\] \d+\/500.*\[#+\] 500\/500/s);
+    });
+
+    test("a message's text cannot steer the terminal, and JSON keeps it exactly", async () => {
+      await failWith([HOSTILE]);
+      await world.send('work.dlq', HOSTILE, {
+        contentType: 'text/plain',
+        messageId: HOSTILE,
+        headers: { [HOSTILE]: HOSTILE },
+      });
+      await world.send('work.dlq', Buffer.from([0xff, 0x1b]));
+
+      for (const line of ['list work', 'show work', 'list work --json', 'show work --json']) {
+        const { stdout } = await dlq(line);
+        expect(stdout).toContain('\\u001b[2J');
+        expect(stdout).not.toMatch(UNSAFE);
+        expect(stdout).not.toMatch(/^forged/m);
+      }
+      expect((await json('show work')).messages).toMatchObject([
+        { deadLetter: { error: { message: HOSTILE } } },
+        { payload: HOSTILE },
+        { base64: '/xs=' },
+      ]);
+    });
+
+    test('a queue that does not exist exits with 4, and is not created', async () => {
+      expect(await dlq('list nothing')).toMatchObject({ code: 4, stderr: expect.stringContaining('nothing.dlq') });
+      expect(await world.exists('nothing.dlq')).toBe(false);
+    });
+  },
+  { only: ({ node }) => node && newest(node.version) },
+);
