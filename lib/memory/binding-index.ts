@@ -54,9 +54,22 @@ function directIndex(): BindingIndex {
   return keyIndex(keys, (key) => keys.get(key));
 }
 
+/** Most messages repeat a few routing keys, whose matches are kept. */
+const RECENT_KEYS = 256;
+
 function topicIndex(): BindingIndex {
   const patterns = new TopicIndex<Binding>();
-  return keyIndex(patterns, (key) => patterns.match(key));
+  const recent = new Map<string, Set<Binding>>();
+  const changing =
+    (method: 'add' | 'remove') =>
+    (pattern: string, binding: Binding): void => {
+      recent.clear();
+      patterns[method](pattern, binding);
+    };
+  return keyIndex({ add: changing('add'), remove: changing('remove') }, (key) => {
+    if (recent.size === RECENT_KEYS) recent.clear();
+    return recent.get(key) ?? recent.set(key, patterns.match(key)).get(key);
+  });
 }
 
 /** Stands for a criterion that a lookup cannot decide: presence alone, or a structured value. */

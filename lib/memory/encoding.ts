@@ -181,7 +181,8 @@ function optionalNumber(name: string, type: NumberType, value: number | undefine
     throw new TypeError(`Field '${name}' is the wrong type; must be a number (but not NaN)`);
   }
   size += type.bytes;
-  return Number.isInteger(value) && value > 0 && value < 256 ? value : type.roundTrip(value);
+  const surelyFits = Number.isSafeInteger(value) && value > 0 && (value < 256 || type === TIMESTAMP);
+  return surelyFits ? value : type.roundTrip(value);
 }
 
 export function encodeTable(source: FieldTable | undefined): FieldTable {

@@ -32,17 +32,22 @@ async function record(steps: unknown[], version: MemoryVersion, prefix: string):
   const races = new RaceDetector(server);
   const player = new Player(server, prefix);
   const recording: Recorded[] = [];
-  for (const step of steps) {
+  let racy = -1;
+  for (const [index, step] of steps.entries()) {
+    if (!player.applies(step)) continue;
     const queuesBefore = server.queueNames();
     races.beforeStep();
     await player.play(step);
     while (server.hasTraffic) await nextTurn();
-    if (races.sawRace) break;
+    if (races.sawRace) {
+      racy = index;
+      break;
+    }
     const queues = [...new Set([...queuesBefore, ...server.queueNames()])];
     recording.push({ step, queues, seen: await player.observe(queues) });
   }
   server.stop();
-  return recording.length === steps.length ? recording : record(steps.toSpliced(recording.length, 1), version, prefix);
+  return racy < 0 ? recording : record(steps.toSpliced(racy, 1), version, prefix);
 }
 
 export async function compare(

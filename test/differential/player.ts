@@ -39,6 +39,15 @@ export class Player {
     private readonly vhost = '/',
   ) {}
 
+  /** False for a step that has nothing to act on. */
+  applies(step): boolean {
+    const { held, consumer, channel } = this.slotFor(step);
+    if (step.kind === 'settle') return held.length > 0 || step.unknownTag;
+    if (step.kind === 'consume') return !consumer;
+    if (step.kind === 'closeChannel' || step.kind === 'closeConnection') return channel?.isOpen ?? false;
+    return step.kind !== 'unbind' || this.bindings.length > 0;
+  }
+
   async play(template): Promise<void> {
     const step = JSON.parse(JSON.stringify(template), (_, value) =>
       POOLED_NAMES.has(value) ? this.prefix + value : value,
@@ -88,7 +97,7 @@ export class Player {
   }
 
   async unbind({ which }, channel) {
-    if (this.bindings.length > 0) await channel.unbind(this.bindings[which % this.bindings.length]);
+    await channel.unbind(this.bindings[which % this.bindings.length]);
   }
 
   async publish(step, channel) {
@@ -101,7 +110,6 @@ export class Player {
   }
 
   async consume({ queue, prefetch, noAck, exclusive, priority }, channel, slot) {
-    if (slot.consumer) return;
     await channel.setPrefetch(prefetch);
     const options = { noAck, exclusive, consumerTag: `c${this.played}`, arguments: { 'x-priority': priority } };
     slot.consumer = options.consumerTag;
@@ -114,7 +122,6 @@ export class Player {
   }
 
   async settle({ which, how, multiple, requeue, unknownTag }, channel, slot) {
-    if (slot.held.length === 0 && !unknownTag) return;
     const tag = unknownTag ? 1000 : slot.held[which % slot.held.length];
     const isSettled = (held) => held === tag || (multiple && how !== 'reject' && held < tag);
     slot.settledInTransaction.push(...slot.held.filter(isSettled));
