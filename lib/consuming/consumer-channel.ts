@@ -14,12 +14,17 @@ export class ConsumerChannel {
 
   constructor(
     readonly port: BrokerChannel,
-    private readonly prefetch: number,
+    private prefetch: number,
     private readonly clock: Clock,
   ) {}
 
   get isOpen(): boolean {
     return this.port.isOpen;
+  }
+
+  /** For the consumers that start afterwards. */
+  setPrefetch(count: number): Promise<void> {
+    return this.port.setPrefetch((this.prefetch = count));
   }
 
   received(tag: number): void {
@@ -33,20 +38,17 @@ export class ConsumerChannel {
     if (this.flush !== 'prompt') this.scheduleFlush();
   }
 
-  /** A nack, since RabbitMQ 4.3 does not count it against the delivery limit. */
-  handBack(tag: number): void {
-    if (this.unsettled.delete(tag)) this.port.nack(tag, false, true);
-  }
-
-  /** Hands back, in one nack, every unsettled delivery up to this tag. */
-  handBackThrough(lastTag: number): void {
+  /**
+   * A nack, since RabbitMQ 4.3 does not count it against the delivery limit. One for all where that covers no other:
+   * a quorum queue holds a burst of them back, and a new consumer could overtake those. Returns how many it handed back.
+   */
+  handBack(tags: readonly number[]): number {
     this.flushAcks();
-    let highest = 0;
-    for (const tag of this.unsettled) {
-      if (tag > lastTag) break;
-      this.unsettled.delete((highest = tag));
-    }
-    if (highest > 0) this.port.nack(highest, true, true);
+    const held = tags.filter((tag) => this.unsettled.delete(tag)).sort((a, b) => a - b);
+    const highest = held.at(-1);
+    if (highest !== undefined && highest < this.oldestUnsettled) this.port.nack(highest, true, true);
+    else for (const tag of held) this.port.nack(tag, false, true);
+    return held.length;
   }
 
   /** Leaves it to the queue's own dead-letter exchange. */
@@ -68,6 +70,10 @@ export class ConsumerChannel {
     return this.port.close();
   }
 
+  private get oldestUnsettled(): number {
+    return this.unsettled.values().next().value ?? Infinity;
+  }
+
   private scheduleFlush(): void {
     if ((this.acks.length + this.unsettled.size) * 2 >= this.prefetch) {
       this.flush = 'prompt';
@@ -84,7 +90,7 @@ export class ConsumerChannel {
     this.flush = 'none';
     if (acks.length === 0) return;
     this.acks = [];
-    const oldestUnsettled = this.unsettled.values().next().value ?? Infinity;
+    const { oldestUnsettled } = this;
     let covered = 0;
     for (const tag of acks) if (tag < oldestUnsettled && tag > covered) covered = tag;
     if (covered > 0) this.port.ack(covered, true);

@@ -1,11 +1,12 @@
 import type { Activity } from '../broker/port.js';
-import type { Clock, Timer } from '../core/clock.js';
+import type { Clock } from '../core/clock.js';
 import { ConnectionError, printable, quote } from '../core/errors.js';
 import { Condition } from '../core/waiting.js';
 import type { Telemetry } from '../telemetry/telemetry.js';
 import { Batches } from './batches.js';
 import type { Job, JobHost } from './job.js';
-import type { ReceivedMessage } from './received-message.js';
+import { Quarantine } from './quarantine.js';
+import { handBackAll, type ReceivedMessage } from './received-message.js';
 import { admitAll, Scheduler } from './scheduler.js';
 import { Subscription, type SubscriptionServices } from './subscription.js';
 
@@ -13,17 +14,14 @@ export interface ConsumerSettings {
   queue: string;
   prefetch: number;
   concurrency: number;
-  /** Whether messages that keep coming back may run out of order. */
-  spreadsSuspects: boolean;
+  /** Whether messages that keep coming back are taken one at a time. */
+  quarantines: boolean;
   /** Settles the message, or schedules a job that will. Must not throw. */
   dispatch(message: ReceivedMessage, consumer: Consumer): void;
 }
 
 /** `recovering` covers every time that it should be consuming and is not. */
 export type ConsumerState = 'consuming' | 'paused' | 'recovering' | 'stopped';
-
-const SUSPECT_AFTER = 3;
-const SUSPECT_SPREAD = 1000;
 
 /** Runs the handlers of one queue: starts, pauses and drains them. */
 export class Consumer implements JobHost {
@@ -32,7 +30,7 @@ export class Consumer implements JobHost {
   readonly subscription: Subscription;
   readonly batches: Batches;
   private readonly scheduler: Scheduler;
-  private readonly suspects = new Map<ReceivedMessage, Timer>();
+  private readonly quarantine: Quarantine;
   private readonly progress = new Condition();
   private readonly stopTracking: () => void;
   private phase: 'new' | 'started' | 'draining' = 'new';
@@ -46,11 +44,13 @@ export class Consumer implements JobHost {
     this.telemetry = services.telemetry;
     this.scheduler = new Scheduler(settings.concurrency);
     this.batches = new Batches(this.clock);
+    this.quarantine = new Quarantine(this.clock, (count = settings.prefetch) => this.subscription.setPrefetch(count));
     this.stopTracking = services.link.track(() => this.activities());
     this.subscription = new Subscription(services, {
       queue: settings.queue,
       prefetch: settings.prefetch,
       receive: (message) => this.receive(message),
+      starting: () => this.quarantine.isEntering && this.handBack(),
       lost: (cause) => {
         this.takeWaiting();
         this.abortRunning(`The message goes back to ${quote(settings.queue)}: ${printable(cause.message)}.`, cause);
@@ -95,7 +95,7 @@ export class Consumer implements JobHost {
     this.scheduler.admit(() => false);
     const late = Array.from(this.scheduler.running, (job) => job.handler.name);
     // First, or a handler that returns early at the abort would have its unfinished message acked.
-    for (const { messages } of this.scheduler.running) for (const message of messages) message.handBack();
+    handBackAll([...this.scheduler.running].flatMap((job) => job.messages));
     this.abortRunning('The application is closing, and drainTimeout has passed.');
     return late;
   }
@@ -103,6 +103,7 @@ export class Consumer implements JobHost {
   async close(): Promise<void> {
     this.stopTracking();
     this.handBack();
+    this.quarantine.close();
     await this.subscription.close();
   }
 
@@ -119,14 +120,7 @@ export class Consumer implements JobHost {
 
   private receive(message: ReceivedMessage): void {
     if (this.phase === 'draining') return message.handBack();
-    if (!this.settings.spreadsSuspects || message.deliveryCount < SUSPECT_AFTER)
-      return this.settings.dispatch(message, this);
-    // A message that kills the process uses up its neighbours' deliveries too. Spread out, they finish before it.
-    const timer = this.clock.setTimer(Math.random() * SUSPECT_SPREAD, () => {
-      this.suspects.delete(message);
-      this.settings.dispatch(message, this);
-    });
-    this.suspects.set(message, timer);
+    if (!this.settings.quarantines || this.quarantine.admits(message)) this.settings.dispatch(message, this);
   }
 
   /** Not before the running ones end: another instance would overtake them. */
@@ -136,18 +130,12 @@ export class Consumer implements JobHost {
   }
 
   private handBack(): void {
-    for (const message of this.takeWaiting().sort((a, b) => a.delivery.tag - b.delivery.tag)) message.handBack();
+    handBackAll(this.takeWaiting());
   }
 
   private takeWaiting(): ReceivedMessage[] {
-    const waiting = [
-      ...this.scheduler.takeWaiting().flatMap((job) => job.messages),
-      ...this.batches.take(),
-      ...this.suspects.keys(),
-    ];
-    for (const timer of this.suspects.values()) timer.cancel();
-    this.suspects.clear();
-    return waiting;
+    const scheduled = this.scheduler.takeWaiting().flatMap((job) => job.messages);
+    return [...scheduled, ...this.batches.take(), ...this.quarantine.take()];
   }
 
   private abortRunning(reason: string, cause?: Error): void {
@@ -163,7 +151,6 @@ export class Consumer implements JobHost {
       kind: job.hasDeadline ? 'running-to-deadline' : 'running',
     }));
     if (this.batches.isAboutToFlush) activities.push({ description: `a part batch on ${queue}`, kind: 'waiting' });
-    if (this.suspects.size > 0) activities.push({ description: `redelivered messages on ${queue}`, kind: 'waiting' });
     return activities;
   }
 }

@@ -60,24 +60,33 @@ export class Copier {
       [Header.droppedHeaders]: wireHeaders[Header.droppedHeaders],
       ...added,
     };
-    const properties = this.publishable({
-      ...delivery.properties,
-      expiration: undefined,
-      deliveryMode: PERSISTENT,
-      headers,
-    });
-    return { ...address, content: delivery.content, properties };
+    const properties = this.publishable(
+      {
+        ...delivery.properties,
+        expiration: undefined,
+        deliveryMode: PERSISTENT,
+        headers,
+      },
+      DELAY_ROOM,
+    );
+    return { exchange: address.exchange, routingKey: address.routingKey, content: delivery.content, properties };
+  }
+
+  /** Whether a copy with these further headers would keep all of the message's own. */
+  fits(message: ReceivedMessage, added: FieldTable): boolean {
+    const { headers } = this.copy(message, message, added).properties;
+    return headers?.[Header.droppedHeaders] === message.wireHeaders[Header.droppedHeaders];
   }
 
   /** The broker refuses another login's user id, and headers that overflow a frame. */
-  publishable(properties: MessageProperties & { headers: FieldTable }): MessageProperties {
+  publishable(properties: MessageProperties & { headers: FieldTable }, keptFree = 0): MessageProperties {
     const { link } = this.services;
     const { headers, userId } = properties;
     if (userId !== undefined && userId !== link.broker.user) {
       headers[Header.userId] = userId;
       properties.userId = undefined;
     }
-    const room = roomForHeaders(properties, link.session?.publishing.frameSize) - DELAY_ROOM;
+    const room = roomForHeaders(properties, link.session?.publishing.frameSize) - keptFree;
     if (encodedSize(headers) > room) dropLargest(headers, room);
     return properties;
   }

@@ -31,6 +31,13 @@ export class ReceivedMessage extends StoredMessage {
   }
 
   handBack(): void {
-    if (!this.isAckedEarly && this.claim('handed-back')) this.channel.handBack(this.delivery.tag);
+    handBackAll([this]);
   }
+}
+
+/** Returns to their queue, in order, those that are not settled. */
+export function handBackAll(messages: readonly ReceivedMessage[]): void {
+  // A claim fails on a closed channel, and a consumer has only one that is open.
+  const claimed = messages.filter((message) => !message.isAckedEarly && message.claim('handed-back'));
+  claimed[0]?.channel.handBack(claimed.map(({ delivery }) => delivery.tag));
 }

@@ -24,6 +24,8 @@ export interface SubscriptionSettings {
   receive(message: ReceivedMessage): void;
   /** The broker has taken back every unsettled message. */
   lost?(cause: Error): void;
+  /** A consumer is about to start, and any before it has ended. */
+  starting?(): void;
   /** Declares the queue again; the whole plan by default. */
   repair?(): Promise<void>;
   /** The library's own consumers raise no events. */
@@ -41,6 +43,8 @@ export class Subscription {
   problem?: Error;
   private channel?: ConsumerChannel;
   private consumerTag?: string;
+  private prefetch: number;
+  private consumerPrefetch = 0;
   private needsRepair = false;
   private failures = 0;
   private consumingSince = 0;
@@ -55,6 +59,7 @@ export class Subscription {
     private readonly settings: SubscriptionSettings,
   ) {
     const { link, logger } = services;
+    this.prefetch = settings.prefetch;
     this.warnings = new ThrottledWarnings(logger);
     this.cleanUps = [
       link.events.on('connect', () => void this.reconcile()),
@@ -87,6 +92,12 @@ export class Subscription {
     return this.reconcile();
   }
 
+  /** AMQP fixes a consumer's prefetch when it starts, so this replaces the consumer. */
+  setPrefetch(count: number): void {
+    this.prefetch = count;
+    void this.reconcile();
+  }
+
   /** Sends the last acks; the broker takes back the rest. */
   async close(): Promise<void> {
     this.isWanted = false;
@@ -107,13 +118,13 @@ export class Subscription {
   }
 
   private async step(): Promise<void> {
-    const { session } = this.services.link;
-    if (!session || this.isWanted === this.isConsuming) return;
-    if (!this.isWanted) {
-      const { channel, consumerTag } = this;
+    const { channel, consumerTag } = this;
+    if (consumerTag !== undefined && (!this.isWanted || this.consumerPrefetch !== this.prefetch)) {
+      await channel?.port.cancel(consumerTag).catch(ignore);
       this.consumerTag = undefined;
-      return channel?.port.cancel(consumerTag!).catch(ignore);
     }
+    const { session } = this.services.link;
+    if (!session || !this.isWanted || this.isConsuming) return;
     try {
       await this.consume(session);
     } catch (error) {
@@ -125,6 +136,8 @@ export class Subscription {
     const { queue, isInternal, repair = () => this.services.topology.repair() } = this.settings;
     if (this.needsRepair) await repair();
     const channel = this.channel ?? (await this.openChannel(session));
+    this.settings.starting?.();
+    await channel.setPrefetch((this.consumerPrefetch = this.prefetch));
     const consumerTag = await channel.port.consume(queue, {}, (delivery: Delivery) => {
       channel.received(delivery.tag);
       // A channel that is closing may still deliver, and the broker takes those back.
@@ -145,8 +158,7 @@ export class Subscription {
       cancelled: () =>
         this.interrupted(channel, new Error('the queue was deleted, its node was lost, or an ack timed out')),
     });
-    const channel: ConsumerChannel = new ConsumerChannel(port, this.settings.prefetch, this.services.link.clock);
-    await port.setPrefetch(this.settings.prefetch);
+    const channel: ConsumerChannel = new ConsumerChannel(port, this.prefetch, this.services.link.clock);
     if (this.isWanted) return (this.channel = channel);
     await port.close();
     throw new Error('No longer wanted');

@@ -99,7 +99,6 @@ export class FailurePolicy implements FailurePath {
 
   /** To the queue alone: through the exchange, every other subscriber would get it again. */
   private requeue(message: ReceivedMessage, delay: number): string {
-    if (!message.claim('retried')) return unchanged(message);
     const { copier, delayer } = this.services;
     const added = {
       ...keptDeath(message),
@@ -107,6 +106,10 @@ export class FailurePolicy implements FailurePath {
       [Header.exchange]: message.exchange,
       [Header.routingKey]: message.routingKey,
     };
+    if (!copier.fits(message, added)) {
+      return `${this.park(message, stated('Its headers leave no room for a retry.'))}, as its headers leave no room for a retry`;
+    }
+    if (!message.claim('retried')) return unchanged(message);
     void copier.move(message, (terms) =>
       delayer.send(copier.copy(message, queueAddress(message.queue), added), delay, terms),
     );

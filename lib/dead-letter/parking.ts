@@ -50,11 +50,8 @@ export class Parking {
     });
     if (earlier) record[Header.deadBefore] = deathHeaders(earlier);
 
-    const isTrimmed =
-      copier.copy(message, queueAddress(queue), record).properties.headers?.[Header.droppedHeaders] !==
-      message.wireHeaders[Header.droppedHeaders];
     // The broker can move headers that are too large for us to write.
-    if (isTrimmed && this.isBackedByBroker && !message.isAckedEarly)
+    if (!copier.fits(message, record) && this.isBackedByBroker && !message.isAckedEarly)
       return Promise.resolve(message.channel.reject(message.delivery.tag));
     return copier.move(message, (terms) => this.send(message, routingKey, record, terms));
   }

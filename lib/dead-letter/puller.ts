@@ -105,7 +105,7 @@ export class Puller {
         await topology.ensure({ queues: [generatedQueue(routingKey)] });
     } catch (error) {
       if (!message.channel.isOpen) return;
-      message.channel.handBack(message.delivery.tag);
+      message.channel.handBack([message.delivery.tag]);
       throw error;
     }
     await parking.park(message, reason);

@@ -1,7 +1,8 @@
 import type { BrokerChannel } from '../broker/port.js';
 import { ConsumerChannel } from '../consuming/consumer-channel.js';
 import { ReceivedMessage } from '../consuming/received-message.js';
-import type { Clock } from '../core/clock.js';
+import { systemClock, type Clock } from '../core/clock.js';
+import { realNow } from '../core/real-time.js';
 import { Condition, ignore } from '../core/waiting.js';
 
 const FIRST_PAGE = 8;
@@ -11,12 +12,14 @@ const PAGE_BYTES = 8 * 1024 * 1024;
 /** After this silence, the scan asks whether another consumer has emptied the queue. */
 const SILENCE = 100;
 const MOST_SILENCES = 50;
+const RETURN_WAIT = 1000;
+const MOST_KEPT_IN_ORDER = 10_000;
 
 async function takePage(channel: ConsumerChannel, queue: string, size: number): Promise<ReceivedMessage[]> {
   const { port } = channel;
   const page: ReceivedMessage[] = [];
   const arrivals = new Condition();
-  await port.setPrefetch(size);
+  await channel.setPrefetch(size);
   const consumerTag = await port.consume(queue, {}, (delivery) => {
     channel.received(delivery.tag);
     page.push(new ReceivedMessage(queue, delivery, channel));
@@ -36,6 +39,19 @@ async function takePage(channel: ConsumerChannel, queue: string, size: number): 
   return page;
 }
 
+/** Resolves when the queue shows them again: a quorum queue takes messages back a moment after the nack. */
+async function handBack(channel: ConsumerChannel, queue: string, pages: number[][]): Promise<void> {
+  const count = async (): Promise<number> => (await channel.port.checkQueue(queue)).messages;
+  let expected = await count();
+  // Page by page: in one nack, a quorum queue would take its consumers' messages back in any order.
+  for (const tags of pages) expected += channel.handBack(tags);
+  // Another consumer may take them, so the wait ends when the count stops rising.
+  for (let highest = 0, since = realNow(), now; (now = await count()) < expected && realNow() - since < RETURN_WAIT;) {
+    if (now > highest) [highest, since] = [now, realNow()];
+    await new Promise<void>((resolve) => systemClock.defer(resolve, 2));
+  }
+}
+
 /**
  * Goes once through the messages that a queue holds now, a page at a time; later arrivals are left alone.
  * What `visit` does not settle stays unacked, so it is not met twice, and goes back in order at the end.
@@ -50,21 +66,28 @@ export async function scan(
 ): Promise<void> {
   const channel = new ConsumerChannel(port, 1, clock);
   const { messages: total } = await port.checkQueue(queue);
-  const pageEnds: number[] = [];
+  const pages: number[][] = [];
+  let seen = 0;
+  let size = FIRST_PAGE;
+  let last: ReceivedMessage | undefined;
+  const nextPage = async (most: number): Promise<ReceivedMessage[]> => {
+    const page = await takePage(channel, queue, Math.min(size, total - seen, most));
+    const bytes = page.reduce((sum, { delivery }) => sum + delivery.content.length, 1);
+    size = Math.max(1, Math.min(LARGEST_PAGE, size * 4, Math.floor((PAGE_BYTES * page.length) / bytes)));
+    seen = page.length === 0 ? total : seen + page.length;
+    last = page.at(-1);
+    pages.push(page.map(({ delivery }) => delivery.tag));
+    return page;
+  };
+
   try {
-    for (let seen = 0, size = FIRST_PAGE; seen < total && wanted() > 0;) {
-      const page = await takePage(channel, queue, Math.min(size, total - seen, wanted()));
-      if (page.length === 0) break;
-      seen += page.length;
-      pageEnds.push(page.at(-1)!.delivery.tag);
-      await visit(page, total);
+    while (seen < total && wanted() > 0) {
+      await visit(await nextPage(wanted()), total);
       await channel.confirmSettlements();
-      const bytes = page.reduce((sum, { delivery }) => sum + delivery.content.length, 1);
-      size = Math.max(1, Math.min(LARGEST_PAGE, size * 4, Math.floor((PAGE_BYTES * page.length) / bytes)));
     }
+    // A quorum queue puts a returned message behind those returned before, so these must go round too.
+    while (seen < Math.min(total, MOST_KEPT_IN_ORDER) && last?.delivery.redelivered) await nextPage(Infinity);
   } finally {
-    // Page by page: in one nack, a quorum queue would take its consumers' messages back in any order.
-    for (const tag of [...pageEnds, Infinity]) channel.handBackThrough(tag);
-    await channel.confirmSettlements().catch(ignore);
+    await handBack(channel, queue, pages).catch(ignore);
   }
 }

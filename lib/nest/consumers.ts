@@ -48,12 +48,13 @@ export class Consumers {
     for (const plan of plans) {
       const parking = new Parking(this.services, plan.queue, plan.target(draft));
       const { queue, prefetch, concurrency } = plan;
-      const spreadsSuspects = plan.kind === 'events' && !plan.holdsDeadLetters && !plan.isOrdered;
+      // Peeking returns dead letters too, and a handler that acks by hand may be waiting for more messages.
+      const quarantines = !plan.holdsDeadLetters && plan.handlers.every(({ options }) => options.ack !== 'manual');
       const consumer = new Consumer(this.services, {
         queue,
         prefetch,
         concurrency,
-        spreadsSuspects,
+        quarantines,
         dispatch: dispatchOf(plan, parking),
       });
       this.entries.set(queue, { plan, needs: needs.get(plan)!, parking, consumer });

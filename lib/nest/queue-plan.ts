@@ -126,10 +126,6 @@ export class QueuePlan {
     return this.kind === 'dead-letters' || isDeadLetterQueue(this.queue);
   }
 
-  get isOrdered(): boolean {
-    return this.concurrency === 1 || this.handlers.some(({ options }) => options.orderBy);
-  }
-
   /** The queue that `@DeadLetter` names, if it names one. */
   get chosenDeadLetterQueue(): string | undefined {
     return this.agreed('dead-letter queue', ({ deadLetter }) => deadLetter.queue);

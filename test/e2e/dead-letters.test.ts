@@ -1,3 +1,4 @@
+import { once } from 'node:events';
 import { expect, test } from '@jest/globals';
 import { DeadLetter, DeadLetterConsumer, QueueConsumer, UnroutableError } from 'nestjs-warren';
 import { controllerOf, controllerWith, fail, range, recorder } from '../support/handlers.js';
@@ -179,6 +180,27 @@ describeOnBrokers('dead letters', (world) => {
     expect((await client.deadLetters('q').peek())[0].deadLetter!.reason).toBe('delivery_limit');
     expect(handle.calls).toEqual([]);
   });
+
+  test.each([1, 100])(
+    'a message that keeps killing its consumer takes no neighbour with it, at concurrency %i',
+    async (concurrency) => {
+      const handled = new Set<number>();
+      let crashes = 0;
+      const handle = async (number, { signal }) => {
+        if (number === 3 && !signal.aborted) return (crashes++, world.dropConnections(), once(signal, 'abort'));
+        await sleep(30);
+        if (!signal.aborted) handled.add(number);
+      };
+      const { client, server } = await start(handle, { concurrency });
+      await server.pause('q');
+      await Promise.all(range(8).map((number) => client.publish('q', number)));
+      await server.resume('q');
+
+      await world.until(async () => expect([handled.size, await world.depth('q.dlq')]).toEqual([7, 1]), 25_000);
+      expect((await world.take('q.dlq'))[0].json).toBe(3);
+      expect(crashes).toBeGreaterThan(5);
+    },
+  );
 
   test('a dead-letter consumer gets undecodable bytes; its own failure is parked once, and replays with the first record', async () => {
     const letters = recorder(() => letters.calls.length === 1 && fail(new Error('second')));
