@@ -16,6 +16,7 @@ import { realNow } from '../core/real-time.js';
 import { backoff, Condition } from '../core/waiting.js';
 import { LinkEvents, type RabbitStatus } from './link-events.js';
 import { Session } from './session.js';
+import { StallWatch } from './stall-watch.js';
 
 export interface LinkSettings {
   connectionName: string;
@@ -47,6 +48,7 @@ export class Link {
   private readonly warnings: ThrottledWarnings;
   private readonly probes = new Set<() => Activity[]>();
   private attempt?: Session;
+  private stalls?: StallWatch;
   private stopWatching?: () => void;
   private hasConnected = false;
   /** Set when trying again cannot help. */
@@ -146,6 +148,7 @@ export class Link {
 
   async close(): Promise<void> {
     this.session = undefined;
+    this.stalls?.stop();
     this.setStatus('closed');
     await this.attempt?.close();
     this.stopWatching?.();
@@ -194,6 +197,7 @@ export class Link {
 
     const since = realNow();
     this.session = session;
+    this.stalls = new StallWatch();
     this.problem = this.refusal = undefined;
     this.hasConnected = true;
     this.warnings.reset();
@@ -237,7 +241,10 @@ export class Link {
   private lost(session: Session, address: string, cause?: Error): void {
     if (this.session !== session) return;
     const reason = printable(messageOf(cause ?? 'closed'));
-    const hint = /heartbeat/i.test(reason) ? ' The network went silent, or a handler held the event loop.' : '';
+    const held = this.stalls?.stop();
+    const hint = held
+      ? ` The event loop was held for ${(held / 1000).toFixed(1)}s, which may have cost heartbeats.`
+      : '';
     this.session = undefined;
     this.problem = new ConnectionError(`The connection to ${address} was lost: ${reason}.${hint}`, { cause });
     this.settings.logger.warn(`${this.problem.message} Reconnecting.`);

@@ -133,7 +133,7 @@ export class Delayer {
     const rungs = this.ladder.rungTopology(parts.filter((part) => typeof part === 'number'));
     await topology.ensure(mergeTopologies(rungs, isNewDestination ? this.ladder.dueTopology(exchange) : {}));
     for (const part of parts) this.seen.set(part, realNow());
-    if (isNewDestination) this.relay(exchange, topology.mode !== 'none');
+    if (isNewDestination) this.relay(exchange, true);
   }
 
   /** A misspelt exchange is the publisher's to hear of now, not an operator's to find later. */

@@ -75,9 +75,9 @@ export class TopologyKeeper {
     }).catch(ignore));
   }
 
-  /** Applies something that is made on first use, outside the plan. */
+  /** Applies something that is made on first use, outside the plan. Even `none` checks it: a message is about to depend on it. */
   ensure(part: Partial<Topology>): Promise<void> {
-    return this.apply(mergeTopologies(part), rethrow);
+    return this.apply(mergeTopologies(part), rethrow, new Set(), this.mode === 'none' ? 'verify' : this.mode);
   }
 
   /** Every way in which the broker falls short of `topology`. Changes nothing. */
@@ -109,10 +109,11 @@ export class TopologyKeeper {
   private async apply(
     topology: Topology,
     report: (problem: TopologyError) => void,
-    applied = new Set<string>(),
+    applied: Set<string>,
+    mode = this.mode,
   ): Promise<void> {
     if (!this.connection) throw new ConnectionError('There is no connection to declare the topology on.');
-    const declarer = new Declarer(this.connection, this.mode);
+    const declarer = new Declarer(this.connection, mode);
     const each = async <Item>(items: Item[], step: (item: Item) => Promise<void>): Promise<void> => {
       for (const item of items) {
         const key = JSON.stringify(item);

@@ -1,0 +1,32 @@
+import { systemClock, type Timer } from '../core/clock.js';
+import { realNow } from '../core/real-time.js';
+
+const TICK = 500;
+/** The shortest heartbeat. */
+const NOTABLE = 1000;
+const RECENT = 5000;
+
+/** Notices a held event loop. The broker then closes the connection for missed heartbeats, and does not say why. */
+export class StallWatch {
+  private lastTick = realNow();
+  private stall = { length: 0, endedAt: 0 };
+  private timer: Timer = systemClock.setTimer(TICK, () => this.tick());
+
+  /** Ends the watch, and returns how long a stall that has just ended lasted; 0 if there was none. */
+  stop(): number {
+    this.timer.cancel();
+    this.measure();
+    return realNow() - this.stall.endedAt < RECENT ? this.stall.length : 0;
+  }
+
+  private tick(): void {
+    this.measure();
+    this.timer = systemClock.setTimer(TICK, () => this.tick());
+  }
+
+  private measure(): void {
+    const now = realNow();
+    if (now - this.lastTick - TICK >= NOTABLE) this.stall = { length: now - this.lastTick - TICK, endedAt: now };
+    this.lastTick = now;
+  }
+}
