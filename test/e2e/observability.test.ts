@@ -1,0 +1,158 @@
+import { afterEach, beforeEach, expect, test } from '@jest/globals';
+import { Controller, Get } from '@nestjs/common';
+import { HealthCheckService, TerminusModule } from '@nestjs/terminus';
+import { context, metrics, propagation, SpanKind, SpanStatusCode, trace } from '@opentelemetry/api';
+import {
+  AggregationTemporality,
+  InMemoryMetricExporter,
+  MeterProvider,
+  PeriodicExportingMetricReader,
+} from '@opentelemetry/sdk-metrics';
+import { InMemorySpanExporter, NodeTracerProvider, SimpleSpanProcessor } from '@opentelemetry/sdk-trace-node';
+import { DeadLetter, QueueConsumer, RabbitHealthIndicator, rabbitTransport, RpcHandler } from 'nestjs-warren';
+import { controllerOf, controllerWith, fail, range } from '../support/handlers.js';
+import { describeOnBrokers } from '../support/world.js';
+
+describeOnBrokers('tracing and metrics', (world) => {
+  let spans: InMemorySpanExporter;
+  let reader: PeriodicExportingMetricReader;
+
+  beforeEach(() => {
+    spans = new InMemorySpanExporter();
+    new NodeTracerProvider({ spanProcessors: [new SimpleSpanProcessor(spans)] }).register();
+    reader = new PeriodicExportingMetricReader({
+      exporter: new InMemoryMetricExporter(AggregationTemporality.CUMULATIVE),
+    });
+    metrics.setGlobalMeterProvider(new MeterProvider({ readers: [reader] }));
+  });
+
+  afterEach(async () => {
+    await reader.shutdown();
+    for (const api of [trace, metrics, context, propagation]) api.disable();
+  });
+
+  test('one trace runs through publish, delay, retry, dead letter, replay and RPC', async () => {
+    let runs = 0;
+    const Handlers = controllerOf({
+      work: [
+        [QueueConsumer({ queue: 'q', exchange: 'e' }), DeadLetter({ retry: [10] })],
+        () => (++runs < 3 ? fail(new RangeError('no')) : client.request('r')),
+      ],
+      answer: [RpcHandler('r'), () => 'yes'],
+    });
+    const { client } = await world.start({ controllers: [Handlers] });
+
+    await trace
+      .getTracer('test')
+      .startActiveSpan('http', (span) =>
+        client.publish('k', 1, { exchange: 'e', delay: 10, messageId: 'm' }).finally(() => span.end()),
+      );
+    await world.expectDepth('q.dlq', 1);
+    await client.deadLetters('q').replay();
+    await world.until(() => expect(spans.getFinishedSpans()).toHaveLength(7));
+
+    const finished = spans.getFinishedSpans();
+    const nameOf = (id?: string) => finished.find((span) => span.spanContext().spanId === id)?.name;
+    expect(new Set(finished.map((span) => span.spanContext().traceId)).size).toBe(1);
+    expect(
+      finished
+        .map(
+          ({ name, parentSpanContext, attributes }) =>
+            `${nameOf(parentSpanContext?.spanId)} > ${name}: ${attributes['warren.outcome']}`,
+        )
+        .sort(),
+    ).toEqual([
+      'http > publish e: confirmed',
+      'process q > request r: replied',
+      'publish e > process q: acked',
+      'publish e > process q: dead-lettered',
+      'publish e > process q: retried',
+      'request r > process r: replied',
+      'undefined > http: undefined',
+    ]);
+    expect(finished.find(({ attributes }) => attributes['warren.outcome'] === 'dead-lettered')).toMatchObject({
+      kind: SpanKind.CONSUMER,
+      status: { code: SpanStatusCode.ERROR },
+      attributes: {
+        'messaging.system': 'rabbitmq',
+        'messaging.destination.name': 'q',
+        'messaging.message.id': 'm',
+        'error.type': 'RangeError',
+        'warren.attempt': 2,
+      },
+    });
+  });
+
+  test('messages are counted and timed by queue and outcome', async () => {
+    const { client } = await world.start({
+      controllers: [controllerWith(QueueConsumer('q'), (number) => number === 0 && fail())],
+    });
+    await Promise.allSettled([
+      ...range(3).map((number) => client.publish('q', number)),
+      client.publish('nowhere', 0),
+      world.send('q', '{'),
+    ]);
+    await world.until(() => expect(spans.getFinishedSpans()).toHaveLength(8));
+
+    const { metrics: collected } = (await reader.collect()).resourceMetrics.scopeMetrics[0];
+    const totals = (name: string) => {
+      const sums = {};
+      for (const { attributes, value } of collected.find(({ descriptor }) => descriptor.name === name)!.dataPoints) {
+        const key = `${attributes['messaging.destination.name']} ${attributes['warren.outcome']}`;
+        sums[key] = (sums[key] ?? 0) + (typeof value === 'number' ? value : value.count);
+      }
+      return sums;
+    };
+    for (const name of ['client.sent.messages', 'client.operation.duration'])
+      expect(totals(`messaging.${name}`)).toEqual({ 'q confirmed': 3, 'nowhere failed': 1 });
+    for (const name of ['client.consumed.messages', 'process.duration'])
+      expect(totals(`messaging.${name}`)).toEqual({ 'q acked': 2, 'q dead-lettered': 2 });
+  });
+});
+
+describeOnBrokers('health', (world) => {
+  test('a terminus check follows the connection and the consumers, and opens nothing', async () => {
+    @Controller()
+    class Health {
+      constructor(
+        private readonly health: HealthCheckService,
+        private readonly rabbit: RabbitHealthIndicator,
+      ) {}
+
+      @Get('health')
+      check() {
+        return this.health.check([() => this.rabbit.check('rabbitmq')]);
+      }
+    }
+    const moduleRef = await world.compile({
+      imports: [TerminusModule],
+      controllers: [Health, controllerWith(QueueConsumer('q'))],
+    });
+    const app = moduleRef.createNestApplication({ logger: world.logger });
+    world.onClose(() => app.close());
+    app.connectMicroservice(rabbitTransport());
+    await app.startAllMicroservices();
+    await app.listen(0, '127.0.0.1');
+    const probe = async () => {
+      const response = await fetch(`${await app.getUrl()}/health`, { headers: { connection: 'close' } });
+      return [response.status, ((await response.json()) as any).details.rabbitmq];
+    };
+
+    for (const _ of range(100))
+      expect(await probe()).toEqual([
+        200,
+        { status: 'up', connection: 'connected', blocked: false, consumers: { q: 'consuming' } },
+      ]);
+    expect(world.proxy?.connectionCount ?? 2).toBe(2);
+
+    world.goAway();
+    await world.until(async () =>
+      expect(await probe()).toMatchObject([
+        503,
+        { status: 'down', connection: 'disconnected', consumers: { q: 'recovering' } },
+      ]),
+    );
+    world.comeBack();
+    await world.until(async () => expect((await probe())[0]).toBe(200));
+  });
+});

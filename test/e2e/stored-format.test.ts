@@ -1,0 +1,116 @@
+// Users' brokers hold these names, arguments and headers. A release must keep reading them, so this file only grows.
+import { expect, test } from '@jest/globals';
+import { DeadLetter, QueueConsumer, RpcHandler } from 'nestjs-warren';
+import { controllerOf, controllerWith, fail, recorder } from '../support/handlers.js';
+import { describeOnBrokers } from '../support/world.js';
+
+const SAFE = { 'x-queue-type': 'quorum', 'x-dead-letter-strategy': 'at-least-once', 'x-overflow': 'reject-publish' };
+const UNLIMITED = { 'x-queue-type': 'quorum', 'x-delivery-limit': 2147483647 };
+
+const RETRY = { 'warren-attempt': 2, 'warren-exchange': 'e', 'warren-routing-key': 'k' };
+const SAVED = { 'warren-cc': ['other'], 'warren-expiration': '60000' };
+const DELAY = { 'warren-delay-1': '2', 'warren-delay-0': '0', 'warren-delay-to': '' };
+const DEAD = {
+  'warren-dead-reason': 'rejected',
+  'warren-dead-queue': 'q',
+  'warren-dead-exchange': 'e',
+  'warren-dead-routing-key': 'k',
+  'warren-dead-attempts': 2,
+  'warren-dead-time': '2027-01-01T00:00:00.000Z',
+  'warren-dead-error-name': 'Error',
+  'warren-dead-error-message': 'boom',
+  'warren-dead-error-stack': 'Error: boom',
+};
+
+describeOnBrokers('format v1', (world) => {
+  const consumer = (retry) => [QueueConsumer({ queue: 'q', exchange: 'e' }), DeadLetter({ retry })];
+
+  test('the generated topology has these names and arguments', async () => {
+    const { server } = await world.start({
+      controllers: [controllerOf({ q: [consumer([20])], r: [RpcHandler('r')] })],
+    });
+    const { exchanges, queues, bindings } = server.topology();
+
+    expect(Object.fromEntries(queues.map((queue) => [queue.name, queue.arguments]))).toEqual({
+      q: { ...SAFE, 'x-delivery-limit': 20, 'x-dead-letter-exchange': '', 'x-dead-letter-routing-key': 'q.dlq' },
+      'q.dlq': UNLIMITED,
+      r: { 'x-queue-type': 'classic' },
+      'warren.parked': UNLIMITED,
+      'warren.v1.delay.20ms': {
+        ...UNLIMITED,
+        ...SAFE,
+        'x-message-ttl': 20,
+        'x-dead-letter-exchange': 'warren.v1.place.0',
+      },
+      'warren.v1.due': { ...UNLIMITED, ...SAFE, 'x-message-ttl': 1000, 'x-dead-letter-exchange': '' },
+    });
+    expect(exchanges.map(({ name, type }) => `${name} ${type}`).sort()).toEqual([
+      'e topic',
+      'warren.v1.due headers',
+      'warren.v1.place.0 headers',
+      'warren.v1.place.1 headers',
+    ]);
+    expect(
+      bindings
+        .filter(({ source }) => source !== 'e')
+        .map((binding) => [binding.source, binding.arguments, binding.destination]),
+    ).toEqual([
+      ['warren.v1.place.1', { 'x-match': 'all', 'warren-delay-1': '2' }, 'warren.v1.delay.20ms'],
+      ['warren.v1.place.0', { 'x-match': 'all', 'warren-delay-0': '0' }, 'warren.v1.due'],
+      ['warren.v1.due', { 'x-match': 'all', 'warren-delay-to': '' }, 'warren.v1.due'],
+    ]);
+  });
+
+  test('a waiting retry and a dead letter are read', async () => {
+    const handle = recorder();
+    const { client } = await world.start({ controllers: [controllerWith(consumer([20]), handle)] });
+    await world.send('q', '1', { headers: { ...RETRY, ...SAVED, ...DELAY } }, 'warren.v1.place.1');
+    await world.send('q.dlq', '2', { headers: { ...DEAD, ...SAVED } });
+    const original = {
+      exchange: 'e',
+      routingKey: 'k',
+      headers: { CC: ['other'] },
+      properties: { expiration: '60000' },
+    };
+
+    await world.until(() => expect(handle.calls).toMatchObject([{ payload: 1, context: { ...original, attempt: 2 } }]));
+    const error = { name: 'Error', message: 'boom', stack: 'Error: boom' };
+    await world.expectDepth('q.dlq', 1);
+    expect(await client.deadLetters('q').peek()).toMatchObject([
+      {
+        ...original,
+        deadLetter: { reason: 'rejected', queue: 'q', attempts: 2, time: new Date(DEAD['warren-dead-time']), error },
+      },
+    ]);
+  });
+
+  test('they are written with the same headers', async () => {
+    const { client } = await world.start({
+      controllers: [
+        controllerWith(consumer([0]), (name, context) => (name === 'waits' ? context.retry('9000s') : fail())),
+      ],
+    });
+    for (const name of ['waits', 'dies'])
+      await client.publish('k', name, { exchange: 'e', ttl: '1m', headers: { CC: ['other'] } });
+    await world.until(() => world.exists('warren.v1.delay.9000000ms'));
+    const ours = async (queue: string) =>
+      Object.fromEntries(
+        Object.entries((await world.take(queue))[0].properties.headers!).filter(([name]) => !name.startsWith('x-')),
+      );
+
+    const zeros = Object.fromEntries([0, 1, 2, 3, 4, 5].map((place) => [`warren-delay-${place}`, '0']));
+    expect(await ours('warren.v1.delay.9000000ms')).toEqual({
+      ...RETRY,
+      ...SAVED,
+      ...zeros,
+      'warren-delay-6': '9',
+      'warren-delay-to': '',
+    });
+    expect(await ours('q.dlq')).toEqual({
+      ...DEAD,
+      ...SAVED,
+      'warren-dead-time': expect.stringMatching(/Z$/),
+      'warren-dead-error-stack': expect.stringMatching(/^Error: boom\n/),
+    });
+  });
+});
