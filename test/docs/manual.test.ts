@@ -1,0 +1,107 @@
+import { existsSync, readdirSync, readFileSync } from 'node:fs';
+import { createRequire } from 'node:module';
+import { dirname, resolve } from 'node:path';
+import { expect, test } from '@jest/globals';
+import { MESSAGE_CHECKS, PUBLISH_CHECKS } from '../../lib/core/compose.js';
+import { DEFAULT_LIMITS } from '../../lib/core/defaults.js';
+import { Header } from '../../lib/core/stored-format.js';
+import { DEAD_LETTER_CHECKS } from '../../lib/dead-letter/options.js';
+import { checkQueueConsumer } from '../../lib/nest/handler-options.js';
+import { checkModuleOptions } from '../../lib/nest/module-options.js';
+import { anExchange, aQueue } from '../../lib/topology/options.js';
+
+const ts: typeof import('typescript') = createRequire(import.meta.url)('typescript');
+
+const pages = ['README.md', 'sample/README.md', ...readdirSync('docs').map((name) => `docs/${name}`)]
+  .filter((path) => path.endsWith('.md'))
+  .map((path) => ({ path, text: readFileSync(path, 'utf8') }));
+
+const examples = new Map(
+  pages.flatMap(({ path, text }) =>
+    Array.from(
+      text.matchAll(/^```ts\n(.*?)^```$/gms),
+      ([, code], index) => [resolve(`${path}.example-${index + 1}.ts`), code] as const,
+    ),
+  ),
+);
+
+const entryPoints = {
+  'nestjs-warren': [resolve('lib/index.ts')],
+  'nestjs-warren/testing': [resolve('lib/testing/index.ts')],
+};
+
+function compileExamples() {
+  const { config } = ts.readConfigFile('tsconfig.json', ts.sys.readFile);
+  const { options } = ts.parseJsonConfigFileContent(config, ts.sys, '.');
+  Object.assign(options, { noEmit: true, declaration: false, rootDir: undefined, paths: entryPoints });
+  const host = ts.createCompilerHost(options);
+  host.readFile = (path) => examples.get(path) ?? ts.sys.readFile(path);
+  return { host, program: ts.createProgram([...examples.keys()], options, host) };
+}
+
+const { host, program } = compileExamples();
+
+test('every example compiles', () => {
+  expect(examples.size).toBeGreaterThan(10);
+  const files = [...examples.keys()].map((path) => program.getSourceFile(path)!);
+  const problems = files.flatMap((file) => [
+    ...program.getSyntacticDiagnostics(file),
+    ...program.getSemanticDiagnostics(file),
+  ]);
+  expect(ts.formatDiagnostics(problems, host)).toBe('');
+}, 120_000);
+
+test('every public name has a doc comment', () => {
+  const checker = program.getTypeChecker();
+  const exported = Object.values(entryPoints).flatMap(([path]) =>
+    checker.getExportsOfModule(checker.getSymbolAtLocation(program.getSourceFile(path)!)!),
+  );
+  expect(exported.length).toBeGreaterThan(50);
+  expect(
+    exported
+      .filter((name) => checker.getAliasedSymbol(name).getDocumentationComment(checker).length === 0)
+      .map(({ name }) => name),
+  ).toEqual([]);
+});
+
+test('every link leads to a page and a heading', () => {
+  const anchorsOf = (path: string) =>
+    Array.from(readFileSync(path, 'utf8').matchAll(/^#+ (.*)$/gm), ([, title]) =>
+      title
+        .toLowerCase()
+        .replace(/[^\w -]/g, '')
+        .replaceAll(' ', '-'),
+    );
+  const broken = pages.flatMap(({ path, text }) =>
+    Array.from(text.matchAll(/\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)/g)).flatMap(([link, file, anchor]) => {
+      const target = file ? resolve(dirname(path), file) : path;
+      return existsSync(target) && (!anchor || anchorsOf(target).includes(anchor)) ? [] : [`${path}: ${link}`];
+    }),
+  );
+  expect(broken).toEqual([]);
+});
+
+/** A check lists its options when it meets an unknown one. */
+function optionsOf(check): string[] {
+  try {
+    check({ unknown: true }, '');
+  } catch (error) {
+    return /The options are (.*)\.$/.exec((error as Error).message)![1].split(', ');
+  }
+  throw new Error('The check took an unknown option');
+}
+
+test.each([
+  ['docs/production.md', [...optionsOf(checkModuleOptions), ...Object.keys(DEFAULT_LIMITS)]],
+  ['docs/consuming.md', optionsOf(checkQueueConsumer)],
+  ['docs/topology.md', [...optionsOf(aQueue), ...optionsOf(anExchange)]],
+  ['docs/publishing.md', Object.keys(PUBLISH_CHECKS)],
+  [
+    'docs/rpc.md',
+    [...Object.keys(MESSAGE_CHECKS), ...Object.values(Header).filter((name) => String(name).startsWith('warren-rpc'))],
+  ],
+  ['docs/retries-and-dead-letters.md', Object.keys(DEAD_LETTER_CHECKS)],
+])('%s lists every option', (path, names) => {
+  const text = readFileSync(path, 'utf8');
+  expect(names.filter((name) => !text.includes(`\`${name}\``))).toEqual([]);
+});
