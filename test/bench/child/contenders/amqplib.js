@@ -1,0 +1,101 @@
+// The limit: amqplib with noDelay and coalesced acks, sending the properties that nestjs-warren sends.
+// It has no timeouts, recovery or failure handling.
+import { connect } from 'amqplib';
+import { eventProperties, QUEUE } from '../messages.js';
+
+const REPLY_TO = 'amq.rabbitmq.reply-to';
+const TIMEOUT = 10_000;
+
+const encode = (payload) => Buffer.from(JSON.stringify(payload));
+const decode = ({ content }) => JSON.parse(content.toString());
+
+/** Sends one `multiple` ack in each turn of the event loop. The benchmark's handlers finish in delivery order. */
+function coalescedAcks(channel) {
+  let last;
+  let finished = 0;
+  const flush = () => {
+    if (last) channel.ack(last, true);
+    last = undefined;
+  };
+  const ack = (message) => {
+    if (message.fields.deliveryTag !== ++finished) throw new Error('A handler finished out of order.');
+    if (!last) setImmediate(flush);
+    last = message;
+  };
+  return { ack, flush };
+}
+
+function inBatches(size, onEvent, ack) {
+  let messages = [];
+  let timer;
+  const run = () => {
+    clearTimeout(timer);
+    onEvent(messages.map(decode));
+    messages.forEach(ack);
+    messages = [];
+  };
+  return (message) => {
+    if (messages.push(message) === 1) timer = setTimeout(run, 10);
+    if (messages.length === size) run();
+  };
+}
+
+export async function start(job, { onEvent, onRequest }) {
+  const connections = await Promise.all([1, 2].map(() => connect(job.url, { noDelay: true })));
+  const server = await connections[0].createChannel();
+  const client = await (onRequest ? connections[1].createChannel() : connections[1].createConfirmChannel());
+  const { ack, flush } = coalescedAcks(server);
+  const calls = new Map();
+  let nextId = 0;
+
+  const handleEvent = (message) => {
+    const running = onEvent(decode(message));
+    if (running) running.then(() => ack(message));
+    else ack(message);
+  };
+  const handleRequest = (message) => {
+    const { replyTo, correlationId } = message.properties;
+    server.publish('', replyTo, encode(onRequest(decode(message))), { contentType: 'application/json', correlationId });
+    ack(message);
+  };
+  const handleReply = (message) => {
+    const { correlationId } = message.properties;
+    calls.get(correlationId)(decode(message));
+    calls.delete(correlationId);
+  };
+
+  await server.prefetch(job.prefetch);
+  const consumerTag = 'bench';
+  if (onEvent)
+    await server.consume(QUEUE, job.batch ? inBatches(job.batch, onEvent, ack) : handleEvent, { consumerTag });
+  if (onRequest) {
+    await server.consume(QUEUE, handleRequest, { consumerTag });
+    await client.consume(REPLY_TO, handleReply, { noAck: true });
+  }
+
+  return {
+    publish: (payload) =>
+      new Promise((resolve, reject) =>
+        client.publish('', QUEUE, encode(payload), eventProperties(), (error) => (error ? reject(error) : resolve())),
+      ),
+    request: (payload) =>
+      new Promise((resolve) => {
+        const correlationId = `twelve-chars${(nextId++).toString(36)}`;
+        calls.set(correlationId, resolve);
+        client.publish('', QUEUE, encode(payload), {
+          contentType: 'application/json',
+          mandatory: true,
+          correlationId,
+          replyTo: REPLY_TO,
+          expiration: TIMEOUT,
+          headers: { 'warren-rpc-deadline': Date.now() + TIMEOUT },
+        });
+      }),
+    async close() {
+      flush();
+      await server.cancel(consumerTag);
+      await Promise.all([server.close(), client.close()]);
+      await Promise.all(connections.map((connection) => connection.close()));
+    },
+  };
+}

@@ -1,0 +1,69 @@
+// nestjs-warren with its default safety: only the prefetch is set, to that of the others.
+import { Controller } from '@nestjs/common';
+import { NestFactory } from '@nestjs/core';
+import { Payload } from '@nestjs/microservices';
+import {
+  DeadLetter,
+  QueueConsumer,
+  RabbitClient,
+  RabbitModule,
+  RabbitServer,
+  rabbitTransport,
+  RpcHandler,
+} from 'nestjs-warren';
+import { lastValueFrom } from 'rxjs';
+import { EXCHANGE, QUEUE, routingKeys } from '../messages.js';
+import { checkEnhancers, classOf, moduleOf, QUIET } from './nest-parts.js';
+
+const BOUND_KEY = 'order.eu.created';
+
+function consumerDecorators(job, routingKey) {
+  const { prefetch, batch, keys, retry } = job;
+  const consumer = QueueConsumer({
+    queue: job.isRanked ? { name: QUEUE, maxPriority: 9 } : QUEUE,
+    prefetch,
+    ...(job.handlers && { exchange: EXCHANGE, routingKey }),
+    ...(job.bindings && { exchange: EXCHANGE, routingKey: 'order.*.created' }),
+    ...(batch && { batch: { size: batch, wait: 10 } }),
+    ...(keys && { orderBy: ({ id }) => id % keys }),
+  });
+  return retry ? [consumer, DeadLetter({ retry: [retry] })] : [consumer];
+}
+
+/** Bindings that the published key has to be told apart from: exact ones, and both wildcards. */
+function otherBindings({ bindings }) {
+  const keyOf = (index) => [`order.eu.step${index}`, `order.*.step${index}`, `tenant${index}.#`][index % 3];
+  const routingKey = Array.from({ length: bindings - 1 }, (_, index) => keyOf(index));
+  return [{ name: 'others', bindings: [{ exchange: EXCHANGE, routingKey }] }];
+}
+
+export async function start(job, { onEvent, onRequest }) {
+  const method = (decorators, handle) => ({ decorators, parameters: [Payload()], body: (payload) => handle(payload) });
+  const methods = [
+    ...(onEvent ? routingKeys(job).map((key) => method(consumerDecorators(job, key), onEvent)) : []),
+    ...(onRequest ? [method([RpcHandler({ queue: QUEUE, prefetch: job.prefetch })], onRequest)] : []),
+  ];
+  const module = moduleOf({
+    imports: [
+      RabbitModule.forRoot({ url: job.url, namespace: job.namespace, queues: job.bindings && otherBindings(job) }),
+      RabbitModule.registerClient({ name: 'PROXY' }),
+    ],
+    controllers: [classOf(job, Controller(), methods)],
+  });
+  const app = await NestFactory.createMicroservice(module, { ...rabbitTransport(), ...QUIET });
+  await app.listen();
+
+  const [client, server, proxy] = [RabbitClient, RabbitServer, 'PROXY'].map((token) => app.get(token));
+  return {
+    publish: (payload, options) => client.publish(QUEUE, payload, options),
+    request: (payload) => client.request(QUEUE, payload),
+    ...(job.bindings && { publish: (payload) => client.publish(BOUND_KEY, payload, { exchange: EXCHANGE }) }),
+    ...(job.viaProxy && {
+      publish: (payload) => lastValueFrom(proxy.emit(QUEUE, payload)),
+      request: (payload) => lastValueFrom(proxy.send(QUEUE, payload)),
+    }),
+    pause: () => server.pause(QUEUE),
+    resume: () => server.resume(QUEUE),
+    close: () => app.close().then(() => checkEnhancers(job)),
+  };
+}

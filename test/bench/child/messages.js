@@ -1,0 +1,49 @@
+// What every contender sends and where, and the check that each message arrived.
+
+export const QUEUE = 'work';
+export const EXCHANGE = 'events';
+
+export const routingKeys = ({ handlers }) =>
+  handlers ? Array.from({ length: handlers }, (_, index) => `event.${index}`) : [QUEUE];
+
+/** Returns a function from an id to a payload of about `bytes` as JSON. */
+export function payloads({ bytes }) {
+  const text = 'x'.repeat(bytes - JSON.stringify({ id: 10_000, text: '' }).length);
+  return (id) => ({ id, text });
+}
+
+/** The properties that nestjs-warren gives an event by default, as amqplib's options. */
+export const eventProperties = () => ({
+  contentType: 'application/json',
+  persistent: true,
+  mandatory: true,
+  messageId: crypto.randomUUID(),
+  timestamp: Math.floor(Date.now() / 1000),
+});
+
+/** Ticks off ids below `size`. A second arrival of one is an error. */
+export class Arrivals {
+  count = 0;
+  #seen;
+  #awaited = -1;
+  #resolve;
+
+  constructor(size) {
+    this.#seen = new Uint8Array(size);
+  }
+
+  add(id) {
+    if (this.#seen[id] !== 0) this.error ??= new Error(`Message ${id} arrived twice, or was never sent.`);
+    this.#seen[id] = 1;
+    if (++this.count === this.#awaited) this.#resolve();
+  }
+
+  /** Resolves when exactly the ids below `count` have arrived. */
+  async reach(count) {
+    this.#awaited = count;
+    if (this.count < count) await new Promise((resolve) => (this.#resolve = resolve));
+    if (this.error) throw this.error;
+    const missing = this.#seen.subarray(0, count).indexOf(0);
+    if (missing >= 0) throw new Error(`Message ${missing} did not arrive.`);
+  }
+}

@@ -1,0 +1,163 @@
+// The same code drives every contender. `start({ onEvent, onRequest })` boots it; a handler may return a promise.
+import { setImmediate as nextTurn, setTimeout as sleep } from 'node:timers/promises';
+import { closedLoop, HeapWatch, openLoop, percentiles, startPhase } from './measure.js';
+import { Arrivals, payloads } from './messages.js';
+
+/** Deep enough that a socket's delayed acks do not starve a contender of its warm-up. */
+const WARM_UP_IN_FLIGHT = 200;
+
+function handlerOf({ batch, wait, keys, retry }, arrive) {
+  if (batch) return (items) => items.forEach(({ id }) => arrive(id));
+  if (wait) return ({ id }) => sleep(wait).then(() => arrive(id));
+  if (retry) {
+    const failed = new Set();
+    return ({ id }) => {
+      if (failed.delete(id)) return arrive(id);
+      failed.add(id);
+      throw new Error('The first attempt fails.');
+    };
+  }
+  if (!keys) return ({ id }) => arrive(id);
+  const next = Array.from({ length: keys }, (_, key) => key);
+  return async ({ id }) => {
+    await nextTurn();
+    // An id out of order counts as one that was never sent.
+    arrive(next[id % keys] === id ? id : -1);
+    next[id % keys] += keys;
+  };
+}
+
+/** Drains the queue that the parent has filled. */
+export async function consume(job, start) {
+  const { warmUp, count } = job;
+  const arrivals = new Arrivals(warmUp + count);
+  let end;
+  const arrive = (id) => {
+    arrivals.add(id);
+    if (arrivals.count === warmUp) end = startPhase(job);
+  };
+  await start({ onEvent: handlerOf(job, arrive) });
+  await arrivals.reach(warmUp + count);
+  const result = end(count);
+  await nextTurn();
+  return result;
+}
+
+async function timeCalls(job, send) {
+  const inFlight = Math.min(Math.max(job.inFlight, WARM_UP_IN_FLIGHT), Math.ceil(job.warmUp / 2));
+  const { length: first } = await closedLoop({ count: job.warmUp, inFlight, limit: job.limit }, send);
+  const end = startPhase(job);
+  const times = await closedLoop({ ...job, first }, send);
+  return { ...end(times.length), ...percentiles(times), sent: first + times.length };
+}
+
+/** The parent then reads the queue, and checks that it holds what was sent. */
+export async function publish(job, start) {
+  const payloadOf = payloads(job);
+  const app = await start();
+  const { sent, ...result } = await timeCalls(job, (id) => app.publish(payloadOf(id)));
+  return { ...result, queued: sent };
+}
+
+export async function rpc(job, start) {
+  const payloadOf = payloads(job);
+  const app = await start({ onRequest: (payload) => payload });
+  return timeCalls(job, async (id) => {
+    const reply = await app.request(payloadOf(id));
+    if (reply.id !== id) throw new Error(`Call ${id} got the reply to ${reply.id}.`);
+  });
+}
+
+/** Boots a contender whose `send` publishes to its own handler, and notes how long after its due time each arrives. */
+async function loopback(job, start, size) {
+  const payloadOf = payloads(job);
+  const arrivals = new Arrivals(size);
+  const times = new Float64Array(size);
+  const onEvent = ({ id }) => {
+    times[id] = performance.now() - times[id];
+    arrivals.add(id);
+  };
+  const app = await start({ onEvent });
+  const send = (id, delay = job.delay) => {
+    times[id] = performance.now() + (delay ?? 0);
+    return app.publish(payloadOf(id), delay && { delay });
+  };
+  return { arrivals, times, send };
+}
+
+async function timeDeliveries(job, start, loop) {
+  const { warmUp, count } = job;
+  const { arrivals, times, send } = await loopback(job, start, warmUp + count);
+  await closedLoop({ count: warmUp, inFlight: WARM_UP_IN_FLIGHT }, send);
+  await arrivals.reach(warmUp);
+  const end = startPhase(job);
+  await loop({ ...job, first: warmUp }, send);
+  await arrivals.reach(warmUp + count);
+  return { ...end(count), ...percentiles(times.subarray(warmUp)) };
+}
+
+export const latency = (job, start) => timeDeliveries(job, start, openLoop);
+export const throughput = (job, start) => timeDeliveries(job, start, closedLoop);
+
+export async function lateness(job, start) {
+  const { count, shortest, longest } = job;
+  // Each digit of each decimal place has a queue of its own.
+  const everyQueue = [1, 10, 100, 1000, 10_000].flatMap((place) => [1, 2, 3, 4, 5, 6, 7, 8, 9].map((n) => n * place));
+  const warmUp = job.isWarm ? everyQueue.filter((delay) => delay <= longest) : [];
+  const { arrivals, times, send } = await loopback(job, start, warmUp.length + count);
+  await Promise.all(warmUp.map((delay, id) => send(id, delay)));
+
+  // Steps of the golden ratio spread the delays evenly, the same way on every run.
+  const delayOf = (id) => Math.round(shortest + ((id * 0.618_033_988_75) % 1) * (longest - shortest));
+  const end = startPhase(job);
+  await openLoop({ ...job, first: warmUp.length }, (id) => send(id, delayOf(id)));
+  await arrivals.reach(warmUp.length + count);
+  const measured = times.subarray(warmUp.length);
+  return { ...end(count), ...percentiles(measured), early: measured.filter((time) => time < 0).length };
+}
+
+export async function backlog(job, start) {
+  const arrivals = new Arrivals(job.count);
+  const heap = new HeapWatch(job.count);
+  const end = startPhase(job);
+  const onEvent = ({ id }) => {
+    arrivals.add(id);
+    heap.tick();
+  };
+  await start({ onEvent });
+  await arrivals.reach(job.count);
+  return { ...end(job.count), ...heap.halves };
+}
+
+/** Publishes as fast as it can. What does not fit the buffer is refused; all the rest must be in the queue. */
+export async function outrun(job, start) {
+  const payloadOf = payloads(job);
+  const app = await start();
+  const heap = new HeapWatch(job.count);
+  let queued = 0;
+  let refused = 0;
+  const onConfirm = () => queued++;
+  const onFailure = (error) => {
+    if (error.outcome !== 'not-sent') throw error;
+    refused++;
+  };
+  const end = startPhase(job);
+  for (let id = 0; id < job.count; id++) {
+    app.publish(payloadOf(id)).then(onConfirm, onFailure);
+    heap.tick();
+    if (id % 1000 === 999) await nextTurn();
+  }
+  while (queued + refused < job.count) await sleep(10);
+  return { ...end(job.count), ...heap.halves, queued, refused };
+}
+
+export async function waiting(job, start) {
+  const payloadOf = payloads(job);
+  const app = await start();
+  const heap = new HeapWatch(job.count);
+  const end = startPhase(job);
+  await closedLoop({ ...job, inFlight: 500 }, (id) =>
+    app.publish(payloadOf(id), { delay: '1d' }).then(() => heap.tick()),
+  );
+  return { ...end(job.count), ...heap.halves };
+}

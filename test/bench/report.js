@@ -1,0 +1,114 @@
+// Rows as Markdown, for the terminal and for docs/performance.md.
+import { readFileSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { chartOf } from './chart.js';
+import { median, valuesOf } from './results.js';
+import { checksOf, verdictOf } from './targets.js';
+import { CONTENDERS, GROUPS, WORKLOADS } from './workloads.js';
+
+const FIGURES = /(<!-- figures:start -->)[^]*(<!-- figures:end -->)/;
+
+const number = (value) => (Number.isFinite(value) ? value.toLocaleString('en', { maximumSignificantDigits: 3 }) : '–');
+
+export const setupOf = ({ broker, nest }) =>
+  `${broker === 'memory' ? 'Memory broker' : `RabbitMQ ${broker}`}, Nest ${nest}`;
+
+function table(head, lines) {
+  if (lines.length === 0) return '';
+  const widths = head.map((_, column) => Math.max(3, ...[head, ...lines].map((cells) => cells[column].length)));
+  const line = (cells) => `| ${cells.map((cell, column) => cell.padEnd(widths[column])).join(' | ')} |`;
+  return [head, widths.map((width) => '-'.repeat(width)), ...lines].map(line).join('\n');
+}
+
+const paragraphs = (...parts) => parts.filter(Boolean).join('\n\n');
+
+function speedTable(rows) {
+  const lines = rows.flatMap((row) =>
+    Object.keys(CONTENDERS)
+      .filter((name) => row.outcomes[name])
+      .map((name, index) => {
+        const rates = valuesOf(row, name, 'rate');
+        const { error } = row.outcomes[name];
+        return [
+          index === 0 ? WORKLOADS[row.workload].title : '',
+          CONTENDERS[name].label,
+          error ? `failed: ${error}` : number(median(row, name, 'rate')),
+          rates.length > 1 ? `${number(rates[0])} to ${number(rates.at(-1))}` : '–',
+          ...['p50', 'p99', 'cpu', 'peak'].map((field) => number(median(row, name, field))),
+        ];
+      }),
+  );
+  return table(['Work', 'Contender', 'Per second', 'Range', 'p50 ms', 'p99 ms', 'CPU µs', 'Peak MB'], lines);
+}
+
+function heapTable(rows) {
+  const lines = rows.map((row) => [
+    WORKLOADS[row.workload].title,
+    ...['count', 'refused', 'firstHalf', 'secondHalf', 'peak'].map((field) => number(median(row, 'warren', field))),
+    row.outcomes.warren.error ?? 'completed',
+  ]);
+  return table(['Work', 'Messages', 'Refused', 'Live MB, first half', 'Second half', 'Peak MB', 'Run'], lines);
+}
+
+function latenessTable(rows) {
+  const lines = rows.map((row) => [
+    WORKLOADS[row.workload].title,
+    ...['count', 'p50', 'p99', 'early'].map((field) => number(median(row, 'warren', field))),
+    row.outcomes.warren.error ?? 'completed',
+  ]);
+  return table(['Work', 'Messages', 'p50 ms late', 'p99 ms late', 'Early', 'Run'], lines);
+}
+
+export function figureTables(rows) {
+  const within = (names) => rows.filter(({ workload }) => names.includes(workload));
+  const [heap, delays] = [within(GROUPS.heap), within(GROUPS.delays)];
+  const others = rows.filter((row) => !heap.includes(row) && !delays.includes(row));
+  return paragraphs(speedTable(others), heapTable(heap), latenessTable(delays));
+}
+
+export function targetTable(rows) {
+  const checks = checksOf(rows);
+  const lines = checks.map((check) => {
+    const { row, what, value, unit, least, most } = check;
+    const isMeasured = !Number.isNaN(value);
+    return [
+      WORKLOADS[row.workload].title,
+      setupOf(row),
+      what,
+      least === undefined ? `≤ ${number(most)}${unit}` : `≥ ${number(least)}${unit}`,
+      isMeasured ? `${number(value)}${unit}${check.isProvisional ? ' †' : ''}` : '–',
+      verdictOf(check).replace('missed', '**missed**'),
+    ];
+  });
+  const count = (verdict) => checks.filter((check) => verdictOf(check) === verdict).length;
+  return paragraphs(
+    table(['Work', 'On', 'Measure', 'Target', 'Result', 'Verdict'], lines),
+    `${count('met')} met, ${count('missed')} missed, ${count('not measured')} not measured.`,
+    lines.some((cells) => cells[4].endsWith('†')) && '† From separate runs, or from fewer than five repetitions.',
+  );
+}
+
+export function writePage(folder, rows) {
+  const distinct = (read) => [...new Set(rows.flatMap(read))];
+  const setups = distinct(setupOf).map((setup) => [setup, rows.filter((row) => setupOf(row) === setup)]);
+  const charted = setups.find(([, within]) => within.some(({ workload }) => GROUPS.compared.includes(workload)));
+  const outcomes = (row) => Object.values(row.outcomes);
+  const facts = (field) => distinct((row) => outcomes(row).flatMap((outcome) => outcome[field])).sort();
+
+  const figures = paragraphs(
+    `Hardware: ${facts('hardware').join('; ')}. Software: ${facts('software').join(', ')}.`,
+    facts('scale').some((scale) => scale !== 1) && `Run with \`--scale\` ${facts('scale').join(' and ')}.`,
+    charted && '![Speed on each workload, as a multiple of the faster tuned peer](performance.svg)',
+    '### Targets',
+    targetTable(rows),
+    ...setups.flatMap(([setup, within]) => [`### ${setup}`, figureTables(within)]),
+  );
+  const path = join(folder, 'performance.md');
+  const page = readFileSync(path, 'utf8');
+  if (!FIGURES.test(page)) throw new Error(`${path} lacks its figures:start and figures:end comments.`);
+  writeFileSync(
+    path,
+    page.replace(FIGURES, (_, start, end) => paragraphs(start, figures, end)),
+  );
+  if (charted) writeFileSync(join(folder, 'performance.svg'), chartOf(charted[1], charted[0]));
+}

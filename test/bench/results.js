@@ -1,0 +1,40 @@
+// A row is one workload on one broker and Nest version, kept in a file of its own so that partial runs add up.
+import { existsSync, mkdirSync, readdirSync, readFileSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { WORKLOADS } from './workloads.js';
+
+const read = (path) => JSON.parse(readFileSync(path, 'utf8'));
+
+/** Replaces the contenders that `row` has, and keeps the others. Returns the merged row. */
+export function saveRow(folder, row) {
+  mkdirSync(folder, { recursive: true });
+  const path = join(folder, `${row.workload}_${row.broker}_nest-${row.nest}.json`);
+  const merged = { ...row, outcomes: { ...(existsSync(path) && read(path).outcomes), ...row.outcomes } };
+  writeFileSync(path, JSON.stringify(merged, null, 1));
+  return merged;
+}
+
+/** Newest broker and Nest first, then in the order of the workloads. */
+export function loadRows(folder) {
+  const names = Object.keys(WORKLOADS);
+  const files = existsSync(folder) ? readdirSync(folder).filter((file) => file.endsWith('.json')) : [];
+  return files
+    .map((file) => read(join(folder, file)))
+    .filter(({ workload }) => names.includes(workload))
+    .sort(
+      (a, b) =>
+        b.broker.localeCompare(a.broker, 'en', { numeric: true }) ||
+        b.nest - a.nest ||
+        names.indexOf(a.workload) - names.indexOf(b.workload),
+    );
+}
+
+export const valuesOf = (row, contender, field) =>
+  (row?.outcomes[contender]?.samples ?? []).flatMap((sample) => sample[field] ?? []).sort((a, b) => a - b);
+
+/** Undefined if the contender has no such figure. */
+export function median(row, contender, field) {
+  const values = valuesOf(row, contender, field);
+  const middle = (values.length - 1) / 2;
+  return values.length === 0 ? undefined : (values[Math.floor(middle)] + values[Math.ceil(middle)]) / 2;
+}

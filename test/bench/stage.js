@@ -1,0 +1,79 @@
+// The broker's side of a trial: the same fresh queue for every contender, and a check of what it left there.
+import { once } from 'node:events';
+import { connect } from 'amqplib';
+import { startNode } from '../support/rabbit/node.js';
+import { Arrivals, eventProperties, EXCHANGE, payloads, QUEUE, routingKeys } from './child/messages.js';
+
+const DEAD_LETTERS = `${QUEUE}.dlq`;
+
+/** The queues that nestjs-warren would make by default. */
+const RPC_QUEUE = { 'x-queue-type': 'classic' };
+const EVENT_QUEUE = {
+  'x-queue-type': 'quorum',
+  'x-dead-letter-exchange': '',
+  'x-dead-letter-routing-key': DEAD_LETTERS,
+  'x-dead-letter-strategy': 'at-least-once',
+  'x-overflow': 'reject-publish',
+  'x-delivery-limit': 20,
+};
+
+export const MEMORY_STAGE = { url: 'memory://', set() {}, check() {}, close() {} };
+
+async function fill(channel, job) {
+  const payloadOf = payloads(job);
+  const keys = routingKeys(job);
+  for (let id = 0; id < job.warmUp + job.count; id++) {
+    const key = keys[id % keys.length];
+    const body = job.module === 'nest' ? { pattern: key, data: payloadOf(id) } : payloadOf(id);
+    const content = Buffer.from(JSON.stringify(body));
+    if (!channel.publish(job.handlers ? EXCHANGE : '', key, content, eventProperties())) await once(channel, 'drain');
+    if (id % 50_000 === 49_999) await channel.waitForConfirms();
+  }
+  await channel.waitForConfirms();
+}
+
+async function readBack(channel, count) {
+  const arrivals = new Arrivals(count);
+  const idOf = ({ content }) => Number(/"id":(\d+)/.exec(content.toString('latin1', 0, 80))[1]);
+  const { consumerTag } = await channel.consume(QUEUE, (message) => arrivals.add(idOf(message)), { noAck: true });
+  await arrivals.reach(count);
+  await channel.cancel(consumerTag);
+}
+
+export async function openStage(version) {
+  const node = await startNode({ version });
+  const connection = await connect(node.url, { noDelay: true });
+  const channel = await connection.createConfirmChannel();
+  await channel.assertExchange(EXCHANGE, 'topic');
+  await channel.assertQueue(DEAD_LETTERS, { arguments: { 'x-queue-type': 'quorum' } });
+
+  return {
+    url: node.url,
+    fullVersion: node.fullVersion,
+
+    async set(job) {
+      await channel.deleteQueue(QUEUE);
+      await channel.purgeQueue(DEAD_LETTERS);
+      await channel.assertQueue(QUEUE, { arguments: job.scenario === 'rpc' ? RPC_QUEUE : EVENT_QUEUE });
+      if (job.handlers) await channel.bindQueue(QUEUE, EXCHANGE, 'event.*');
+      if (job.scenario === 'consume' || job.scenario === 'backlog') await fill(channel, job);
+    },
+
+    /** The contender has exited, so what it did not ack is back in the queue. */
+    async check(job, { queued = 0 }) {
+      for (const [queue, expected] of [
+        [QUEUE, queued],
+        [DEAD_LETTERS, 0],
+      ]) {
+        const { messageCount } = await channel.checkQueue(queue);
+        if (messageCount !== expected) throw new Error(`${queue} holds ${messageCount} messages, not ${expected}.`);
+      }
+      if (job.scenario === 'publish') await readBack(channel, queued);
+    },
+
+    async close() {
+      await connection.close();
+      await node.dispose();
+    },
+  };
+}

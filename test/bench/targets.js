@@ -1,0 +1,99 @@
+// The project's speed and memory targets, and how a set of rows fares against them.
+import { median, valuesOf } from './results.js';
+import { GROUPS, WORKLOADS } from './workloads.js';
+
+const DEFAULT_PEERS = ['nest', 'golevelup'];
+export const TUNED_PEERS = ['nest-tuned', 'golevelup-tuned'];
+const BASIC = ['consume', 'publish', 'rpc-1', 'rpc-64'];
+const OTHERS = GROUPS.compared.filter((name) => !BASIC.includes(name));
+
+const RATIOS = [
+  { workloads: ['rpc-1'], against: 'the faster peer, default options', rivals: DEFAULT_PEERS, least: 100 },
+  { workloads: ['rpc-64'], against: 'the faster peer, default options', rivals: DEFAULT_PEERS, least: 2 },
+  { workloads: ['consume', 'rpc-64'], against: 'the faster peer, tuned', rivals: TUNED_PEERS, least: 1.25 },
+  { workloads: ['rpc-1'], against: 'the faster peer, tuned', rivals: TUNED_PEERS, least: 1.1 },
+  { workloads: ['publish'], against: "Nest's transport, tuned", rivals: ['nest-tuned'], least: 1.3 },
+  { workloads: BASIC, against: 'bare amqplib', rivals: ['amqplib'], least: 0.9 },
+  { workloads: ['publish', ...OTHERS], against: 'the faster peer, tuned', rivals: TUNED_PEERS, least: 1 },
+];
+const LEAN = { workloads: ['consume', 'rpc-1', 'rpc-64'], rivals: [...DEFAULT_PEERS, ...TUNED_PEERS], most: 0.75 };
+
+/** What counts as flat: the second half's peak against the first's, and the cost when large against when small. */
+const FLAT_HEAP = 1.1;
+const FLAT_COST = 1.5;
+const SIZE_PAIRS = {
+  'memory-queued-1m': 'memory-queued-10k',
+  'memory-ranked-1m': 'memory-ranked-10k',
+  'memory-bindings-10k': 'memory-bindings-10',
+};
+
+/** At a steady rate, speed is the inverse of the median latency. */
+function speedOf(row, contender) {
+  return WORKLOADS[row.workload].scenario === 'latency'
+    ? 1 / median(row, contender, 'p50')
+    : median(row, contender, 'rate');
+}
+
+const able = (row, rivals) => rivals.filter((rival) => WORKLOADS[row.workload].contenders.includes(rival));
+
+/** NaN unless the contender, and every rival that can run the workload, has figures. */
+export function speedRatio(row, rivals, contender = 'warren') {
+  return speedOf(row, contender) / Math.max(...able(row, rivals).map((rival) => speedOf(row, rival)));
+}
+
+function isProvisional(row, rivals) {
+  const outcomes = ['warren', ...able(row, rivals)].map((name) => row.outcomes[name]);
+  return outcomes.some((outcome) => outcome?.run !== outcomes[0]?.run || outcome?.samples.length < 5);
+}
+
+/** Each is `{ row, what, value, unit, least | most, isProvisional? }`. A value that was not measured is NaN. */
+export function checksOf(rows) {
+  const named = (names) => rows.filter((row) => names.includes(row.workload));
+  const ours = (row, field) => median(row, 'warren', field) ?? NaN;
+  const each = (names, check) => named(names).map((row) => ({ row, ...check(row) }));
+  const against = (rivals, row) => ({ unit: '×', isProvisional: isProvisional(row, rivals) });
+  const smallOf = ({ workload, nest }) => named([SIZE_PAIRS[workload]]).find((row) => row.nest === nest);
+
+  return [
+    ...RATIOS.flatMap(({ workloads, against: whom, rivals, least }) =>
+      each(workloads, (row) => ({
+        what: `speed against ${whom}`,
+        value: speedRatio(row, rivals),
+        least,
+        ...against(rivals, row),
+      })),
+    ),
+    ...each(LEAN.workloads, (row) => ({
+      what: 'CPU against the leaner peer',
+      value: ours(row, 'cpu') / Math.min(...LEAN.rivals.map((rival) => median(row, rival, 'cpu'))),
+      most: LEAN.most,
+      ...against(LEAN.rivals, row),
+    })),
+    ...each(GROUPS.heap, (row) => ({
+      what: 'live memory, second half against first',
+      value: ours(row, 'secondHalf') / ours(row, 'firstHalf'),
+      unit: '×',
+      most: FLAT_HEAP,
+    })),
+    ...each(GROUPS.delays, (row) => ({ what: 'p99 lateness', value: ours(row, 'p99'), unit: ' ms', most: 50 })),
+    ...each(GROUPS.delays, (row) => ({
+      what: 'messages that came early',
+      value: valuesOf(row, 'warren', 'early').at(-1) ?? NaN,
+      unit: '',
+      most: 0,
+    })),
+    ...each(['memory-throughput'], (row) => ({ what: 'rate', value: ours(row, 'rate'), unit: '/s', least: 100_000 })),
+    ...each(['memory-order-flow'], (row) => ({ what: 'median time', value: ours(row, 'p50'), unit: ' ms', most: 50 })),
+    ...each(Object.keys(SIZE_PAIRS), (row) => ({
+      what: `time per message against ${WORKLOADS[SIZE_PAIRS[row.workload]].title}`,
+      value: ours(smallOf(row), 'rate') / ours(row, 'rate'),
+      unit: '×',
+      most: FLAT_COST,
+    })),
+  ];
+}
+
+export function verdictOf({ value, least = -Infinity, most = Infinity }) {
+  if (Number.isNaN(value)) return 'not measured';
+  return value >= least && value <= most ? 'met' : 'missed';
+}

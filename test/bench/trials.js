@@ -1,0 +1,57 @@
+import { fork } from 'node:child_process';
+import { once } from 'node:events';
+import { CONTENDERS } from './workloads.js';
+
+/** A lost message shows as a trial that never ends. */
+const PATIENCE = 300_000;
+
+let trials = 0;
+
+function spawnContender(entry, name) {
+  const child = fork(entry, [CONTENDERS[name].module], { execArgv: ['--expose-gc'] });
+  const closed = once(child, 'close');
+  const nextMessage = () =>
+    Promise.race([
+      once(child, 'message').then(([message]) => message),
+      closed.then(([code, signal]) => {
+        throw new Error(signal ? `It was ended by ${signal}, crashed or out of time.` : `It exited with code ${code}.`);
+      }),
+    ]);
+  return {
+    name,
+    loaded: nextMessage(),
+    async run(job) {
+      const timer = setTimeout(() => child.kill(), PATIENCE);
+      child.send(job);
+      const result = await nextMessage().finally(() => clearTimeout(timer));
+      await closed;
+      return result;
+    },
+  };
+}
+
+/** Runs each contender `repetitions` times, in turns. Returns `{ samples, error? }` for each. */
+export async function runWorkload({ stage, entry, workload, contenders, repetitions, profileOf }) {
+  const outcomes = Object.fromEntries(contenders.map((name) => [name, { samples: [] }]));
+  for (let round = 0; round < repetitions; round++) {
+    // Each round starts one contender later, so that none always follows the same other.
+    const order = contenders.map((_, index) => contenders[(index + round) % contenders.length]);
+    // A round's processes load side by side, then sit idle until their turn.
+    const children = order.filter((name) => !outcomes[name].error).map((name) => spawnContender(entry, name));
+    await Promise.all(children.map(({ loaded }) => loaded));
+
+    for (const { name, run } of children) {
+      const namespace = workload.scenario === 'lateness' ? `trial${trials++}` : undefined;
+      const job = { ...workload, ...CONTENDERS[name], url: stage.url, namespace, profile: profileOf?.(name, round) };
+      await stage.set(job);
+      try {
+        const result = await run(job);
+        await stage.check(job, result);
+        outcomes[name].samples.push(result);
+      } catch (error) {
+        outcomes[name] = { samples: [], error: error.message };
+      }
+    }
+  }
+  return outcomes;
+}

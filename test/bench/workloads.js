@@ -1,0 +1,95 @@
+// What is measured. `scenario` names a function of child/scenarios.js; the other fields are its settings.
+
+export const CONTENDERS = {
+  warren: { label: 'nestjs-warren', module: 'warren' },
+  nest: { label: "Nest's transport", module: 'nest' },
+  'nest-tuned': { label: "Nest's transport, tuned", module: 'nest', noDelay: true },
+  golevelup: { label: 'golevelup', module: 'golevelup' },
+  'golevelup-tuned': { label: 'golevelup, tuned', module: 'golevelup', noDelay: true },
+  amqplib: { label: 'bare amqplib', module: 'amqplib' },
+};
+
+const without = (prefix) => Object.keys(CONTENDERS).filter((name) => !name.startsWith(prefix));
+const ours = { contenders: ['warren'] };
+const once = { ...ours, repetitions: 1 };
+const inMemory = { ...ours, inMemory: true };
+
+// A phase that has a `limit` ends after that many milliseconds, even if its count is not reached.
+const consume = { scenario: 'consume', warmUp: 5000, count: 16_000 };
+const publish = { scenario: 'publish', inFlight: 500, warmUp: 4000, count: 14_000, limit: 600 };
+const rpc = { scenario: 'rpc', warmUp: 3000, count: 20_000, limit: 500 };
+const medium = { bytes: 10_000, warmUp: 800, count: 2500 };
+const large = { bytes: 1_000_000, warmUp: 10, count: 40, prefetch: 10 };
+const delays = { ...once, scenario: 'lateness', count: 10_000, perSecond: 1000, shortest: 10, longest: 10_000 };
+const queued = { ...inMemory, scenario: 'queued', repetitions: 1, warmUp: 20_000 };
+const shallow = { ...queued, depth: 10_000, count: 200_000 };
+const deep = { ...queued, depth: 1_000_000, count: 1_000_000 };
+const routed = { ...inMemory, scenario: 'throughput', inFlight: 500, warmUp: 20_000, count: 50_000, repetitions: 3 };
+
+const TABLE = {
+  consume: ['consume', { ...consume, core: true }],
+  publish: ['confirmed publish', { ...publish, core: true }],
+  'rpc-1': ['RPC, one at a time', { ...rpc, inFlight: 1, core: true }],
+  'rpc-64': ['RPC, 64 at a time', { ...rpc, inFlight: 64, core: true }],
+  enhancers: [
+    'consume with a guard, a pipe and an interceptor',
+    { ...consume, count: 12_000, enhancers: true, contenders: without('amqplib'), core: true },
+  ],
+  'rpc-1000': ['RPC, 1,000 at a time', { ...rpc, inFlight: 1000 }],
+  latency: ['latency at 2,000 a second', { scenario: 'latency', warmUp: 3000, count: 1000, perSecond: 2000 }],
+  'slow-handler': ['consume, handler waits 5 ms', { ...consume, warmUp: 3000, count: 9000, wait: 5 }],
+  'proxy-emit': ['confirmed publish through ClientProxy', { ...publish, viaProxy: true }],
+  'proxy-send': ['RPC through ClientProxy, 64 at a time', { ...rpc, inFlight: 64, viaProxy: true }],
+  batch: ['consume in batches of 50', { ...consume, batch: 50, contenders: without('nest') }],
+  'handlers-200': ['consume, 200 handlers on one queue', { ...consume, count: 12_000, handlers: 200 }],
+  'consume-10kb': ['consume 10 kB', { ...consume, ...medium }],
+  'publish-10kb': ['confirmed publish of 10 kB', { ...publish, ...medium }],
+  'consume-1mb': ['consume 1 MB', { ...consume, ...large }],
+  'publish-1mb': ['confirmed publish of 1 MB', { ...publish, ...large, inFlight: 10 }],
+  'order-by': ['consume with orderBy, 64 keys', { ...consume, ...ours, keys: 64 }],
+  retry: ['consume, each retried once after 10 ms', { ...consume, ...ours, warmUp: 1000, count: 3000, retry: 10 }],
+  delay: [
+    'publish with a 10 ms delay, and consume',
+    { ...ours, scenario: 'throughput', inFlight: 500, warmUp: 1000, count: 3000, delay: 10 },
+  ],
+
+  backlog: ['draining a backlog', { ...once, scenario: 'backlog', count: 1_000_000 }],
+  outrun: ['publishing without waiting for confirms', { ...once, scenario: 'outrun', count: 1_000_000 }],
+  // These leave dozens of queues in the broker, so they come after the comparisons.
+  'delays-first-use': ['mixed delays, queues declared on first use', delays],
+  'delays-warm': ['mixed delays, queues already declared', { ...delays, isWarm: true }],
+  'delays-waiting': ['leaving delayed messages waiting', { ...once, scenario: 'waiting', count: 100_000 }],
+
+  'memory-throughput': ['publish through a Nest handler', { ...routed, count: 100_000, repetitions: 5 }],
+  'memory-order-flow': [
+    "boot, run and close the sample's order flow",
+    { ...inMemory, scenario: 'orderFlow', warmUp: 30, count: 50, repetitions: 1 },
+  ],
+  'memory-queued-10k': ['10,000 queued', shallow],
+  'memory-queued-1m': ['1,000,000 queued', deep],
+  'memory-ranked-10k': ['10,000 queued, with priorities and TTLs', { ...shallow, isRanked: true }],
+  'memory-ranked-1m': ['1,000,000 queued, with priorities and TTLs', { ...deep, isRanked: true }],
+  'memory-bindings-10': ['10 bindings', { ...routed, bindings: 10 }],
+  'memory-bindings-10k': ['10,000 bindings', { ...routed, bindings: 10_000 }],
+};
+
+const DEFAULTS = { contenders: Object.keys(CONTENDERS), repetitions: 5, bytes: 100, prefetch: 200, warmUp: 0 };
+
+export const WORKLOADS = Object.fromEntries(
+  Object.entries(TABLE).map(([name, [title, settings]]) => [name, { name, title, ...DEFAULTS, ...settings }]),
+);
+
+const named = (test) => Object.keys(WORKLOADS).filter((name) => test(WORKLOADS[name]));
+
+export const GROUPS = {
+  core: named(({ core }) => core),
+  compared: named(({ contenders }) => contenders.length > 1),
+  heap: ['backlog', 'outrun', 'delays-waiting'],
+  delays: ['delays-first-use', 'delays-warm'],
+  memory: named(({ inMemory }) => inMemory),
+};
+
+export function scaled(workload, scale) {
+  const sizes = ['warmUp', 'count', 'depth', 'limit', 'longest'].filter((field) => workload[field]);
+  return { ...workload, ...Object.fromEntries(sizes.map((field) => [field, Math.ceil(workload[field] * scale)])) };
+}
