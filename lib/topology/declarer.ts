@@ -32,7 +32,7 @@ function differs(item: Item, { argument, wanted, current }: Mismatch, cause: unk
 export function refusal(subject: string, error: unknown): unknown {
   if (!(error instanceof BrokerError)) return error;
   const advice = hasReplyCode(error, ReplyCode.accessRefused)
-    ? " Grant the user that permission, or have an operator create the topology and set topology: 'verify'."
+    ? " Grant the user that permission. An application that may not configure needs topology: 'verify'."
     : '';
   return new TopologyError(`${subject}: ${printable(error.message)}.${advice}`, { cause: error });
 }
@@ -61,6 +61,14 @@ export class Declarer {
       if (mode === 'verify' || (item.stated.length === 0 && (await this.exists(item).catch(() => false)))) return item;
       throw refusal(`${describe(item)} may not be declared`, error);
     }
+  }
+
+  /** As `ensure`, except that what the user may not look at is not taken on trust. */
+  async audit(item: Item): Promise<void> {
+    await this.mustExist(item).catch((error: unknown) => {
+      throw refusal(`${describe(item)} cannot be checked`, error);
+    });
+    await this.ensure(item);
   }
 
   /** `found` is the source exchange, where it differs from the plan. */

@@ -86,7 +86,7 @@ export class TopologyKeeper {
     const declarer = new Declarer(connection, 'verify');
     for (const item of [...topology.exchanges, ...topology.queues.filter((queue) => !queue.exclusive)]) {
       await declarer
-        .ensure(item)
+        .audit(item)
         .catch((error: unknown) => (error instanceof TopologyError ? problems.push(error) : rethrow(error)));
     }
     await declarer.close();
