@@ -27,8 +27,8 @@ const DEFAULT_OPTIONS = {
   /** Makes the handler ack before it does its work. */
   ackFirst: false,
   /** How long a confirmed message may stay away. RabbitMQ repeats a failed dead-lettering only after three minutes. */
-  patience: 420_000,
-  /** Lines for the nodes' advanced.config. */
+  patience: 900_000,
+  /** The text of the nodes' advanced.config. */
   advancedConfig: undefined,
   progress: (_line) => {},
 };

@@ -4,12 +4,14 @@ import { runChaos } from './chaos.js';
 import { FAULTS } from './faults.js';
 
 const kinds = Object.keys(FAULTS);
+/** By default a delay whose hop met a dying node waits three minutes for RabbitMQ to try again. */
+const advancedConfig = '[{rabbit, [{dead_letter_worker_publisher_confirm_timeout, 2000}]}].';
 
 describeOnVersions(
   'under chaos',
   (version) => {
     test('a cluster that meets every kind of fault loses nothing, and no promise is broken', async () => {
-      const report = await runChaos({ version, seed: 1, messages: 5000, faults: kinds.length });
+      const report = await runChaos({ version, advancedConfig, seed: 1, messages: 5000, faults: kinds.length });
       expect(report.violations).toEqual([]);
       expect(Object.keys(report.faults).sort()).toEqual(kinds.toSorted());
       expect(report.publishes.confirmed).toBeGreaterThanOrEqual(5000);
@@ -25,8 +27,8 @@ describeOnVersions(
     }, 600_000);
 
     test('the ledger finds the messages that a handler loses by acking before its work', async () => {
-      const oneKill = { nodes: 1, kinds: ['kill a consumer'], faults: 2, messages: 4000, patience: 5000 };
-      const { violations } = await runChaos({ version, ...oneKill, ackFirst: true });
+      const twoKills = { nodes: 1, kinds: ['kill a consumer'], faults: 2, messages: 4000, patience: 5000 };
+      const { violations } = await runChaos({ version, ...twoKills, ackFirst: true });
       expect(violations).toMatchObject([{ what: 'lost' }]);
     }, 120_000);
   },

@@ -2,7 +2,7 @@
 import { expect, test } from '@jest/globals';
 import { PublishError, RabbitHealthIndicator, type RabbitContext } from 'nestjs-warren';
 import { describeOnVersions } from '../support/rabbit/suites.js';
-import { deferred, failureOf } from '../support/waiting.js';
+import { deferred, failureOf, sleep } from '../support/waiting.js';
 import { ascending, NODE_START, PATIENCE, privateWorld, range } from './support.js';
 
 const LARGEST_MESSAGE = 100_000;
@@ -12,8 +12,10 @@ describeOnVersions('a strict node', (version) => {
   const world = privateWorld(() => ({
     version,
     config: [`max_message_size = ${LARGEST_MESSAGE}`, `frame_max = ${FRAME}`, 'consumer_timeout = 2000'],
-    // Timeouts are checked once a minute by default.
-    advancedConfig: '[{rabbit, [{channel_tick_interval, 200}, {quorum_tick_interval, 200}]}].',
+    // By default acks are checked once a minute, and a hop that fails while the node boots is repeated after three.
+    advancedConfig: `[{rabbit, [
+      {channel_tick_interval, 200}, {quorum_tick_interval, 200}, {dead_letter_worker_publisher_confirm_timeout, 1000}
+    ]}].`,
   }));
 
   test('that times out an ack has the consumer restored, the cause logged and the late ack discarded', async () => {
@@ -68,7 +70,7 @@ describeOnVersions('a strict node', (version) => {
     expect(world.logger.problems).toEqual([]);
   });
 
-  test.each([1000, 5000, 7000])(
+  test.each([1000, 5000])(
     'with small frames retries and parks a message with %i bytes of headers and a long error',
     async (size) => {
       const { client, server } = await world.start();
@@ -92,6 +94,21 @@ describeOnVersions('a strict node', (version) => {
     },
   );
 
+  test('with small frames parks a message whole, rather than retry it without a header that leaves no room', async () => {
+    const { client, server } = await world.start();
+    const note = 'x'.repeat(7000);
+    let attempts = 0;
+    await server.subscribe({ queue: 'jobs', deadLetter: { retry: [110] } }, () => {
+      throw new Error(`Declined on attempt ${++attempts}`);
+    });
+    await client.publish('jobs', 1, { headers: { note } });
+
+    await world.expectDepth('jobs.dlq', 1);
+    const [letter] = await client.deadLetters('jobs').peek();
+    expect([attempts, letter.headers.note === note]).toEqual([1, true]);
+    expect(world.logger.text).toMatch(/headers/);
+  });
+
   test('under a memory alarm shows as blocked, times publishes out, takes acks, and lets an application close', async () => {
     const { app, client, server } = await world.start({ options: { queues: ['jobs', 'outbox'] } });
     const leaving = await world.start({ options: { drainTimeout: '1h' } });
@@ -100,10 +117,11 @@ describeOnVersions('a strict node', (version) => {
     const statuses: string[] = [];
     client.status.subscribe((status) => statuses.push(status));
 
+    let caught;
     await world.node.setMemoryAlarm(true);
     try {
       // The broker blocks a connection only once it has published.
-      const caught = client.publish('outbox', 'caught', { timeout: '1h' });
+      caught = client.publish('outbox', 'caught', { timeout: '1h' });
       const abandoned = failureOf(leaving.client.publish('jobs.dlq', 'abandoned', { timeout: '1h' }));
       await world.until(() => statuses.includes('blocked'));
       expect(app.get(RabbitHealthIndicator).check().rabbitmq).toMatchObject({ status: 'down', blocked: true });
@@ -119,11 +137,10 @@ describeOnVersions('a strict node', (version) => {
 
       await leaving.close();
       expect(await abandoned).toBeInstanceOf(PublishError);
-      await world.node.setMemoryAlarm(false);
-      await caught;
     } finally {
-      if (statuses.at(-1) !== 'connected' || statuses.length === 1) await world.node.setMemoryAlarm(false);
+      await world.node.setMemoryAlarm(false);
     }
+    await caught;
     await client.publish('outbox', 'after');
     expect((await world.take('outbox', 2)).map(({ json }) => json)).toEqual(['caught', 'after']);
     expect(statuses).toEqual(['connected', 'blocked', 'connected']);
@@ -132,7 +149,7 @@ describeOnVersions('a strict node', (version) => {
   test(
     'that is killed keeps messages, retries, delays and dead letters, and delivers what is due with every application down',
     async () => {
-      const wait = 4000;
+      const wait = 5000;
       const queues = ['waiting', { name: 'reminders', bindings: [{ exchange: 'orders' }] }];
       const failing = await world.start({ options: { queues } });
       const bystander = await world.start({ options: { namespace: 'bystander', queues: ['heartbeats'] } });
@@ -146,6 +163,8 @@ describeOnVersions('a strict node', (version) => {
       await world.until(() => world.logger.text.includes('retrying in'));
       await world.expectDepth('parked.dlq', 1);
       await failing.close();
+      // RabbitMQ saves the name of a new quorum queue half a second late, and a kill before that empties the queue.
+      await sleep(1200);
       expect([await world.depth('retried'), await world.depth('reminders')]).toEqual([0, 0]);
 
       await world.node.kill();
