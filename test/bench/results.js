@@ -14,7 +14,7 @@ export function saveRow(folder, row) {
   return merged;
 }
 
-/** Newest broker and Nest first, then in the order of the workloads. */
+/** Newest RabbitMQ and Nest first, the memory broker last, then in the order of the workloads. */
 export function loadRows(folder) {
   const names = Object.keys(WORKLOADS);
   const files = existsSync(folder) ? readdirSync(folder).filter((file) => file.endsWith('.json')) : [];
@@ -23,6 +23,7 @@ export function loadRows(folder) {
     .filter(({ workload }) => names.includes(workload))
     .sort(
       (a, b) =>
+        (a.broker === 'memory') - (b.broker === 'memory') ||
         b.broker.localeCompare(a.broker, 'en', { numeric: true }) ||
         b.nest - a.nest ||
         names.indexOf(a.workload) - names.indexOf(b.workload),

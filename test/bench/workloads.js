@@ -15,8 +15,8 @@ const once = { ...ours, repetitions: 1 };
 const inMemory = { ...ours, inMemory: true };
 
 // A phase that has a `limit` ends after that many milliseconds, even if its count is not reached.
-const consume = { scenario: 'consume', warmUp: 5000, count: 16_000 };
-const publish = { scenario: 'publish', inFlight: 500, warmUp: 4000, count: 14_000, limit: 600 };
+const consume = { scenario: 'consume', warmUp: 4000, count: 14_000 };
+const publish = { scenario: 'publish', inFlight: 500, warmUp: 3000, count: 12_000, limit: 500 };
 const rpc = { scenario: 'rpc', warmUp: 3000, count: 20_000, limit: 500 };
 const medium = { bytes: 10_000, warmUp: 800, count: 2500 };
 const large = { bytes: 1_000_000, warmUp: 10, count: 40, prefetch: 10 };

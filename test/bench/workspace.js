@@ -12,7 +12,8 @@ const { packages } = JSON.parse(readFileSync(join(ROOT, 'package-lock.json'), 'u
 const locked = (...names) => Object.fromEntries(names.map((name) => [name, packages[`node_modules/${name}`].version]));
 
 const SHARED = {
-  ...locked('amqplib', 'amqp-connection-manager', 'rxjs', 'reflect-metadata', 'class-validator', 'class-transformer'),
+  ...locked(...Object.keys(packages[''].dependencies)),
+  ...locked('amqp-connection-manager', 'rxjs', 'reflect-metadata', 'class-validator', 'class-transformer'),
   '@golevelup/nestjs-rabbitmq': '9.3.0',
 };
 
