@@ -11,7 +11,7 @@ interface Slot {
   consumer?: string;
   held: number[];
   settledInTransaction: number[];
-  deliveries: unknown[];
+  deliveries: (Omit<Delivery, 'content'> & { content: string })[];
   /** Returns, confirms, cancellations and closures, in their order. */
   notices: unknown[];
 }
@@ -65,7 +65,11 @@ export class Player {
   async observe(queues: string[]): Promise<unknown> {
     const counts = {};
     for (const name of queues) counts[name] = await (await this.observing()).checkQueue(name).catch(describeError);
-    const channels = this.slots.map(({ deliveries, notices }) => ({ deliveries, notices }));
+    // The result of a `get` reaches its caller later than a delivery that came behind it in the same read.
+    const channels = this.slots.map(({ deliveries, notices }) => ({
+      deliveries: deliveries.toSorted((a, b) => a.tag - b.tag),
+      notices,
+    }));
     const text = JSON.stringify({ result: this.result, channels, counts }, (name, value) =>
       name === 'time' ? 'a time' : value,
     );
