@@ -16,22 +16,33 @@ export interface Clock {
   defer(task: () => void, patience?: number): void;
 }
 
+/** Once spent it lets go of its callback, which may hold a whole dead connection. */
 class SystemTimer implements Timer {
-  private handle!: NodeJS.Timeout;
+  private handle?: NodeJS.Timeout;
 
-  constructor(delay: number, fire: () => void) {
-    this.arm(delay, fire);
+  constructor(
+    private remaining: number,
+    private fire?: () => void,
+  ) {
+    this.arm();
   }
 
   cancel(): void {
     clearTimeout(this.handle);
+    this.handle = this.fire = undefined;
   }
 
-  private arm(delay: number, fire: () => void): void {
-    this.handle =
-      delay > LONGEST_NODE_TIMER
-        ? setTimeout(() => this.arm(delay - LONGEST_NODE_TIMER, fire), LONGEST_NODE_TIMER)
-        : setTimeout(fire, delay);
+  private arm(): void {
+    const delay = Math.min(this.remaining, LONGEST_NODE_TIMER);
+    this.remaining -= delay;
+    this.handle = setTimeout(SystemTimer.elapsed, delay, this);
+  }
+
+  private static elapsed(timer: SystemTimer): void {
+    if (timer.remaining > 0) return timer.arm();
+    const { fire } = timer;
+    timer.handle = timer.fire = undefined;
+    fire?.();
   }
 }
 
