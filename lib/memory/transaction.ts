@@ -49,12 +49,19 @@ export class Transaction {
   ): void {
     let isPartial = false;
     for (const publication of this.publications) {
-      const refusers = enqueue({ ...publication, targets: publication.targets.flatMap((target) => this.now(target)) });
+      const refusers = enqueue({ ...publication, targets: this.targetsNow(publication) });
       // A quorum queue refuses so early that RabbitMQ forgets it, and commits without the message.
       if (refusers?.every((queue) => queue instanceof ClassicQueue)) isPartial = true;
     }
     for (const { deliveries, outcome } of this.settlements.splice(0)) settle(deliveries.sort(byDeliveryTag), outcome);
     if (isPartial) throw preconditionFailed('partial tx completion');
+  }
+
+  private targetsNow({ message, targets }: Publication): Target[] {
+    if (message.exchange !== '' || this.host.traits.commitNeedsItsQueues)
+      return targets.flatMap((target) => this.now(target));
+    // The default exchange routes to names, which may have got their queues since.
+    return [...new Set(message.routingKeys)].flatMap((name) => this.host.queues.get(name) ?? []);
   }
 
   /** What has become of a queue since the message was routed to it. */

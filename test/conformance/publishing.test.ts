@@ -208,6 +208,14 @@ conformance('transactions', (it) => {
     },
   );
 
+  it.versioned('a commit reaches a queue declared after the publish only on 3.10', async (rig) => {
+    const tx = await transactional(rig);
+    void tx.send('q', 'm');
+    await tx.queue('q');
+    await tx.channel.commit();
+    expect(await tx.read('q')).toBe(rig.old ? 'm' : '');
+  });
+
   it('transactions and confirms exclude each other', async (rig) => {
     expect(await rig.refusal(({ channel }) => channel.enableTransactions())).toMatch(
       /^406 .* from confirm to tx mode$/,

@@ -126,7 +126,7 @@ export class Player {
   }
 
   async settle({ which, how, multiple, requeue, unknownTag }, channel, slot) {
-    const tag = unknownTag ? 1000 : slot.held[which % slot.held.length];
+    const tag = unknownTag ? 1000 : slot.held.toSorted((a, b) => a - b)[which % slot.held.length];
     const isSettled = (held) => held === tag || (multiple && how !== 'reject' && held < tag);
     slot.settledInTransaction.push(...slot.held.filter(isSettled));
     slot.held = slot.held.filter((held) => !isSettled(held));
