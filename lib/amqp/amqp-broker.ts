@@ -19,11 +19,16 @@ export interface AmqpSettings {
   heartbeat?: number;
 }
 
+/** Two fields that amqplib's types leave out. */
+const innerConnection = (model: ChannelModel): { frameMax: number; expectSocketClose: boolean } =>
+  model.connection as never;
+
 class AmqpConnection implements BrokerConnection {
   readonly version: string;
   readonly frameSize: number;
   private readonly ended: Promise<void>;
   private leaving = false;
+  private hasEnded = false;
 
   constructor(
     private readonly model: ChannelModel,
@@ -31,13 +36,14 @@ class AmqpConnection implements BrokerConnection {
     events: ConnectionEvents,
   ) {
     this.version = model.connection.serverProperties.version;
-    this.frameSize = (model.connection as unknown as { frameMax: number }).frameMax;
+    this.frameSize = innerConnection(model).frameMax;
     let failure: Error | undefined;
     model.on('error', (error: Error) => (failure ??= error));
     model.on('blocked', (reason: string) => events.blocked(reason));
     model.on('unblocked', () => events.unblocked());
     this.ended = new Promise((resolve) => {
       model.once('close', (error?: Error) => {
+        this.hasEnded = true;
         // amqplib only half-closes the socket, which a silent peer would keep open for ever.
         systemClock.defer(() => socket.abort());
         events.closed(this.leaving ? undefined : translateError(error ?? failure ?? new Error('Connection closed')));
@@ -47,7 +53,10 @@ class AmqpConnection implements BrokerConnection {
   }
 
   async openChannel(events: ChannelEvents = {}): Promise<BrokerChannel> {
-    return new AmqpChannel(await this.model.createChannel(), events);
+    const channel = await this.model.createChannel();
+    // A close in the same read as the open-ok has passed before anyone could listen on the channel.
+    if (this.hasEnded) throw new Error('The connection closed');
+    return new AmqpChannel(channel, events);
   }
 
   close(): Promise<void> {
@@ -93,8 +102,11 @@ export class AmqpBroker implements Broker {
         clientProperties: { connection_name: name },
       };
       const model = await connect({ heartbeat, ...this.#endpoints[address]?.options }, socketOptions);
+      // As with a channel, the close may have come in the same read.
+      if (innerConnection(model).expectSocketClose) throw new Error('The broker closed the connection as it opened');
       return new AmqpConnection(model, socket, events);
     } catch (error) {
+      socket.abort();
       throw signal?.aborted ? signal.reason : translateError(error as Error);
     } finally {
       signal?.removeEventListener('abort', giveUp);
