@@ -17,6 +17,8 @@ export interface Broker {
 /** Something that an application has begun and not finished. */
 export interface Activity {
   description: string;
+  /** Tells it from another of the same description. */
+  subject?: object;
   /**
    * - `running`: ends by itself.
    * - `running-to-deadline`: ends by itself, or when a timer on the broker's clock fires.

@@ -64,7 +64,7 @@ export async function withClient<T>(
     provide: 'no relays',
     inject: [tokenOf('Runtime')],
     // Every application helps to deliver delays that are due. A command that only looks must move nothing.
-    useFactory: ({ services }: Runtime) => services.delayer.stop(),
+    useFactory: ({ services }: Runtime) => services.delayer.relays.stop(),
   };
   const imports = [RabbitModule.forRoot(await connectionOptions(invocation, base))];
   const app = await NestFactory.createApplicationContext(

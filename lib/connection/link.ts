@@ -1,5 +1,6 @@
 import { BrokerError, hasReplyCode, ReplyCode } from '../broker/broker-error.js';
 import type { Activity, Broker, BrokerChannel, ChannelEvents } from '../broker/port.js';
+import { detached } from '../core/async-context.js';
 import type { Clock } from '../core/clock.js';
 import { DEFAULTS } from '../core/defaults.js';
 import { formatDuration } from '../core/duration.js';
@@ -11,7 +12,7 @@ import {
   RabbitError,
   TopologyError,
 } from '../core/errors.js';
-import { ThrottledWarnings, type Log } from '../core/logger.js';
+import { ThrottledLog, type Log } from '../core/logger.js';
 import { realNow } from '../core/real-time.js';
 import { backoff, Condition } from '../core/waiting.js';
 import { LinkEvents, type RabbitStatus } from './link-events.js';
@@ -45,7 +46,7 @@ export class Link {
   problem?: RabbitError;
 
   private readonly state = new Condition();
-  private readonly warnings: ThrottledWarnings;
+  private readonly warnings: ThrottledLog;
   private readonly probes = new Set<() => Activity[]>();
   private attempt?: Session;
   private stalls?: StallWatch;
@@ -60,7 +61,7 @@ export class Link {
   ) {
     this.clock = broker.clock;
     this.events = new LinkEvents(settings.logger);
-    this.warnings = new ThrottledWarnings(settings.logger);
+    this.warnings = new ThrottledLog(settings.logger);
   }
 
   get isClosed(): boolean {
@@ -76,7 +77,7 @@ export class Link {
   open(): void {
     if (this.stopWatching || this.isClosed || this.broker.addresses.length === 0) return;
     this.stopWatching = this.broker.watch(() => this.activities());
-    void this.keepConnected();
+    void detached(() => this.keepConnected());
   }
 
   /** Waits for the first session. Rejects at once when the broker refuses, and otherwise after `wait`. */
@@ -100,7 +101,9 @@ export class Link {
     { side = 'consuming', events }: { side?: 'consuming' | 'publishing'; events?: ChannelEvents } = {},
   ): Promise<T> {
     return this.withSession(action, async (session) => {
-      const channel = await session[side].openChannel(events);
+      const channel = await session[side].openChannel(events).catch((cause: unknown) => {
+        throw new ConnectionError(`Cannot ${action}: ${printable(messageOf(session.failure ?? cause))}.`, { cause });
+      });
       try {
         return await work(channel, session);
       } finally {
@@ -234,7 +237,7 @@ export class Link {
       isLoginRefusal(cause) ||
       (isTlsRefusal(cause) && this.broker.addresses.length === 1);
     this.refusal = isFinal ? this.problem : undefined;
-    this.warnings.warn(this.problem.message);
+    this.warnings.report(this.problem.message);
     this.state.changed();
   }
 

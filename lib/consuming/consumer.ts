@@ -1,9 +1,11 @@
 import type { Activity } from '../broker/port.js';
 import type { Clock } from '../core/clock.js';
+import { DEFAULTS } from '../core/defaults.js';
 import { ConnectionError, printable, quote } from '../core/errors.js';
 import { Condition } from '../core/waiting.js';
 import type { Telemetry } from '../telemetry/telemetry.js';
 import { Batches } from './batches.js';
+import type { Copier } from './copier.js';
 import type { Job, JobHost } from './job.js';
 import { Quarantine } from './quarantine.js';
 import { handBackAll, type ReceivedMessage } from './received-message.js';
@@ -37,7 +39,7 @@ export class Consumer implements JobHost {
   private isPaused = false;
 
   constructor(
-    services: SubscriptionServices & { telemetry: Telemetry },
+    private readonly services: SubscriptionServices & { telemetry: Telemetry; copier: Copier },
     private readonly settings: ConsumerSettings,
   ) {
     this.clock = services.link.clock;
@@ -74,8 +76,7 @@ export class Consumer implements JobHost {
     if (this.phase === 'draining') return;
     this.isPaused = true;
     this.scheduler.admit(() => false);
-    await this.subscription.stop();
-    this.handBackIfStopped();
+    await this.stop();
   }
 
   async resume(): Promise<void> {
@@ -90,7 +91,7 @@ export class Consumer implements JobHost {
     this.phase = 'draining';
     this.scheduler.admit((job) => job.outlastsDrain && !this.isPaused);
     this.batches.flush();
-    void this.subscription.stop().then(() => this.handBackIfStopped());
+    void this.stop();
     await this.progress.until(() => this.scheduler.running.size === 0, timeout);
     this.scheduler.admit(() => false);
     const late = Array.from(this.scheduler.running, (job) => job.handler.name);
@@ -102,7 +103,8 @@ export class Consumer implements JobHost {
 
   async close(): Promise<void> {
     this.stopTracking();
-    this.handBack();
+    if (this.isSingleActive) this.takeWaiting();
+    else this.handBack();
     this.quarantine.close();
     await this.subscription.close();
   }
@@ -112,21 +114,52 @@ export class Consumer implements JobHost {
   }
 
   finished(job: Job): void {
-    this.scheduler.finished(job);
-    if (this.scheduler.running.size > 0) return;
-    this.handBackIfStopped();
-    this.progress.changed();
+    this.scheduler.running.delete(job);
+    // After the release that follows, which may start a batch that shutdown has flushed.
+    if (this.isStopped)
+      void Promise.resolve()
+        .then(() => this.letGo())
+        .then(() => this.progress.changed());
+  }
+
+  release(job: Job): void {
+    this.scheduler.release(job);
+  }
+
+  private get isStopped(): boolean {
+    return this.isPaused || this.phase === 'draining';
+  }
+
+  /** A cancel would then start the next instance, ahead of the messages that this one still holds. */
+  private get isSingleActive(): boolean {
+    return this.services.topology.queue(this.settings.queue)?.arguments['x-single-active-consumer'] === true;
   }
 
   private receive(message: ReceivedMessage): void {
-    if (this.phase === 'draining') return message.handBack();
-    if (!this.settings.quarantines || this.quarantine.admits(message)) this.settings.dispatch(message, this);
+    const { settings, quarantine } = this;
+    const isWatched =
+      settings.quarantines && (quarantine.isActive || (message.deliveryCount > 0 && !this.isSingleActive));
+    if (isWatched && !quarantine.admits(message)) return;
+    settings.dispatch(message, this);
+    // No second message will come to fill it.
+    if (isWatched && quarantine.isActive) this.batches.flush();
   }
 
-  /** Not before the running ones end: another instance would overtake them. */
-  private handBackIfStopped(): void {
-    const { isWanted, isConsuming } = this.subscription;
-    if (!isWanted && !isConsuming && this.scheduler.running.size === 0) this.handBack();
+  private async stop(): Promise<void> {
+    if (!this.isSingleActive) await this.subscription.stop();
+    await this.letGo();
+  }
+
+  /** Hands back what waits, but not before the running ones end: another instance would overtake them. */
+  private async letGo(): Promise<void> {
+    const { subscription, scheduler, services, settings } = this;
+    if (scheduler.running.size > 0) return;
+    if (!subscription.isWanted && !subscription.isConsuming) return this.handBack();
+    if (!this.isSingleActive) return;
+    await services.copier.finish(DEFAULTS.closeGrace, settings.queue);
+    if (!this.isStopped || scheduler.running.size > 0) return;
+    this.takeWaiting();
+    await subscription.leave();
   }
 
   private handBack(): void {
@@ -148,7 +181,8 @@ export class Consumer implements JobHost {
     const queue = quote(this.settings.queue);
     const activities = Array.from(this.scheduler.running, (job): Activity => ({
       description: `${job.handler.name} on ${queue}`,
-      kind: job.hasDeadline ? 'running-to-deadline' : 'running',
+      kind: job.activityKind,
+      subject: job,
     }));
     if (this.batches.isAboutToFlush) activities.push({ description: `a part batch on ${queue}`, kind: 'waiting' });
     return activities;

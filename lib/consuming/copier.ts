@@ -1,6 +1,6 @@
 import { messageOf, printable, quote } from '../core/errors.js';
 import { encodedSize, omitHeaders } from '../core/headers.js';
-import { ThrottledWarnings } from '../core/logger.js';
+import { ThrottledLog } from '../core/logger.js';
 import { PERSISTENT, type FieldTable, type MessageProperties, type WireMessage } from '../core/message.js';
 import { Header, isBrokerHeader, isOwnHeader } from '../core/stored-format.js';
 import { backoff, Condition } from '../core/waiting.js';
@@ -9,6 +9,7 @@ import type { SendTerms } from '../publishing/publisher.js';
 import { deathHeaders } from './death-record.js';
 import type { ReceivedMessage } from './received-message.js';
 import type { SubscriptionServices } from './subscription.js';
+import { dropLargest, dropOverlong } from './trimming.js';
 
 export type Address = Pick<WireMessage, 'exchange' | 'routingKey'>;
 
@@ -24,19 +25,25 @@ const REPAIR_EVERY = 8;
 
 /** The headers that keep a dead letter's record on a copy of it. */
 export function keptDeath({ death, wireHeaders }: ReceivedMessage): FieldTable {
-  return death ? { ...deathHeaders(death), [Header.deadBefore]: wireHeaders[Header.deadBefore] } : {};
+  return death
+    ? {
+        ...deathHeaders(death),
+        [Header.deadBefore]: wireHeaders[Header.deadBefore],
+        [Header.deadCount]: wireHeaders[Header.deadCount],
+      }
+    : {};
 }
 
 /** Moves a message by publishing a copy, and acks the original only once the copy is confirmed and routed. */
 export class Copier {
   private readonly moving = new Set<ReceivedMessage>();
   private readonly state = new Condition();
-  private readonly warnings: ThrottledWarnings;
+  private readonly warnings: ThrottledLog;
   private isClosing = false;
 
   constructor(private readonly services: SubscriptionServices) {
     const { link, logger } = services;
-    this.warnings = new ThrottledWarnings(logger);
+    this.warnings = new ThrottledLog(logger);
     link.events.on('status', () => this.state.changed());
     link.track(() =>
       Array.from(this.moving, ({ queue }) => ({
@@ -72,7 +79,7 @@ export class Copier {
     return { exchange: address.exchange, routingKey: address.routingKey, content: delivery.content, properties };
   }
 
-  /** Whether a copy with these further headers would keep all of the message's own. */
+  /** Whether a copy with these further headers would keep all of the message's own, and its properties. */
   fits(message: ReceivedMessage, added: FieldTable): boolean {
     const { headers } = this.copy(message, message, added).properties;
     return headers?.[Header.droppedHeaders] === message.wireHeaders[Header.droppedHeaders];
@@ -87,7 +94,8 @@ export class Copier {
       properties.userId = undefined;
     }
     const room = roomForHeaders(properties, link.session?.publishing.frameSize) - keptFree;
-    if (encodedSize(headers) > room) dropLargest(headers, room);
+    const dropped = [...dropOverlong(properties), ...(encodedSize(headers) > room ? dropLargest(headers, room) : [])];
+    if (dropped.length > 0) headers[Header.droppedHeaders] = dropped.join(', ').slice(0, 128);
     return properties;
   }
 
@@ -103,7 +111,7 @@ export class Copier {
         break;
       } catch (error) {
         if (!isWanted() || link.isClosed) break;
-        this.warnings.warn(
+        this.warnings.report(
           `A message stays in ${quote(message.queue)} until it can be moved on. ${printable(messageOf(error))}`,
         );
         if (this.isClosing && failures > 0) break;
@@ -122,25 +130,4 @@ export class Copier {
     const isMoving = (): boolean => [...this.moving].some((message) => queue === undefined || message.queue === queue);
     await this.state.until(() => this.services.link.status !== 'connected' || !isMoving(), timeout);
   }
-}
-
-const isExpendable = (name: string): boolean => !isOwnHeader(name) || name === Header.cc || name === Header.deadBefore;
-
-/** The stack goes first. Any other header that goes is named on the copy. */
-function dropLargest(headers: FieldTable, room: number): void {
-  delete headers[Header.deadErrorStack];
-  const sizes = Object.entries(headers).map(([name, value]) => ({
-    name,
-    size: Math.min(encodedSize({ [name]: value }) - 5, room),
-  }));
-  let excess = sizes.reduce((sum, { size }) => sum + size, 5) - room;
-  const dropped: string[] = [];
-  for (const { name, size } of sizes.sort((a, b) => b.size - a.size)) {
-    if (excess <= 0) break;
-    if (!isExpendable(name) && size < DELAY_ROOM * 2) continue;
-    delete headers[name];
-    dropped.push(name);
-    excess -= size;
-  }
-  if (dropped.length > 0) headers[Header.droppedHeaders] = dropped.join(', ').slice(0, 128);
 }

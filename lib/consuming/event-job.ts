@@ -56,9 +56,7 @@ class EventJob extends Job {
     this.complete();
   }
 
-  next(): undefined {
-    return undefined;
-  }
+  next(): void {}
 
   complete(): void {
     if (this.isDone) return;

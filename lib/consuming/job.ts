@@ -1,3 +1,5 @@
+import type { Unsubscribable } from 'rxjs';
+import type { Activity } from '../broker/port.js';
 import type { Clock, Timer } from '../core/clock.js';
 import type { Duration } from '../core/duration.js';
 import type { Operation, Telemetry } from '../telemetry/telemetry.js';
@@ -16,7 +18,18 @@ export interface Callable {
 export interface JobHost {
   readonly clock: Clock;
   readonly telemetry: Telemetry;
+  /** Its outcome is decided. */
   finished(job: Job): void;
+  /** Another job may have its slot. */
+  release(job: Job): void;
+}
+
+function guarded(teardown: () => void): void {
+  try {
+    teardown();
+  } catch {
+    // The outcome is decided, and users' teardown code must not undo that.
+  }
 }
 
 /** One run of a handler, for one message or one batch. It ends once, however many ways it is told to. */
@@ -26,11 +39,11 @@ export abstract class Job {
   isDone = false;
   /** What the handler threw, before exception filters replaced or swallowed it. */
   caught?: { error: unknown };
-  /** Lets go of the handler's Observable or iterator. */
-  unsubscribe?: () => void;
   onEnd?: () => void;
   readonly context: RabbitContext;
 
+  protected sources?: Unsubscribable[];
+  private holdsSlot = true;
   private timer?: Timer;
   private controller?: AbortController;
   private abortReason?: Error;
@@ -52,8 +65,8 @@ export abstract class Job {
     return this.controller.signal;
   }
 
-  get hasDeadline(): boolean {
-    return this.timer !== undefined;
+  get activityKind(): Activity['kind'] {
+    return this.timer ? 'running-to-deadline' : 'running';
   }
 
   /** Whether it runs even though the application is closing. */
@@ -64,12 +77,23 @@ export abstract class Job {
   abstract start(): void;
   /** The handler returned this one value. */
   abstract result(value: unknown): void;
-  /** The handler emitted a value. A promise asks the source to wait. */
-  abstract next(value: unknown): Promise<unknown> | undefined;
+  /** The handler emitted a value. */
+  abstract next(value: unknown): void;
   abstract complete(): void;
   abstract error(error: unknown): void;
   abstract retry(message: ReceivedMessage, delay?: Duration): void;
   abstract reject(message: ReceivedMessage, reason?: unknown): void;
+
+  /** A promise asks a source that can wait to do so. */
+  backlog(): Promise<unknown> | undefined {
+    return undefined;
+  }
+
+  /** Keeps the subscription to the handler's Observable or iterator until the job ends. */
+  follow(source: Unsubscribable): void {
+    (this.sources ??= []).push(source);
+    if (this.isDone) this.unfollow();
+  }
 
   abort(reason: Error): void {
     this.abortReason ??= reason;
@@ -98,19 +122,31 @@ export abstract class Job {
     this.timer = undefined;
   }
 
+  protected unfollow(): void {
+    if (this.sources) for (const source of this.sources.splice(0)) guarded(() => source.unsubscribe());
+  }
+
+  protected release(): void {
+    if (!this.holdsSlot) return;
+    this.holdsSlot = false;
+    this.host.release(this);
+  }
+
   protected finish(outcome?: string, error?: unknown): void {
+    this.conclude(outcome, error);
+    this.release();
+  }
+
+  /** As `finish`, but it keeps its slot. */
+  protected conclude(outcome?: string, error?: unknown): void {
     if (this.isDone) return;
     this.isDone = true;
     this.timer?.cancel();
     this.operations?.forEach((operation, index) =>
       operation?.end(outcome ?? this.messages[index]!.outcome ?? 'unsettled', error),
     );
-    try {
-      this.unsubscribe?.();
-      this.onEnd?.();
-    } catch {
-      // Users' teardown code must not keep the slot.
-    }
+    this.unfollow();
+    if (this.onEnd) guarded(this.onEnd);
     this.host.finished(this);
   }
 

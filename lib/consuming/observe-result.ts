@@ -1,49 +1,56 @@
-import { isObservable, type Observable } from 'rxjs';
+import { isObservable, Observable } from 'rxjs';
 import { systemClock } from '../core/clock.js';
+import { ignore } from '../core/waiting.js';
 import type { Job } from './job.js';
 
 /** An iterator that never waits would otherwise keep timers and sockets from their turn. */
 const ITEMS_PER_TURN = 256;
 
-const isAsyncIterable = (value: unknown): value is AsyncIterable<unknown> =>
+export const isAsyncIterable = (value: unknown): value is AsyncIterable<unknown> =>
   typeof value === 'object' && value !== null && Symbol.asyncIterator in value;
 
-async function pump(source: AsyncIterable<unknown>, job: Job): Promise<void> {
-  let count = 0;
-  for await (const value of source) {
-    if (!job.isDone) await job.next(value);
-    if (++count % ITEMS_PER_TURN === 0) await new Promise<void>((resolve) => systemClock.defer(resolve));
-    if (job.isDone) return;
-  }
-}
-
-function completeAfter(work: Promise<void>, job: Job): void {
-  work.then(
-    () => job.complete(),
-    (error: unknown) => job.error(error),
-  );
+/** Unlike rxjs's own, it waits while the job's caller is behind, and closes a source that has gone quiet. */
+export function pacedBy(job: Job, source: AsyncIterable<unknown>): Observable<unknown> {
+  return new Observable((subscriber) => {
+    const iterator = source[Symbol.asyncIterator]();
+    const pump = async (): Promise<void> => {
+      for (let count = 1; !subscriber.closed; count++) {
+        const step = await iterator.next();
+        if (step.done) return subscriber.complete();
+        subscriber.next(step.value);
+        await job.backlog();
+        if (count % ITEMS_PER_TURN === 0) await new Promise<void>((resolve) => systemClock.defer(resolve));
+      }
+    };
+    pump().catch((error: unknown) => subscriber.error(error));
+    return () => {
+      Promise.resolve(iterator.return?.()).catch(ignore);
+      // A Node stream's iterator is a generator, which hears of `return` only at its next item.
+      (source as { destroy?(): void }).destroy?.();
+    };
+  });
 }
 
 function subscribe(source: Observable<unknown>, job: Job): void {
-  // Behind an interceptor, a handler's async iterable arrives as a value.
-  let pumping: Promise<void> | undefined;
-  const subscription = source.subscribe({
-    next: (value) => {
-      if (!isAsyncIterable(value)) return void job.next(value);
-      pumping = (pumping ?? Promise.resolve()).then(() => pump(value, job)).catch((error: unknown) => job.error(error));
-    },
-    error: (error: unknown) => job.error(error),
-    complete: () => (pumping ? completeAfter(pumping, job) : job.complete()),
-  });
-  if (job.isDone) subscription.unsubscribe();
-  else job.unsubscribe = () => subscription.unsubscribe();
+  let open = 0;
+  const follow = (each: Observable<unknown>): void => {
+    open++;
+    const subscription = each.subscribe({
+      // Behind an interceptor, an async iterable that a plain method returned arrives as a value.
+      next: (value) => (isAsyncIterable(value) ? follow(pacedBy(job, value)) : job.next(value)),
+      error: (error: unknown) => job.error(error),
+      complete: () => --open === 0 && job.complete(),
+    });
+    if (!subscription.closed) job.follow(subscription);
+  };
+  follow(source);
 }
 
 /** Follows what a handler returned to its end. An Observable or a generator does nothing until then. */
-export function observeResult(result: unknown, job: Job): void {
+function observeResult(result: unknown, job: Job): void {
   if (typeof result !== 'object') job.result(result);
   else if (isObservable(result)) subscribe(result, job);
-  else if (isAsyncIterable(result)) completeAfter(pump(result, job), job);
+  else if (isAsyncIterable(result)) subscribe(pacedBy(job, result), job);
   else job.result(result);
 }
 

@@ -25,6 +25,10 @@ export class Quarantine {
     private readonly setPrefetch: (count?: number) => void,
   ) {}
 
+  get isActive(): boolean {
+    return this.phase !== 'off';
+  }
+
   get isEntering(): boolean {
     return this.phase === 'entering';
   }

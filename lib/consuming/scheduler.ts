@@ -1,19 +1,26 @@
+import { detached } from '../core/async-context.js';
 import type { Job } from './job.js';
 
 export const admitAll = (): boolean => true;
 
 /** Starts jobs in order of arrival, up to a limit, and one at a time for each key. */
 export class Scheduler {
+  /** Those that have started and not ended. As a rule each holds a slot. */
   readonly running = new Set<Job>();
+  private freeSlots: number;
   private ready: Job[] = [];
   /** For each key that is running or ready, the jobs behind it. */
   private readonly behind = new Map<string, Job[]>();
   private admits: (job: Job) => boolean = admitAll;
   private isStarting = false;
 
-  constructor(private readonly concurrency: number) {}
+  constructor(private readonly concurrency: number) {
+    this.freeSlots = concurrency;
+  }
 
   add(job: Job): void {
+    // One at a time, delivery order is the stronger promise.
+    if (this.concurrency === 1) job.key = undefined;
     if (job.key !== undefined) {
       const line = this.behind.get(job.key);
       if (line) return void line.push(job);
@@ -23,20 +30,21 @@ export class Scheduler {
     this.startReady();
   }
 
-  finished(job: Job): void {
-    this.running.delete(job);
+  /** Frees the job's slot and key. */
+  release(job: Job): void {
+    this.freeSlots++;
     if (job.key !== undefined) {
       const next = this.behind.get(job.key)?.shift();
       if (next) this.ready.push(next);
       else this.behind.delete(job.key);
     }
-    this.startReady();
+    if (this.ready.length > 0) detached(this.startReady);
   }
 
   /** From now on, starts only the jobs that pass. */
   admit(admits: (job: Job) => boolean): void {
     this.admits = admits;
-    this.startReady();
+    detached(this.startReady);
   }
 
   /** Removes the jobs that have not started. Those that run keep their slots and keys. */
@@ -48,17 +56,18 @@ export class Scheduler {
     return waiting;
   }
 
-  private startReady(): void {
+  private readonly startReady = (): void => {
     // A job may finish inside `start`; the loop below carries on, so the stack stays flat.
     if (this.isStarting) return;
     this.isStarting = true;
-    while (this.ready.length > 0 && this.running.size < this.concurrency) {
+    while (this.ready.length > 0 && this.freeSlots > 0) {
       const index = this.ready.findIndex(this.admits);
       if (index < 0) break;
       const job = (index === 0 ? this.ready.shift() : this.ready.splice(index, 1)[0])!;
+      this.freeSlots--;
       this.running.add(job);
       job.start();
     }
     this.isStarting = false;
-  }
+  };
 }

@@ -4,7 +4,7 @@ import type { Link } from '../connection/link.js';
 import type { Session } from '../connection/session.js';
 import { systemClock, type Timer } from '../core/clock.js';
 import { messageOf, printable, quote, TopologyError } from '../core/errors.js';
-import { ThrottledWarnings, type Log } from '../core/logger.js';
+import { ThrottledLog, type Log } from '../core/logger.js';
 import { realNow } from '../core/real-time.js';
 import { backoff, ignore } from '../core/waiting.js';
 import type { TopologyKeeper } from '../topology/topology-keeper.js';
@@ -51,7 +51,7 @@ export class Subscription {
   private retry?: Timer;
   /** Steps run one at a time, so that no two consumes overlap. */
   private turn: Promise<void> = Promise.resolve();
-  private readonly warnings: ThrottledWarnings;
+  private readonly warnings: ThrottledLog;
   private readonly cleanUps: (() => void)[];
 
   constructor(
@@ -60,7 +60,7 @@ export class Subscription {
   ) {
     const { link, logger } = services;
     this.prefetch = settings.prefetch;
-    this.warnings = new ThrottledWarnings(logger);
+    this.warnings = new ThrottledLog(logger);
     this.cleanUps = [
       link.events.on('connect', () => void this.reconcile()),
       link.track(() =>
@@ -90,6 +90,13 @@ export class Subscription {
   stop(): Promise<void> {
     this.isWanted = false;
     return this.reconcile();
+  }
+
+  /** Stops by closing the channel, so that the broker takes back its messages and ends the consumer in one step. */
+  leave(): Promise<void> {
+    this.isWanted = false;
+    const closed = this.dropChannel();
+    return (this.turn = this.turn.then(() => closed));
   }
 
   /** AMQP fixes a consumer's prefetch when it starts, so this replaces the consumer. */
@@ -176,7 +183,7 @@ export class Subscription {
     const { queue, isInternal } = this.settings;
     this.problem = cause;
     this.needsRepair = true;
-    this.warnings.warn(
+    this.warnings.report(
       `RabbitMQ ended the consumer of ${quote(queue)}: ${printable(cause.message)}. Unsettled messages go back; restoring it.`,
     );
     if (!isInternal) this.services.link.events.emit('cancel', queue, cause);
@@ -191,7 +198,7 @@ export class Subscription {
       cause: error,
     });
     this.needsRepair ||= hasReplyCode(error, ReplyCode.notFound);
-    this.warnings.warn(this.problem.message);
+    this.warnings.report(this.problem.message);
     this.tryAgain();
   }
 

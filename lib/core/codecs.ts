@@ -67,7 +67,9 @@ export class Codecs {
       );
     }
     try {
-      return raw ? content : this.read(content, properties);
+      const payload = raw ? content : this.read(content, properties);
+      // A handler that writes into its payload must not change the retry or the dead letter.
+      return payload === content ? Buffer.from(content) : payload;
     } catch (error) {
       if (error instanceof DecodeError) throw error;
       const reason =

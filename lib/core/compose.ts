@@ -104,6 +104,8 @@ const checkRoutingKeys = listOf(aShortString);
 export interface Composed extends WireMessage {
   mandatory: boolean;
   delay: number;
+  /** The delay comes from `deliverAt`. */
+  isAbsolute: boolean;
   timeout: number;
   signal: AbortSignal | undefined;
 }
@@ -193,6 +195,7 @@ export class Composer {
       properties,
       mandatory: true,
       delay: 0,
+      isAbsolute: chosen.deliverAt !== undefined,
       timeout: chosen.timeout === undefined ? defaultTimeout : toMilliseconds(chosen.timeout, 'timeout'),
       signal: chosen.signal,
     };

@@ -18,23 +18,31 @@ export function framesOf(error: unknown): string | undefined {
 }
 
 const REPEAT_AFTER = 60_000;
+const MOST_DISTINCT = 50;
 
-/** Warns of each lasting problem once a minute, so that an outage does not flood the log. */
-export class ThrottledWarnings {
+/** Logs each lasting problem once a minute, so that an outage does not flood the log. */
+export class ThrottledLog {
   private readonly seen = new Set<string>();
   private since = 0;
+  private skipped = 0;
 
-  constructor(private readonly logger: Log) {}
+  constructor(
+    private readonly logger: Log,
+    private readonly level: 'warn' | 'error' = 'warn',
+  ) {}
 
-  warn(message: string): void {
-    if (realNow() - this.since > REPEAT_AFTER) this.reset();
-    if (this.seen.has(message)) return;
+  report(message: string): void {
+    const isNewMinute = realNow() - this.since > REPEAT_AFTER;
+    const tally = isNewMinute && this.skipped > 0 ? ` (${this.skipped} repeats were not logged.)` : '';
+    if (isNewMinute) this.reset();
+    if (this.seen.has(message) || this.seen.size >= MOST_DISTINCT) return void this.skipped++;
     this.seen.add(message);
-    this.logger.warn(message);
+    this.logger[this.level](message + tally);
   }
 
   reset(): void {
     this.seen.clear();
     this.since = realNow();
+    this.skipped = 0;
   }
 }

@@ -10,6 +10,7 @@ export const Header = {
   exchange: 'warren-exchange',
   routingKey: 'warren-routing-key',
   cc: 'warren-cc',
+  bcc: 'warren-bcc',
   expiration: 'warren-expiration',
   userId: 'warren-user-id',
   droppedHeaders: 'warren-dropped-headers',
@@ -24,6 +25,7 @@ export const Header = {
   deadErrorMessage: 'warren-dead-error-message',
   deadErrorStack: 'warren-dead-error-stack',
   deadBefore: 'warren-dead-before',
+  deadCount: 'warren-dead-count',
 
   delayTo: 'warren-delay-to',
   delayTtl: 'warren-delay-ttl',

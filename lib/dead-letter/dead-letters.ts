@@ -6,7 +6,8 @@ import type { ReceivedMessage } from '../consuming/received-message.js';
 import { aBoolean, aFunction, anInteger, isRecord, oneOf, options, when } from '../core/checks.js';
 import type { Codecs } from '../core/codecs.js';
 import { DEFAULTS } from '../core/defaults.js';
-import { omitHeaders } from '../core/headers.js';
+import { TopologyError, UnroutableError } from '../core/errors.js';
+import { asTexts, omitHeaders } from '../core/headers.js';
 import type { FieldTable } from '../core/message.js';
 import { deadLetterQueueOf, Header, isDeadHeader, isDelayQueue } from '../core/stored-format.js';
 import type { RelayServices } from '../delay/relay.js';
@@ -89,7 +90,8 @@ export class DeadLetters<T = unknown> {
       const earlier = wireHeaders[Header.deadBefore];
       const record = omitHeaders(isRecord(earlier) ? earlier : {}, (name) => !isDeadHeader(name));
       const queue = this.#source ?? death?.queue ?? '';
-      if (isDelayQueue(queue)) return this.#move(message, { exchange, routingKey }, { CC: message.cc });
+      if (isDelayQueue(queue))
+        return this.#move(message, { exchange, routingKey }, { CC: message.cc, BCC: asTexts(wireHeaders[Header.bcc]) });
       const origin = { [Header.attempt]: 1, [Header.exchange]: exchange, [Header.routingKey]: routingKey };
       return this.#move(message, queueAddress(queue), { ...record, ...(death && origin) });
     });
@@ -125,6 +127,8 @@ export class DeadLetters<T = unknown> {
     const { limit = Infinity, dryRun } = selection;
     let seen = 0;
     let chosen = 0;
+    let stranded = 0;
+    let obstacle: UnroutableError | TopologyError | undefined;
     const isChosen = async (message: ReceivedMessage): Promise<boolean> =>
       chosen < limit &&
       (!this.#isShared || message.death?.queue === this.#source) &&
@@ -141,8 +145,15 @@ export class DeadLetters<T = unknown> {
           if (choices.at(-1)) chosen++;
         }
         const steps = page.map(async (message, index) => {
-          if (choices[index] && !dryRun) await act?.(message);
-          else if (mustRotate) await this.#move(message, queueAddress(this.queue), keptDeath(message));
+          try {
+            if (choices[index] && !dryRun) return await act?.(message);
+          } catch (error) {
+            // One with nowhere to go must not keep the others back.
+            if (!(error instanceof UnroutableError || error instanceof TopologyError)) throw error;
+            stranded++;
+            obstacle ??= error;
+          }
+          if (mustRotate) await this.#move(message, queueAddress(this.queue), keptDeath(message));
         });
         // Every copy that was confirmed is acked before a failure ends the scan.
         const failure = (await Promise.allSettled(steps)).find((step) => step.status === 'rejected');
@@ -150,7 +161,9 @@ export class DeadLetters<T = unknown> {
         selection.onProgress?.({ seen: (seen += page.length), chosen, total });
       });
     });
-    return chosen;
+    if (!obstacle) return chosen;
+    obstacle.message = `${chosen - stranded} were replayed, and ${stranded} stay where they are. ${obstacle.message}`;
+    throw obstacle;
   }
 
   /** False for a queue that is declared as we declare it, or as a plain classic one. Declaring it again changes nothing. */

@@ -107,7 +107,7 @@ export class FailurePolicy implements FailurePath {
       [Header.routingKey]: message.routingKey,
     };
     if (!copier.fits(message, added)) {
-      return `${this.park(message, stated('Its headers leave no room for a retry.'))}, as its headers leave no room for a retry`;
+      return `${this.park(message, stated('A retry could not carry all its headers and properties.'))}, as a retry could not carry all its headers and properties`;
     }
     if (!message.claim('retried')) return unchanged(message);
     void copier.move(message, (terms) =>

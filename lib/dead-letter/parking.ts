@@ -6,15 +6,19 @@ import { destinationOf } from '../core/compose.js';
 import { DEFAULTS } from '../core/defaults.js';
 import { summarize } from '../core/describe.js';
 import { quote, TopologyError, UnroutableError } from '../core/errors.js';
+import { asCount } from '../core/headers.js';
 import type { FieldTable } from '../core/message.js';
 import { Header } from '../core/stored-format.js';
 import type { RelayServices } from '../delay/relay.js';
 import type { SendTerms } from '../publishing/publisher.js';
+import { takesKey } from '../topology/plan-exchange.js';
 import { brokerDeadLetterQueue } from '../topology/plan-topology.js';
 import { generatedQueue } from '../topology/topology.js';
 
 /** Where a queue's dead letters go. With no key, an exchange gets each under its own. */
 export type DeadLetterTarget = { exchange: string; routingKey?: string };
+
+const MOST_DEATHS = 10;
 
 /** Takes one queue's dead letters to their target. */
 export class Parking {
@@ -31,7 +35,7 @@ export class Parking {
 
   /** Where `park` takes this message, for a log line. */
   describe(message: ReceivedMessage): string {
-    return destinationOf(this.addressFor(message.routingKey));
+    return destinationOf(this.addressFor(message, message.routingKey));
   }
 
   /** The caller has claimed the message. Resolves once it is parked, or the broker has it back. */
@@ -48,7 +52,10 @@ export class Parking {
       time,
       error: summarize(error),
     });
-    if (earlier) record[Header.deadBefore] = deathHeaders(earlier);
+    if (earlier) {
+      record[Header.deadBefore] = deathHeaders(earlier);
+      record[Header.deadCount] = (asCount(message.wireHeaders[Header.deadCount]) ?? 1) + 1;
+    }
 
     // The broker can move headers that are too large for us to write.
     if (!copier.fits(message, record) && this.isBackedByBroker && !message.isAckedEarly)
@@ -80,13 +87,30 @@ export class Parking {
     return subscription;
   }
 
-  private addressFor(ownKey: string): Address {
-    return { exchange: this.target.exchange, routingKey: this.target.routingKey ?? ownKey };
+  private addressFor(message: ReceivedMessage, ownKey: string): Address {
+    // Dead-letter targets may feed each other, across applications that no plan sees.
+    if ((asCount(message.wireHeaders[Header.deadCount]) ?? 0) >= MOST_DEATHS)
+      return queueAddress(this.services.topology.names.parked);
+    const { exchange, routingKey } = this.target;
+    if (routingKey !== undefined) return { exchange, routingKey };
+    return {
+      exchange,
+      routingKey: ownKey === message.delivery.routingKey || this.couldArriveBy(ownKey) ? ownKey : this.queue,
+    };
+  }
+
+  /** A key that comes from a header may be forged, so it counts only if it could have brought the message here. */
+  private couldArriveBy(key: string): boolean {
+    const { topology } = this.services;
+    if (Buffer.byteLength(key) > 255) return false;
+    return topology.plan.bindings.some(({ source, destination, routingKey }) => {
+      return destination === this.queue && takesKey(topology.exchange(source)?.type, routingKey, key);
+    });
   }
 
   private async send(message: ReceivedMessage, ownKey: string, record: FieldTable, terms: SendTerms): Promise<void> {
     const { copier, publisher, topology, logger } = this.services;
-    const address = this.addressFor(ownKey);
+    const address = this.addressFor(message, ownKey);
     try {
       await publisher.send(copier.copy(message, address, record), terms);
     } catch (error) {

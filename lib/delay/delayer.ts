@@ -1,5 +1,4 @@
 import { hasReplyCode, ReplyCode } from '../broker/broker-error.js';
-import { Subscription } from '../consuming/subscription.js';
 import { notSent } from '../core/compose.js';
 import { quote, TopologyError, UnroutableError } from '../core/errors.js';
 import type { WireMessage } from '../core/message.js';
@@ -12,27 +11,32 @@ import { refusalOf } from '../publishing/refusals.js';
 import type { TopologyNeed } from '../topology/plan-topology.js';
 import { mergeTopologies, type Topology } from '../topology/topology.js';
 import { ALL_RUNGS, Ladder, rungsOf, type Rung } from './ladder.js';
-import { Relay, type RelayServices } from './relay.js';
+import type { RelayServices } from './relay.js';
+import { Relays } from './relays.js';
+
+export interface DelayTerms extends SendTerms {
+  /** The delay stands for a point in time, which a wait for the broker must not move. */
+  isAbsolute?: boolean;
+}
 
 /** A rung, or the name of a destination exchange. */
 type Part = Rung | string;
 
-const RELAY_PREFETCH = 500;
+/** A `deliverAt` that waited longer than this to be sent has its delay worked out again. */
+const DRIFT = 500;
 /** Nothing announces that a delay queue was deleted, so those in use are declared again this often. */
 const REFRESH_AFTER = 60_000;
 
-/** Sends messages through the ladder, makes its parts on first use, and runs a relay for each destination. */
+/** Sends messages through the ladder, and makes its parts on first use. */
 export class Delayer {
   private readonly ladder: Ladder;
   /** When each part was last seen to exist, on this connection. */
   private readonly seen = new Map<Part, number>();
-  private readonly relays = new Map<string, Subscription>();
-  /** The destinations whose due queue should exist. */
-  private readonly sure = new Set<string>();
-  private isStopped = false;
+  readonly relays: Relays;
 
   constructor(private readonly services: RelayServices) {
     this.ladder = new Ladder(services.topology.names);
+    this.relays = new Relays(services, this.ladder);
     services.link.events.on('status', (status) => {
       if (status === 'disconnected') this.seen.clear();
     });
@@ -40,7 +44,7 @@ export class Delayer {
 
   /** Puts delays that are known in advance into the plan: they fail at start-up if they must, and are not late the first time. */
   need(origin: string, exchange: string, delays: Iterable<number>): TopologyNeed {
-    const rungs = [...delays].filter((delay) => delay > 0).flatMap(rungsOf);
+    const rungs = [...delays].filter((delay) => delay > 0).flatMap((delay) => rungsOf(delay));
     return { origin, generated: mergeTopologies(this.ladder.rungTopology(rungs), this.ladder.dueTopology(exchange)) };
   }
 
@@ -52,20 +56,11 @@ export class Delayer {
     );
   }
 
-  /** An earlier run may have left delays to any exchange that this application knows. */
-  startRelays(): void {
-    const { plan, names } = this.services.topology;
-    const queues = new Set(plan.queues.map(({ name }) => name));
-    for (const exchange of ['', ...plan.exchanges.filter((each) => !each.generated).map(({ name }) => name)]) {
-      this.relay(exchange, queues.has(names.dueQueue(exchange)));
-    }
-  }
-
-  send(message: WireMessage, delay: number, terms: SendTerms): Promise<void> {
+  send(message: WireMessage, delay: number, terms: DelayTerms): Promise<void> {
     return delay === 0 ? this.services.publisher.send(message, terms) : this.sendDelayed(message, delay, terms);
   }
 
-  private async sendDelayed(message: WireMessage, delay: number, terms: SendTerms): Promise<void> {
+  private async sendDelayed(message: WireMessage, delay: number, terms: DelayTerms): Promise<void> {
     const { publisher, link } = this.services;
     const staged = this.stage(message, delay, terms);
     const started = link.clock.now();
@@ -89,29 +84,26 @@ export class Delayer {
   }
 
   /** The publish that stands for a delayed one. */
-  stage(message: WireMessage, delay: number, terms: SendTerms): Staged {
+  stage(message: WireMessage, delay: number, terms: DelayTerms): Staged {
     if (delay === 0) return { message, terms };
     try {
-      const rungs = rungsOf(delay);
-      const entering = this.ladder.enter(message, rungs);
-      if (!terms.mandatory) entering.properties.headers![Header.delayOptional] = true;
-      const { timeout, signal, isWanted } = terms;
-      return {
-        message: entering,
-        terms: { mandatory: true, timeout, signal, isWanted, prerequisite: () => this.prepare(message, rungs) },
+      const { clock } = this.services.link;
+      const { timeout, signal, isWanted, isAbsolute, mandatory } = terms;
+      const dueAt = clock.now() + delay;
+      let rungs = rungsOf(delay);
+      const entering = this.ladder.enter(message, rungs, mandatory);
+      const prerequisite = (): Promise<void> | undefined => {
+        const left = Math.max(0, dueAt - clock.now());
+        if (isAbsolute && delay - left > DRIFT) {
+          rungs = rungsOf((delay = left), rungs.length);
+          entering.properties = this.ladder.enter(message, rungs, mandatory).properties;
+        }
+        return this.prepare(message, rungs);
       };
+      return { message: entering, terms: { mandatory: true, timeout, signal, isWanted, prerequisite } };
     } catch (error) {
       throw notSent(message.routingKey, error);
     }
-  }
-
-  stop(): void {
-    this.isStopped = true;
-    for (const relay of this.relays.values()) void relay.stop();
-  }
-
-  async close(): Promise<void> {
-    await Promise.all(Array.from(this.relays.values(), (relay) => relay.close()));
   }
 
   private prepare(message: WireMessage, rungs: Rung[]): Promise<void> | undefined {
@@ -133,7 +125,7 @@ export class Delayer {
     const rungs = this.ladder.rungTopology(parts.filter((part) => typeof part === 'number'));
     await topology.ensure(mergeTopologies(rungs, isNewDestination ? this.ladder.dueTopology(exchange) : {}));
     for (const part of parts) this.seen.set(part, realNow());
-    if (isNewDestination) this.relay(exchange, true);
+    if (isNewDestination) this.relays.start(exchange, true);
   }
 
   /** A misspelt exchange is the publisher's to hear of now, not an operator's to find later. */
@@ -145,26 +137,5 @@ export class Delayer {
         if (!hasReplyCode(error, ReplyCode.accessRefused)) throw error;
       }),
     );
-  }
-
-  /** Unless its queue `isSure` to exist, a relay that the broker turns down ends quietly. */
-  private relay(exchange: string, isSure: boolean): void {
-    if (this.isStopped) return;
-    if (isSure) this.sure.add(exchange);
-    let subscription = this.relays.get(exchange);
-    if (!subscription) {
-      const { topology } = this.services;
-      const relay = new Relay(this.services, exchange);
-      subscription = new Subscription(this.services, {
-        queue: topology.names.dueQueue(exchange),
-        prefetch: RELAY_PREFETCH,
-        isInternal: true,
-        isOptional: () => !this.sure.has(exchange),
-        receive: (message) => relay.receive(message),
-        repair: () => topology.ensure(this.ladder.dueTopology(exchange)),
-      });
-      this.relays.set(exchange, subscription);
-    }
-    void subscription.start();
   }
 }

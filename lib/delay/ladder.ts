@@ -28,9 +28,9 @@ export function checkDelay(delay: number): number {
   return delay <= LONGEST_DELAY ? delay : refuse('A delay must be at most 1157 days.');
 }
 
-/** Highest place first. */
-export function rungsOf(delay: number): Rung[] {
-  const digits = String(checkDelay(delay));
+/** Highest place first, with leading zeros up to `places`. */
+export function rungsOf(delay: number, places = 0): Rung[] {
+  const digits = String(checkDelay(delay)).padStart(places, '0');
   return Array.from(digits, (digit, index) => (digits.length - 1 - index) * 10 + Number(digit));
 }
 
@@ -84,10 +84,11 @@ export class Ladder {
   }
 
   /** Its own TTL would end a wait early, and a `BCC` would be stripped, so both travel in headers. */
-  enter({ exchange, routingKey, content, properties }: WireMessage, rungs: Rung[]): WireMessage {
+  enter({ exchange, routingKey, content, properties }: WireMessage, rungs: Rung[], mandatory: boolean): WireMessage {
     const headers: FieldTable = omitHeaders(properties.headers, (name) => name === 'BCC' || isBrokerHeader(name));
     for (const rung of rungs) headers[Header.delayDigit(placeOf(rung))] = String(rung % 10);
     headers[Header.delayTo] = exchange;
+    headers[Header.delayOptional] = mandatory ? undefined : true;
     headers[Header.delayTtl] = properties.expiration;
     headers[Header.delayBcc] = asTexts(properties.headers?.BCC);
     // For the broker, should it deliver unaided.

@@ -1,3 +1,4 @@
+import { hasReplyCode, ReplyCode } from '../broker/broker-error.js';
 import { queueAddress, type Copier } from '../consuming/copier.js';
 import { deathHeaders, type DeadLetterInfo } from '../consuming/death-record.js';
 import type { ReceivedMessage } from '../consuming/received-message.js';
@@ -16,11 +17,22 @@ export interface RelayServices extends SubscriptionServices {
   copier: Copier;
 }
 
+/** A refusal that is about this login, not about the message. */
+const isForbidden = (error: unknown): boolean =>
+  error instanceof PublishError && hasReplyCode(error.cause, ReplyCode.accessRefused);
+
+/** amqplib throws a `TypeError` or `RangeError` for what it can never encode. */
+function mayPassLater(error: unknown): boolean {
+  if (!(error instanceof PublishError)) return !(error instanceof RabbitError);
+  return error.outcome !== 'refused' && !/^(Type|Range)Error$/.test(String((Object(error.cause) as Error).name));
+}
+
 /** Delivers one exchange's due messages. The exchange comes from the queue that they are in, never from a header. */
 export class Relay {
   constructor(
     private readonly services: RelayServices,
     private readonly exchange: string,
+    private readonly stopForGood: () => Promise<void>,
   ) {}
 
   receive(message: ReceivedMessage): void {
@@ -31,9 +43,8 @@ export class Relay {
       try {
         await publisher.send(due, { ...terms, mandatory });
       } catch (error) {
-        const mayPassLater =
-          !(error instanceof RabbitError) || (error instanceof PublishError && error.outcome !== 'refused');
-        if (mayPassLater) throw error;
+        if (isForbidden(error)) return this.stopForGood().then(() => message.handBack());
+        if (mayPassLater(error)) throw error;
         await this.park(message, due, error, terms);
       }
     });
@@ -48,7 +59,7 @@ export class Relay {
     return { exchange: this.exchange, routingKey: delivery.routingKey, content: delivery.content, properties };
   }
 
-  private async park(message: ReceivedMessage, due: WireMessage, error: RabbitError, terms: SendTerms): Promise<void> {
+  private async park(message: ReceivedMessage, due: WireMessage, error: unknown, terms: SendTerms): Promise<void> {
     const { copier, publisher, link, logger, topology } = this.services;
     const { wireHeaders } = message;
     const attempt = this.exchange === '' ? asCount(wireHeaders[Header.attempt]) : undefined;
@@ -63,7 +74,12 @@ export class Relay {
       error: summarize(error),
     };
     const parkIn = async (queue: string): Promise<string> => {
-      await publisher.send(copier.copy(message, queueAddress(queue), deathHeaders(death)), terms);
+      const added = {
+        ...deathHeaders(death),
+        [Header.expiration]: message.expiration ?? due.properties.expiration,
+        [Header.bcc]: due.properties.headers?.BCC,
+      };
+      await publisher.send(copier.copy(message, queueAddress(queue), added), terms);
       return queue;
     };
     const parkShared = (): Promise<string> => parkIn(topology.names.parked);

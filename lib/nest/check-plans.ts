@@ -1,8 +1,8 @@
 import type { BindingDefinition } from '../broker/port.js';
-import { TopicIndex } from '../broker/topic-index.js';
 import { refuse } from '../core/checks.js';
 import { destinationOf } from '../core/compose.js';
 import { quote } from '../core/errors.js';
+import { takesKey } from '../topology/plan-exchange.js';
 import type { Topology } from '../topology/topology.js';
 import type { QueuePlan } from './queue-plan.js';
 
@@ -39,14 +39,13 @@ function refuseDuplicates(plans: readonly QueuePlan[], topology: Topology): void
 function refuseDeadLetterLoop(plan: QueuePlan, topology: Topology): void {
   const { exchange, routingKey } = plan.target(topology);
   const type = topology.exchanges.find(({ name }) => name === exchange)?.type;
-  const keys = new TopicIndex<true>();
-  const bindings = topology.bindings.filter(
-    ({ source, destination }) => source === exchange && destination === plan.queue,
+  const comesBack = topology.bindings.some(
+    (binding) =>
+      binding.source === exchange &&
+      binding.destination === plan.queue &&
+      (routingKey === undefined || takesKey(type, binding.routingKey, routingKey)),
   );
-  for (const binding of bindings) keys.add(binding.routingKey, true);
-  const comesBack =
-    routingKey === undefined || (type !== 'topic' && type !== 'direct') || keys.match(routingKey).size > 0;
-  if (bindings.length > 0 && comesBack) {
+  if (comesBack) {
     const target = destinationOf({ exchange, routingKey: routingKey ?? 'its own' });
     refuse(
       `${plan.handlers[0]!.name}: dead letters sent to ${target} would come back to ${quote(plan.queue)} for ever. Use another exchange or routingKey.`,
@@ -55,8 +54,8 @@ function refuseDeadLetterLoop(plan: QueuePlan, topology: Topology): void {
 }
 
 /** What can only be judged with every queue and exchange in view. */
-export function checkPlans(plans: readonly QueuePlan[], topology: Topology): void {
-  const readers = new Map<string, QueuePlan>();
+export function checkPlans(plans: readonly QueuePlan[], running: readonly QueuePlan[], topology: Topology): void {
+  const readers = new Map(running.map((plan) => [plan.queue, plan]));
   for (const plan of plans) {
     const other = readers.get(plan.queue);
     if (other)

@@ -6,6 +6,7 @@ import { aName, aPositiveDuration, layered, oneOf, options, refuse, satisfies } 
 import { notSent, type PublishOptions } from '../core/compose.js';
 import type { Duration } from '../core/duration.js';
 import { messageOf, RpcRemoteError } from '../core/errors.js';
+import { ThrottledLog } from '../core/logger.js';
 import { ignore } from '../core/waiting.js';
 import { NEST_PROTOCOL } from '../rpc/nest-protocol.js';
 import { NATIVE_PROTOCOL } from '../rpc/protocol.js';
@@ -52,6 +53,7 @@ export function checkProxyOptions(given: RabbitClientProxyOptions): void {
 /** Nest's `ClientProxy` on the module's connection: `emit` is a confirmed publish, and `send` a stream of replies. */
 export class RabbitClientProxy extends ClientProxy<RabbitEvents, RabbitStatus> {
   readonly #runtime: Runtime;
+  readonly #failures: ThrottledLog;
   readonly #exchange?: string;
   readonly #queue?: string;
   readonly #timeout?: Duration;
@@ -63,6 +65,7 @@ export class RabbitClientProxy extends ClientProxy<RabbitEvents, RabbitStatus> {
     this.#exchange = queue === undefined ? exchange && optionsOf(exchange).name : '';
     this.#queue = queue && optionsOf(queue).name;
     this.#timeout = timeout;
+    this.#failures = new ThrottledLog(runtime.services.logger, 'error');
     const queues = queue ? [{ ...optionsOf(queue), name: this.#queue!, role: 'plain' } as const] : [];
     runtime.services.topology.add([
       { origin: `registerClient(${String(name)})`, exchanges: exchange ? [exchange] : [], queues },
@@ -130,7 +133,7 @@ export class RabbitClientProxy extends ClientProxy<RabbitEvents, RabbitStatus> {
       return (await this.#runtime.publish(routingKey, payload, chosen)) as T;
     } catch (error) {
       // Nest sends an event whether or not anyone subscribes to the result, and then nobody would hear of a failure.
-      this.#runtime.services.logger.error(`emit failed: ${messageOf(error)}`);
+      this.#failures.report(`emit failed: ${messageOf(error)}`);
       throw error;
     }
   }

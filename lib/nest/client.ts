@@ -7,7 +7,8 @@ import { toMilliseconds, type Duration } from '../core/duration.js';
 import { PublishError, quote } from '../core/errors.js';
 import { DeadLetters } from '../dead-letter/dead-letters.js';
 import type { PulledMessage } from '../dead-letter/puller.js';
-import { commitAll, type Staged } from '../publishing/commit.js';
+import type { Staged } from '../publishing/commit.js';
+import { readStream } from '../rpc/read-stream.js';
 import type { Operation } from '../telemetry/telemetry.js';
 import type { Runtime } from './runtime.js';
 import { statusOf } from './status.js';
@@ -61,7 +62,7 @@ export class RabbitClient {
   /** The replies of a streaming handler. `timeout` bounds the wait for each; leaving the loop stops the handler. */
   stream<T = unknown>(routingKey: string, payload?: unknown, options?: RequestOptions): AsyncIterableIterator<T> {
     const { caller, composer } = this.#runtime.services;
-    return caller.stream(() => composer.request(routingKey, payload, options));
+    return readStream(caller, () => composer.request(routingKey, payload, options));
   }
 
   /** Takes one message, which you must settle, or `undefined` from an empty queue. With `raw`, its payload is the `Buffer`. */
@@ -77,7 +78,7 @@ export class RabbitClient {
     commit: { timeout?: Duration } = {},
   ): Promise<T> {
     options({ timeout: aPositiveDuration })(commit, '');
-    const { composer, delayer, link, telemetry } = this.#runtime.services;
+    const { composer, delayer, committer, telemetry } = this.#runtime.services;
     const staged: Staged[] = [];
     const operations: (Operation | undefined)[] = [];
     let isOver = false;
@@ -94,7 +95,7 @@ export class RabbitClient {
     try {
       const result = await new Promise<T>((resolve) => resolve(work({ publish }))).finally(() => (isOver = true));
       if (staged.length > 0)
-        await commitAll(link, staged, toMilliseconds(commit.timeout ?? DEFAULTS.publishTimeout, 'timeout'));
+        await committer.commit(staged, toMilliseconds(commit.timeout ?? DEFAULTS.publishTimeout, 'timeout'));
       for (const operation of operations) operation?.end('confirmed');
       return result;
     } catch (error) {

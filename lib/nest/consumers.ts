@@ -3,7 +3,7 @@ import type { Subscription } from '../consuming/subscription.js';
 import { refuse } from '../core/checks.js';
 import { DEFAULTS } from '../core/defaults.js';
 import { quote } from '../core/errors.js';
-import { deadLetterQueueOf } from '../core/stored-format.js';
+import { deadLetterQueueOf, Header } from '../core/stored-format.js';
 import { ignore, settlesWithin } from '../core/waiting.js';
 import { Parking } from '../dead-letter/parking.js';
 import { brokerDeadLetterQueue, type TopologyNeed } from '../topology/plan-topology.js';
@@ -41,7 +41,11 @@ export class Consumers {
     const plans = planQueues(specs, this.defaults, topology.names);
     const needs = new Map(plans.map((plan) => [plan, plan.needs()]));
     const draft = topology.planWith([...needs.values()].flat());
-    checkPlans([...Array.from(this.entries.values(), ({ plan }) => plan), ...plans], draft);
+    checkPlans(
+      plans,
+      Array.from(this.entries.values(), ({ plan }) => plan),
+      draft,
+    );
     for (const [plan, list] of needs) list.push(...this.failureNeeds(plan, plan.target(draft)));
     topology.add([...needs.values()].flat());
 
@@ -50,12 +54,18 @@ export class Consumers {
       const { queue, prefetch, concurrency } = plan;
       // Peeking returns dead letters too, and a handler that acks by hand may be waiting for more messages.
       const quarantines = !plan.holdsDeadLetters && plan.handlers.every(({ options }) => options.ack !== 'manual');
+      const handle = dispatchOf(plan, parking);
+      const dispatch: Dispatch = (message, consumer) => {
+        if (message.wireHeaders[Header.delayTo] !== undefined)
+          this.services.delayer.relays.wake(message.delivery.exchange);
+        handle(message, consumer);
+      };
       const consumer = new Consumer(this.services, {
         queue,
         prefetch,
         concurrency,
         quarantines,
-        dispatch: dispatchOf(plan, parking),
+        dispatch,
       });
       this.entries.set(queue, { plan, needs: needs.get(plan)!, parking, consumer });
     }

@@ -4,10 +4,9 @@ import { refuse } from '../core/checks.js';
 import { declare, type Declaration, type OptionsFactory } from './declarations.js';
 import { Discovery } from './discovery.js';
 import type { DelayedPublishOptions } from './handler-options.js';
+import { standInFor, type Method } from './wrap-method.js';
 
 const DISCOVERY = Symbol('nestjs-warren:discovery');
-
-type Method = (this: { [DISCOVERY]?: Discovery }, ...args: unknown[]) => unknown;
 
 /**
  * Publishes what the method returns, after a delay; `undefined` publishes nothing. The method settles, and a handler's
@@ -23,7 +22,7 @@ export function DelayedPublish<Result = unknown>(
 
     const wrapper: Method = async function (...args) {
       const discovery =
-        this[DISCOVERY] ??
+        (this as { [DISCOVERY]?: Discovery })[DISCOVERY] ??
         refuse(
           `${name}: @DelayedPublish needs an instance that Nest built from its class, not one from new, useValue or useFactory.`,
         );
@@ -32,11 +31,7 @@ export function DelayedPublish<Result = unknown>(
       return isObservable(result) ? result.pipe(concatMap(publish)) : publish(result);
     };
 
-    // Nest keeps routes, patterns and enhancers on the function, whichever decorator came first.
-    for (const metadataKey of Reflect.getOwnMetadataKeys(original)) {
-      Reflect.defineMetadata(metadataKey, Reflect.getOwnMetadata(metadataKey, original), wrapper);
-    }
-    descriptor.value = Object.defineProperty(wrapper, 'name', { value: original.name });
+    descriptor.value = standInFor(original, wrapper);
     declare(wrapper, declaration);
     // Property injection works in any scope, and keeps two applications in one process apart.
     Inject(Discovery)(prototype, DISCOVERY);

@@ -7,7 +7,9 @@ import { framesOf } from '../core/logger.js';
 import { NO_DETAIL } from '../rpc/protocol.js';
 
 const GUARD_REFUSAL = 'Forbidden resource';
-const PIPE_OR_GUARD = /^ +at (async )?(\w*(Pipe|Guard)\.\w+|\w+\.(transform|canActivate)) /m;
+const CALLED_BY_NEST = /(pipes|guards)-consumer|(Pipes|Guards)Consumer/;
+const IN_PIPE_OR_GUARD = /^ +at (async )?\w*(Pipe|Guard)\.\w+ /m;
+const THROWN_BY_ITSELF = /^ +at (async )?\w+\.(transform|canActivate) /;
 
 const isClientError = (error: unknown): error is HttpException =>
   error instanceof HttpException && error.getStatus() >= 400 && error.getStatus() < 500;
@@ -22,7 +24,8 @@ function isRefusal(error: unknown): boolean {
   const frames = framesOf(error) ?? '';
   const isVerdict =
     error instanceof RpcException || isClientError(error) || /valid|zod/i.test(String((Object(error) as Error).name));
-  return PIPE_OR_GUARD.test(isVerdict ? frames : (frames.split('\n')[0] ?? ''));
+  if (!isVerdict) return THROWN_BY_ITSELF.test(frames) && CALLED_BY_NEST.test(frames);
+  return CALLED_BY_NEST.test(frames) || IN_PIPE_OR_GUARD.test(frames);
 }
 
 export function isWorthRetrying(error: unknown): boolean {

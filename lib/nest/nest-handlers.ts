@@ -1,7 +1,7 @@
 import type { MessageHandler } from '@nestjs/microservices';
 import type { Invoke, Job } from '../consuming/job.js';
 import { observePromise } from '../consuming/observe-result.js';
-import { filterScopes, installCapture, withCapture, type FilterScopes } from './error-capture.js';
+import { CaptureScope, installCapture } from './error-capture.js';
 import type { FoundMethod } from './scan-methods.js';
 
 /** What the server lends to each run of a handler. */
@@ -50,25 +50,25 @@ export class NestHandlers {
     let invoke: Invoke | undefined;
     return (payload, context, job) => {
       if (!invoke) {
-        const scopes = this.scopesOf([found]);
+        const scope = this.scopeOf([found]);
         const handler = this.handlers.get(found.type)!.get(found.method)!;
-        invoke = (...args) => this.run(handler, scopes.length > 0 ? scopes : undefined, ...args);
+        invoke = (payload, context, job) => this.run(handler, scope, payload, context, job);
       }
       invoke(payload, context, job);
     };
   }
 
-  scopesOf(methods: readonly FoundMethod[]): FilterScopes {
-    return filterScopes(methods, [...this.globalFilters(), ...this.extraFilters]);
+  scopeOf(methods: readonly FoundMethod[]): CaptureScope {
+    return new CaptureScope(methods, [...this.globalFilters(), ...this.extraFilters]);
   }
 
-  run(handler: MessageHandler, scopes: FilterScopes | undefined, payload: unknown, context: unknown, job: Job): void {
+  run(handler: MessageHandler, scope: CaptureScope, payload: unknown, context: unknown, job: Job): void {
     const end = this.hooks.end();
     if (end) job.onEnd = () => end(context);
     let observed: Promise<void> | undefined;
     const started = this.hooks.start(
       context,
-      () => (observed = withCapture(job, scopes, () => observePromise(handler(payload, context), job))),
+      () => (observed = scope.run(job, () => observePromise(handler(payload, context), job))),
     );
     if (started !== observed) Promise.resolve(started).catch((error: unknown) => job.error(error));
   }

@@ -9,7 +9,7 @@ import { decodeEnvelope, NEST_PROTOCOL } from '../rpc/nest-protocol.js';
 import type { RpcProtocol } from '../rpc/protocol.js';
 import { refuseRequest, RequestJob, type RequestHandler } from '../rpc/request-job.js';
 import { eventHandlerOf, queueFailures, type Dispatch } from './dispatch.js';
-import type { FilterScopes } from './error-capture.js';
+import { isFiltered, type FilterScopes } from './error-capture.js';
 import { discloseAsNest } from './error-rules.js';
 import type { NestHandlers } from './nest-handlers.js';
 import { PatternContexts } from './pattern-context.js';
@@ -51,9 +51,7 @@ function markingAnswers(handler: MessageHandler, scopes: FilterScopes, job: Job)
   const mark = (error: unknown): unknown => {
     const { caught } = job;
     job.caught ??= { error };
-    const isUnfiltered =
-      caught && !scopes.some((types) => types.length === 0 || types.some((type) => caught.error instanceof type));
-    return isUnfiltered ? error : new FilterAnswer(error);
+    return caught && !isFiltered(scopes, caught.error) ? error : new FilterAnswer(error);
   };
   return (data, context) =>
     handler(data, context).then((result: unknown) =>
@@ -77,12 +75,18 @@ export function createPatternDispatch(
   const targets = new Map<PatternRoute, { event: EventHandler; request: RequestHandler }>();
 
   const targetOf = (route: PatternRoute): { event: EventHandler; request: RequestHandler } => {
-    const scopes = nest.scopesOf(route.methods);
+    const scope = nest.scopeOf(route.methods);
     const name = route.methods.map((method) => method.name).join(' and ');
     const invoke: Invoke = (payload, context, job) => {
       const { pattern, data, isRequest } = payload as Packet;
       const rmqContext = contexts.create(job.messages[0]!, context, pattern, isRequest);
-      nest.run(isRequest ? markingAnswers(route.handler, scopes, job) : route.handler, scopes, data, rmqContext, job);
+      nest.run(
+        isRequest ? markingAnswers(route.handler, scope.scopes, job) : route.handler,
+        scope,
+        data,
+        rmqContext,
+        job,
+      );
     };
     // Methods that share an event run as one, so the first with retries speaks for all.
     const planned = plan.handlers.filter((handler) => route.methods.some((method) => method.name === handler.name));

@@ -114,7 +114,7 @@ export class Runtime implements OnModuleInit, OnApplicationShutdown {
     this.isBootstrapped = true;
     return this.orClose(async () => {
       const handlers = await this.handlersPlanned;
-      this.services.delayer.startRelays();
+      this.services.delayer.relays.startKnown();
       await this.startConsumers(this.consumers.queues.filter((queue) => !handlers?.includes(queue)));
       await this.consume();
     });
@@ -125,7 +125,7 @@ export class Runtime implements OnModuleInit, OnApplicationShutdown {
     if (this.drained) refuse('The application is closing, so it takes no new consumer.');
     await this.declareAdditions();
     if (!this.isBootstrapped) return;
-    this.services.delayer.startRelays();
+    this.services.delayer.relays.startKnown();
     await this.startConsumers(queues);
   }
 
@@ -133,7 +133,7 @@ export class Runtime implements OnModuleInit, OnApplicationShutdown {
   drain(): Promise<void> {
     return (this.drained ??= (async () => {
       this.deadline = realNow() + this.drainTimeout;
-      this.services.delayer.stop();
+      this.services.delayer.relays.stop();
       await this.consumers.drain(this.consumers.queues, this.drainTimeout);
     })());
   }
@@ -150,8 +150,9 @@ export class Runtime implements OnModuleInit, OnApplicationShutdown {
     await Promise.all([publisher.close(timeLeft()), caller.close(), replier.close()]);
     await Promise.all([
       this.consumers.close(this.consumers.queues),
-      settlesWithin(DEFAULTS.closeGrace, Promise.all([delayer.close(), this.puller.close()])),
+      settlesWithin(DEFAULTS.closeGrace, Promise.all([delayer.relays.close(), this.puller.close()])),
     ]);
+    this.services.topology.detach();
     await link.close();
   }
 

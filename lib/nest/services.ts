@@ -10,6 +10,7 @@ import { DEFAULT_LIMITS, DEFAULTS, type Limits } from '../core/defaults.js';
 import { GeneratedNames } from '../core/stored-format.js';
 import type { FailureServices } from '../dead-letter/failure-policy.js';
 import { Delayer } from '../delay/delayer.js';
+import { Committer } from '../publishing/commit.js';
 import { Publisher } from '../publishing/publisher.js';
 import { Caller } from '../rpc/caller.js';
 import { Replier } from '../rpc/replier.js';
@@ -21,6 +22,7 @@ import type { RabbitModuleOptions } from './module-options.js';
 /** The parts that serve one connection. */
 export interface Services extends FailureServices, RequestServices {
   composer: Composer;
+  committer: Committer;
   caller: Caller;
 }
 
@@ -58,6 +60,7 @@ export function createServices(options: RabbitModuleOptions, broker: Broker): Se
       publish: options.defaults?.publish,
       request: options.defaults?.request,
     }),
+    committer: new Committer(link),
     caller: new Caller(link, codecs, limits, telemetry),
     replier: new Replier(link),
   };

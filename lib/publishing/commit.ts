@@ -24,8 +24,37 @@ function unroutable(returned: WireMessage[], total: number): UnroutableError {
   );
 }
 
-/** Sends the messages in one AMQP transaction, on a channel of its own. It is never sent twice. */
-export async function commitAll(link: Link, staged: readonly Staged[], timeout: number): Promise<void> {
+/** Each takes a channel, and a connection has only so many. */
+const MOST_AT_ONCE = 16;
+
+/** Commits AMQP transactions, each on a channel of its own. None is ever sent twice. */
+export class Committer {
+  private freeTurns = MOST_AT_ONCE;
+  private readonly waiting = new Set<() => void>();
+
+  constructor(private readonly link: Link) {}
+
+  commit(staged: readonly Staged[], timeout: number): Promise<void> {
+    return commitAll(this.link, staged, timeout, (work) => this.inTurn(work));
+  }
+
+  private async inTurn(work: () => Promise<void>): Promise<void> {
+    if (this.freeTurns > 0) this.freeTurns--;
+    else await new Promise<void>((resolve) => this.waiting.add(resolve));
+    await work().finally(() => {
+      const [next] = this.waiting;
+      if (next && this.waiting.delete(next)) next();
+      else this.freeTurns++;
+    });
+  }
+}
+
+async function commitAll(
+  link: Link,
+  staged: readonly Staged[],
+  timeout: number,
+  inTurn: (work: () => Promise<void>) => Promise<void>,
+): Promise<void> {
   const returned: WireMessage[] = [];
   let refusal: Error | undefined;
   let isCommitting = false;
@@ -37,7 +66,8 @@ export async function commitAll(link: Link, staged: readonly Staged[], timeout: 
       : new PublishError(`The transaction was not committed: ${reason}`, 'not-sent', { cause });
 
   const transact = async (channel: BrokerChannel): Promise<void> => {
-    for (const { terms } of staged) await terms.prerequisite?.();
+    // Meeting one may raise another.
+    for (const { terms } of staged) for (let pending; (pending = terms.prerequisite?.());) await pending;
     await channel.enableTransactions();
     if (isLate) return;
     for (const { message, terms } of staged) {
@@ -62,7 +92,9 @@ export async function commitAll(link: Link, staged: readonly Staged[], timeout: 
     returned: (message: WireMessage) => returned.push(message),
     closed: (error?: Error) => (refusal = error),
   };
-  const committed = link.withChannel('commit the transaction', transact, { side: 'publishing', events });
+  const committed = inTurn(async () => {
+    if (!isLate) await link.withChannel('commit the transaction', transact, { side: 'publishing', events });
+  });
   if (!(await settlesWithin(timeout, committed, link.clock))) {
     isLate = true;
     throw failure(`it timed out after ${formatDuration(timeout)}.${hindrance(link)}`);

@@ -2,6 +2,7 @@ import type { Link } from '../connection/link.js';
 import type { Timer } from '../core/clock.js';
 import { DEFAULTS, type Limits } from '../core/defaults.js';
 import { formatDuration } from '../core/duration.js';
+import { encodedSize } from '../core/headers.js';
 import type { WireMessage } from '../core/message.js';
 import { realNow } from '../core/real-time.js';
 import { Condition, onAbort, settlesWithin } from '../core/waiting.js';
@@ -22,9 +23,9 @@ class Backlog {
   bytes = 0;
   readonly state = new Condition();
 
-  add(count: 1 | -1, { content }: WireMessage): void {
+  add(count: 1 | -1, size: number): void {
     this.messages += count;
-    this.bytes += count * content.length;
+    this.bytes += count * size;
     if (this.messages === 0) this.state.changed();
   }
 }
@@ -39,12 +40,13 @@ class PendingPublish implements Publish {
   constructor(
     readonly message: WireMessage,
     readonly terms: SendTerms,
+    private readonly size: number,
     private readonly lane: ConfirmLane,
     private readonly backlog: Backlog,
     private readonly resolve: () => void,
     private readonly reject: (error: unknown) => void,
   ) {
-    backlog.add(1, message);
+    backlog.add(1, size);
   }
 
   settle(error?: unknown): void {
@@ -52,7 +54,7 @@ class PendingPublish implements Publish {
     this.isSettled = true;
     this.timer?.cancel();
     this.stopListening?.();
-    this.backlog.add(-1, this.message);
+    this.backlog.add(-1, this.size);
     if (error === undefined) return this.resolve();
     this.lane.outlet.waiting.delete(this);
     this.reject(error);
@@ -87,11 +89,13 @@ export class Publisher {
   send(message: WireMessage, terms: SendTerms): Promise<void> {
     return new Promise((resolve, reject) => {
       const { timeout, signal } = terms;
-      const obstacle = this.obstacleTo(message, terms);
+      const { headers } = message.properties;
+      const size = message.content.length + (headers ? encodedSize(headers) : 0);
+      const obstacle = this.obstacleTo(size, terms);
       if (obstacle) return reject(gaveUp(message, false, obstacle, signal?.reason));
 
       const lane = this.lanes.for(message);
-      const publish = new PendingPublish(message, terms, lane, this.backlog, resolve, reject);
+      const publish = new PendingPublish(message, terms, size, lane, this.backlog, resolve, reject);
       if (timeout !== undefined) {
         publish.timer = this.link.clock.setTimer(timeout, () =>
           this.giveUp(
@@ -122,13 +126,12 @@ export class Publisher {
       await settlesWithin(DEFAULTS.closeGrace, Promise.all(lanes.map((lane) => lane.close())));
   }
 
-  private obstacleTo({ content }: WireMessage, { timeout, signal }: SendTerms): string | undefined {
+  private obstacleTo(size: number, { timeout, signal }: SendTerms): string | undefined {
     if (this.isClosed) return 'the application has closed.';
     if (signal?.aborted) return 'the call was aborted.';
     if (timeout === undefined) return undefined;
     const { messages, bytes } = this.backlog;
-    if (messages < this.limits.bufferedMessages && bytes + content.length <= this.limits.bufferedBytes)
-      return undefined;
+    if (messages < this.limits.bufferedMessages && bytes + size <= this.limits.bufferedBytes) return undefined;
     return (
       `the buffer is full, with ${messages} messages and ${bytes} bytes unconfirmed.${hindrance(this.link)} ` +
       'Await publishes, or raise limits.bufferedMessages and limits.bufferedBytes.'

@@ -1,6 +1,6 @@
 import type { Delivery } from '../broker/port.js';
 import type { Link } from '../connection/link.js';
-import type { Timer } from '../core/clock.js';
+import { systemClock, type Timer } from '../core/clock.js';
 import type { Codecs } from '../core/codecs.js';
 import { destinationOf, type Composed } from '../core/compose.js';
 import { formatDuration } from '../core/duration.js';
@@ -116,7 +116,7 @@ export class Call implements PendingCall {
   /** The server stops a stream whose caller is silent for a whole timeout. */
   private scheduleHeartbeat(): void {
     this.heartbeat?.cancel();
-    this.heartbeat = this.host.link.clock.setTimer(Math.ceil(this.request.timeout / 3), () => this.report());
+    this.heartbeat = systemClock.setTimer(Math.ceil(this.request.timeout / 3), () => this.report());
   }
 
   private armTimer(): void {

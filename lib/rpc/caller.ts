@@ -6,7 +6,7 @@ import { destinationOf, type Composed } from '../core/compose.js';
 import { DEFAULTS, type Limits } from '../core/defaults.js';
 import { ConnectionError } from '../core/errors.js';
 import { Header } from '../core/stored-format.js';
-import { Condition, ignore, settlesWithin } from '../core/waiting.js';
+import { ignore, settlesWithin } from '../core/waiting.js';
 import { Lanes } from '../publishing/outlet.js';
 import { gaveUp } from '../publishing/refusals.js';
 import type { Telemetry } from '../telemetry/telemetry.js';
@@ -14,7 +14,7 @@ import { Call, type CallHost, type CallObserver } from './call.js';
 import { NATIVE_PROTOCOL, type RpcProtocol } from './protocol.js';
 import { RequestLane } from './request-lane.js';
 
-/** Makes calls, as promises, as async iterables or for an observer. */
+/** Makes calls, as promises or for an observer. */
 export class Caller implements CallHost {
   private readonly lanes: Lanes<RequestLane>;
   /** Unique across callers, since a server tells streams apart by correlation id alone. */
@@ -86,42 +86,6 @@ export class Caller implements CallHost {
         complete: resolve as () => void,
       });
     });
-  }
-
-  /** The request is sent at the first `next()`. Items that came before a failure are still yielded, unless it was an abort. */
-  async *stream<T>(compose: () => Composed): AsyncGenerator<T, void, undefined> {
-    const request = compose();
-    const items: unknown[] = [];
-    const arrivals = new Condition();
-    let ending: { error?: unknown } | undefined;
-    const end = (how: { error?: unknown }): void => {
-      ending = how;
-      arrivals.changed();
-    };
-    const call = this.call(request, NATIVE_PROTOCOL, true, {
-      next: (value) => {
-        items.push(value);
-        arrivals.changed();
-      },
-      result: (value) => {
-        if (value !== undefined) items.push(value);
-        end({});
-      },
-      complete: () => end({}),
-      error: (error) => end({ error }),
-    });
-    try {
-      for (;;) {
-        if (items.length === 0) await arrivals.until(() => items.length > 0 || ending !== undefined);
-        request.signal?.throwIfAborted();
-        if (items.length === 0) break;
-        call.take();
-        yield items.shift() as T;
-      }
-      if (ending && 'error' in ending) throw ending.error;
-    } finally {
-      call.cancel();
-    }
   }
 
   async close(): Promise<void> {

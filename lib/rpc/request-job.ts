@@ -1,6 +1,7 @@
-import { DIRECT_REPLY_TO } from '../broker/port.js';
+import { DIRECT_REPLY_TO, type Activity } from '../broker/port.js';
 import { Job, type Callable, type JobHost } from '../consuming/job.js';
 import type { ReceivedMessage } from '../consuming/received-message.js';
+import { systemClock, type Timer } from '../core/clock.js';
 import type { Codecs } from '../core/codecs.js';
 import { DEFAULTS, type Limits } from '../core/defaults.js';
 import { ConfigurationError, RpcTimeoutError } from '../core/errors.js';
@@ -8,6 +9,7 @@ import { asCount } from '../core/headers.js';
 import { framesOf, type Log } from '../core/logger.js';
 import { Header } from '../core/stored-format.js';
 import { describeError, describeMessage } from '../core/describe.js';
+import type { Telemetry } from '../telemetry/telemetry.js';
 import { CANCELLED, type Reply, type ReplyBody, type RpcProtocol } from './protocol.js';
 import type { Replier } from './replier.js';
 import { StreamWriter } from './stream-writer.js';
@@ -17,6 +19,7 @@ export interface RequestServices {
   codecs: Codecs;
   limits: Limits;
   logger: Log;
+  telemetry: Telemetry;
 }
 
 export interface RequestHandler extends Callable {
@@ -24,6 +27,9 @@ export interface RequestHandler extends Callable {
   /** What the caller may know of a failure, given what was thrown and what the exception filters made of it. */
   disclose(original: unknown, filtered: unknown): unknown;
 }
+
+const isAbort = (error: unknown, signal: AbortSignal): boolean =>
+  error === signal.reason || (Object(error) as Error).name === 'AbortError';
 
 function sendReply(
   { replier }: RequestServices,
@@ -45,8 +51,12 @@ export function refuseRequest(
   why: unknown,
 ): void {
   services.logger.warn(`Cannot serve ${describeMessage(request)}: ${describeError(why)} — the caller is told.`);
+  services.telemetry.process(request.queue, request.delivery, request.attempt)?.end('failed', why);
   sendReply(services, request, protocol.write(reply, services.codecs), () => request.ack());
 }
+
+/** How long a handler that runs on past its deadline still counts against `concurrency`. One that hangs must not for ever. */
+const OVERTIME = 10_000;
 
 /** The broker drops a request that is past its deadline, so one that looks so on arrival shows two clocks that disagree. */
 function timeLeft({ delivery, wireHeaders }: ReceivedMessage, now: number): number | undefined {
@@ -63,6 +73,11 @@ export class RequestJob extends Job {
   private readonly deadline?: number;
   private writer?: StreamWriter;
   private last?: unknown;
+  /** Ends a stream whose caller is silent. In real time, like the caller's reports. */
+  private silence?: Timer;
+  /** Frees the slot of a handler that ignores its signal. */
+  private overtime?: Timer;
+  private isHandedBack = false;
 
   constructor(
     host: JobHost,
@@ -83,11 +98,15 @@ export class RequestJob extends Job {
     return !this.handler.protocol.isPaced || this.request.wireHeaders[Header.rpcStream] !== undefined;
   }
 
+  override get activityKind(): Activity['kind'] {
+    return this.writer?.isHolding ? 'waiting' : super.activityKind;
+  }
+
   start(): void {
     if (this.deadline !== undefined) {
       const left = Math.ceil(this.deadline - this.host.clock.now());
       if (left <= 0) return this.abandon();
-      this.setDeadline(left, () => this.abandon());
+      this.setDeadline(left, () => this.expire());
     }
     this.call();
   }
@@ -97,19 +116,22 @@ export class RequestJob extends Job {
     else this.answer({ kind: 'result', value });
   }
 
-  next(value: unknown): Promise<unknown> | undefined {
+  next(value: unknown): void {
     // An exception filter that only logs yields this, and no value is meant.
-    if (this.isDone || (this.caught && value === undefined)) return undefined;
+    if (this.isDone || this.isHandedBack || (this.caught && value === undefined)) return;
     this.last = value;
     this.caught = undefined;
-    if (!this.isStreamWanted) return undefined;
+    if (!this.isStreamWanted) return;
     try {
       const writer = (this.writer ??= this.openStream());
       writer.write(this.handler.protocol.write({ kind: 'item', value, index: writer.count }, this.services.codecs));
-      return writer.flushed();
     } catch (error) {
-      return void this.error(error);
+      this.error(error);
     }
+  }
+
+  override backlog(): Promise<unknown> | undefined {
+    return this.writer?.flushed();
   }
 
   complete(): void {
@@ -121,7 +143,7 @@ export class RequestJob extends Job {
 
   error(filtered: unknown): void {
     const original = this.caught ? this.caught.error : filtered;
-    this.unsubscribe?.();
+    this.unfollow();
     this.afterItems(() => this.fail(original, this.handler.disclose(original, filtered)));
   }
 
@@ -137,12 +159,17 @@ export class RequestJob extends Job {
 
   /** A request that is not yet acked goes to another instance. A stream that has begun cannot. */
   override abort(reason: Error): void {
+    // What a handler gives after its signal has aborted may be cut short, so it is no answer.
+    this.isHandedBack = !this.writer;
     super.abort(reason);
     if (this.writer) this.fail(reason, 'The stream broke off: its server closed or lost the connection.');
+    else if (this.sources) this.finish('handed-back');
   }
 
   protected override finish(outcome?: string, error?: unknown): void {
     if (this.writer) this.services.replier.streams.delete(this.request.delivery.properties.correlationId ?? '');
+    this.silence?.cancel();
+    this.overtime?.cancel();
     super.finish(outcome, error);
     this.writer?.discard();
   }
@@ -154,7 +181,7 @@ export class RequestJob extends Job {
   }
 
   private answer(reply: Reply, error?: unknown): void {
-    if (this.isDone) return;
+    if (this.isDone || this.isHandedBack) return this.finish('handed-back');
     let body: ReplyBody;
     try {
       body = this.handler.protocol.write(reply, this.services.codecs);
@@ -166,12 +193,25 @@ export class RequestJob extends Job {
   }
 
   private fail(error: unknown, details: unknown): void {
-    if (this.isDone) return;
-    if (details === undefined) {
-      const line = `${this.handler.name} failed on ${describeMessage(this.request)}: ${describeError(error)}`;
-      this.services.logger.error(`${line} — the caller gets an error with no detail.`, framesOf(error));
+    const isUnheard = this.overtime !== undefined || this.isHandedBack;
+    if (details === undefined && (isUnheard ? !isAbort(error, this.signal) : !this.isDone)) {
+      const next = isUnheard ? 'no caller waits for this run' : 'the caller gets an error with no detail';
+      this.services.logger.error(
+        `${this.handler.name} failed on ${describeMessage(this.request)}: ${describeError(error)} — ${next}.`,
+        framesOf(error),
+      );
     }
     this.answer({ kind: 'error', details }, error);
+  }
+
+  /** A promise cannot be stopped, so its handler keeps the slot until it settles. */
+  private expire(): void {
+    if (this.sources) return this.abandon();
+    const error = new RpcTimeoutError("The request's deadline has passed.");
+    this.overtime = this.host.clock.setTimer(OVERTIME, () => this.release());
+    this.request.ack();
+    this.conclude('abandoned', error);
+    super.abort(error);
   }
 
   private abandon(reason = "The request's deadline has passed, or its caller has gone."): void {
@@ -185,13 +225,15 @@ export class RequestJob extends Job {
     const { services, request } = this;
     // Delivered again, it would start from the top; and an endless stream would outlast the ack timeout.
     request.ack();
+    this.clearDeadline();
     if (!this.handler.protocol.isPaced) {
       let sent = 0;
       const unpaced: StreamWriter = new StreamWriter(
         (body) => sendReply(services, request, body, () => unpaced.acknowledge(++sent)),
         services.limits,
       );
-      this.clearDeadline();
+      // Nest's callers never say that they have left, so their endless streams would take every slot.
+      this.release();
       return unpaced;
     }
 
@@ -202,7 +244,8 @@ export class RequestJob extends Job {
     const patience = asCount(request.wireHeaders[Header.rpcStream]) || DEFAULTS.requestTimeout;
     const hear = (taken: number): void => {
       if (taken === CANCELLED) return this.abandon('The caller has cancelled the stream.');
-      this.setDeadline(patience, () => this.abandon());
+      this.silence?.cancel();
+      this.silence = systemClock.setTimer(patience, () => this.abandon());
       writer.acknowledge(taken);
     };
     services.replier.streams.set(request.delivery.properties.correlationId ?? '', hear);

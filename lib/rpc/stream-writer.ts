@@ -18,6 +18,10 @@ export class StreamWriter {
     private readonly limits: Limits,
   ) {}
 
+  get isHolding(): boolean {
+    return this.held.size > 0;
+  }
+
   /** An Observable cannot be asked to wait, so one that outruns its caller for long is an error. */
   write(body: ReplyBody): void {
     if (

@@ -92,7 +92,7 @@ export class MemoryBroker implements Broker {
   /** Jumps the clock, firing each TTL, retry, delay and deadline in order, and letting handlers finish between them. */
   async advance(duration: Duration, { timeout = this.#idleTimeout }: { timeout?: Duration } = {}): Promise<void> {
     const { clock } = this.#server;
-    const stalled = new Set<string>();
+    const stalled = new Set<unknown>();
     const limit = toMilliseconds(timeout, 'timeout');
     // Only jumps count against the duration. The real time that passes between them comes on top.
     for (let left = toMilliseconds(duration, 'The duration'); ;) {

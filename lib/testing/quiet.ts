@@ -13,6 +13,8 @@ const KNOWN_STALL = 20;
 
 const nextTurn = (patience: number): Promise<void> => new Promise((resolve) => systemClock.defer(resolve, patience));
 
+const identityOf = ({ subject, description }: Activity): unknown => subject ?? description;
+
 function summary(activities: Activity[]): string {
   const counts = new Map<string, number>();
   for (const { description } of activities) counts.set(description, (counts.get(description) ?? 0) + 1);
@@ -35,7 +37,7 @@ export class QuietWatch {
    * Until nothing more will happen unless time passes. Whether a handler waits for its deadline or for a database cannot
    * be counted, so one that has a deadline, or may be behind a call that has, gets a moment. `stalled` remembers those that used it up.
    */
-  beforeJump(timeout: number, stalled: Set<string>): Promise<void> {
+  beforeJump(timeout: number, stalled: Set<unknown>): Promise<void> {
     let last = { summary: '', since: 0 };
     return this.until('advance()', timeout, (activities, isDisturbed) => {
       const running = activities.filter(({ kind }) => kind !== 'waiting');
@@ -43,9 +45,12 @@ export class QuietWatch {
       if (running.some(({ kind }) => kind === 'recovering') || activities.every(({ kind }) => kind === 'running'))
         return false;
       if (isDisturbed || summary(running) !== last.summary) last = { summary: summary(running), since: realNow() };
-      if (realNow() - last.since < (running.every(({ description }) => stalled.has(description)) ? KNOWN_STALL : STALL))
+      if (
+        realNow() - last.since <
+        (running.every((activity) => stalled.has(identityOf(activity))) ? KNOWN_STALL : STALL)
+      )
         return false;
-      for (const { description } of running) stalled.add(description);
+      for (const activity of running) stalled.add(identityOf(activity));
       return true;
     });
   }

@@ -1,4 +1,5 @@
 import type { BindingDefinition } from '../broker/port.js';
+import { TopicIndex } from '../broker/topic-index.js';
 import { refuse } from '../core/checks.js';
 import { quote } from '../core/errors.js';
 import { toFieldTable } from '../core/headers.js';
@@ -37,6 +38,13 @@ export function planExchange(options: ExchangeOptions, boundByHeaders: boolean):
 }
 
 export const hasWildcard = (key: string): boolean => /(^|\.)[*#](\.|$)/.test(key);
+
+/** Whether a binding's key lets a message with this key pass. Other types of exchange may pass any. */
+export function takesKey(type: string | undefined, bindingKey: string, routingKey: string): boolean {
+  const index = new TopicIndex<true>();
+  index.add(bindingKey, true);
+  return (type !== 'topic' && type !== 'direct') || index.match(routingKey).size > 0;
+}
 
 /** Whether a binding that was planned for one type of exchange means something else on this type. */
 export function wouldMisread(type: string, { routingKey, arguments: args }: BindingDefinition): boolean {

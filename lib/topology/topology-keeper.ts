@@ -1,11 +1,14 @@
 import type { BrokerConnection } from '../broker/port.js';
+import { systemClock, type Timer } from '../core/clock.js';
 import { ConnectionError, TopologyError } from '../core/errors.js';
-import { ThrottledWarnings, type Log } from '../core/logger.js';
+import { ThrottledLog, type Log } from '../core/logger.js';
 import type { GeneratedNames } from '../core/stored-format.js';
 import { ignore } from '../core/waiting.js';
 import { Declarer, type TopologyMode } from './declarer.js';
 import { planTopology, type TopologyNeed } from './plan-topology.js';
 import { mergeTopologies, type PlannedExchange, type PlannedQueue, type Topology } from './topology.js';
+
+const RETRY_AFTER = 5000;
 
 const rethrow = (error: unknown): never => {
   throw error;
@@ -20,8 +23,9 @@ export class TopologyKeeper {
   private readonly applied = new Set<string>();
   /** What was found in place of a planned queue or exchange. */
   private readonly found = { queues: new Map<string, PlannedQueue>(), exchanges: new Map<string, PlannedExchange>() };
-  private readonly warnings: ThrottledWarnings;
+  private readonly warnings: ThrottledLog;
   private turn: Promise<unknown> = Promise.resolve();
+  private retry?: Timer;
   private nextRepair?: Promise<void>;
 
   constructor(
@@ -29,7 +33,7 @@ export class TopologyKeeper {
     readonly names: GeneratedNames,
     logger: Log,
   ) {
-    this.warnings = new ThrottledWarnings(logger);
+    this.warnings = new ThrottledLog(logger);
   }
 
   /** The plan as it would be with these needs. Throws a `ConfigurationError` if they do not fit. */
@@ -45,7 +49,9 @@ export class TopologyKeeper {
   remove(needs: readonly TopologyNeed[]): void {
     for (const need of needs) this.needs.delete(need);
     this.plan = this.planWith([]);
-    this.applied.clear();
+    const { exchanges, queues, bindings } = this.plan;
+    const kept = new Set([...exchanges, ...queues, ...bindings].map((item) => JSON.stringify(item)));
+    for (const key of this.applied) if (!kept.has(key)) this.applied.delete(key);
   }
 
   queue(name: string): PlannedQueue | undefined {
@@ -60,6 +66,11 @@ export class TopologyKeeper {
   attach(connection: BrokerConnection, isStartup: boolean): Promise<void> {
     this.connection = connection;
     return this.inTurn(() => this.applyAll(isStartup ? rethrow : this.warn));
+  }
+
+  detach(): void {
+    this.connection = undefined;
+    this.retry?.cancel();
   }
 
   /** Applies what was added since the connection opened. */
@@ -93,7 +104,16 @@ export class TopologyKeeper {
     return problems;
   }
 
-  private readonly warn = (problem: TopologyError): void => this.warnings.warn(problem.message);
+  /** What failed is tried again: a consumer whose binding is missing would look healthy and hear nothing. */
+  private readonly warn = (problem: TopologyError): void => {
+    this.warnings.report(problem.message);
+    this.retry?.cancel();
+    if (this.connection)
+      this.retry = systemClock.setTimer(
+        RETRY_AFTER,
+        () => void this.inTurn(() => this.apply(this.plan, this.warn, this.applied)).catch(ignore),
+      );
+  };
 
   private inTurn(task: () => Promise<void>): Promise<void> {
     const result = this.turn.then(task);

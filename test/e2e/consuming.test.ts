@@ -1,4 +1,6 @@
+import { AsyncLocalStorage } from 'node:async_hooks';
 import { expect, test } from '@jest/globals';
+import { UseInterceptors } from '@nestjs/common';
 import { ConfigurationError, ConnectionError, DeadLetter, QueueConsumer, TopologyError } from 'nestjs-warren';
 import { controllerWith, fail, range, recorder } from '../support/handlers.js';
 import { deferred, sleep } from '../support/waiting.js';
@@ -71,6 +73,57 @@ describeOnBrokers('consuming', (world) => {
     await world.until(() => expect(finished).toEqual(['b0', 'b1', 'b2']));
     gate.resolve();
     await world.until(() => expect(finished.slice(3)).toEqual(['a0', 'a1', 'a2']));
+  });
+
+  test('concurrency: 1 keeps delivery order across keys, and no message inherits async context from the one before', async () => {
+    const tenant = new AsyncLocalStorage();
+    const seen: unknown[] = [];
+    const enter = {
+      intercept: (context, next) => (
+        seen.push(tenant.getStore()),
+        tenant.run(context.getArgByIndex(0), () => next.handle())
+      ),
+    };
+    const handle = recorder(() => sleep(5));
+    const { client, server } = await start(
+      { concurrency: 1, orderBy: (name) => name[0] },
+      handle,
+      UseInterceptors(enter),
+    );
+    await server.pause('q');
+    await tenant.run('publisher', () => publishAll(client, ['a1', 'a2', 'b1']));
+    await tenant.run('operator', () => server.resume('q'));
+
+    await world.until(() => expect(handle.payloads()).toEqual(['a1', 'a2', 'b1']));
+    await tenant.run('publisher', () => client.publish('q', 'c1'));
+    await world.until(() => expect(seen).toEqual([undefined, undefined, undefined, undefined]));
+  });
+
+  test.each(['close', 'pause'])(
+    'with a single active consumer, order holds when the first instance is told to %s',
+    async (how) => {
+      const gate = deferred();
+      const finished: number[] = [];
+      const options = { queue: { name: 'q', singleActiveConsumer: true }, concurrency: 1, prefetch: 5 };
+      const handle = recorder(async (number) => finished.push((number === 0 && (await gate.promise), number)));
+      const first = await start(options, handle);
+      const { client } = await start(options, handle);
+      await publishAll(client, range(12));
+      await world.expectDepth('q', 7);
+
+      const stopped = how === 'close' ? first.close() : first.server.pause('q');
+      await sleep(100);
+      gate.resolve();
+      await stopped;
+
+      await world.until(() => expect(finished).toEqual(range(12)));
+    },
+  );
+
+  test('a handler that writes into its Buffer does not change the dead letter', async () => {
+    await start({ raw: true }, (bytes) => fail(bytes.fill(0)));
+    await world.send('q', 'abc');
+    expect((await world.take('q.dlq'))[0].content.toString()).toBe('abc');
   });
 
   test('a message whose orderBy throws is parked', async () => {

@@ -181,6 +181,44 @@ describeOnBrokers('dead letters', (world) => {
     expect(handle.calls).toEqual([]);
   });
 
+  test('two queues that dead-letter into each other do not loop', async () => {
+    const handle = recorder(() => fail());
+    const link = (queue: string, to: string) => [
+      QueueConsumer({ queue, exchange: queue }),
+      DeadLetter({ exchange: to }),
+    ];
+    const { client } = await world.start({
+      controllers: [controllerOf({ a: [link('a', 'b'), handle], b: [link('b', 'a'), handle] })],
+    });
+    await client.publish('k', 1, { exchange: 'a' });
+    await world.expectDepth('warren.parked', 1);
+    expect(handle.calls).toHaveLength(11);
+  });
+
+  test('an exchange gets a dead letter under its own key after a retry, but never under a forged one', async () => {
+    await start(() => fail(), { exchange: 'e', routingKey: 'order.*' }, { exchange: 'dlx', retry: [0] });
+    await world.declareQueue('all', {}, { exchange: 'dlx' });
+    await world.send('order.paid', '1', {}, 'e');
+    expect((await world.take('all'))[0].routingKey).toBe('order.paid');
+
+    for (const key of ['elsewhere', `order.${'x'.repeat(300)}`]) {
+      await world.send('q', '1', {
+        headers: { 'warren-attempt': 2, 'warren-exchange': 'e', 'warren-routing-key': key },
+      });
+      expect((await world.take('all'))[0].routingKey).toBe('q');
+    }
+  });
+
+  test('a batch consumer in quarantine does not wait out each batch of one', async () => {
+    const handle = recorder();
+    const { client, server } = await start(handle, { batch: { size: 50, wait: '1h' } });
+    await server.pause('q');
+    await client.publish('q', 1);
+    await crashOn('q', 5);
+    await server.resume('q');
+    await world.until(() => expect(handle.payloads()).toEqual([[1]]));
+  });
+
   test.each([1, 100])(
     'a message that keeps killing its consumer takes no neighbour with it, at concurrency %i',
     async (concurrency) => {

@@ -79,6 +79,34 @@ describeOnBrokers('delays', (world) => {
     expect((await world.take('q', 2)).map(({ json }) => json)).toEqual(['past', 'later']);
   });
 
+  test('deliverAt keeps its time through an outage', async () => {
+    const { client } = await publisher();
+    const lost = new Promise((resolve) => client.on('disconnect', resolve));
+    world.goAway();
+    await lost;
+    const published = client.publish('q', 1, { deliverAt: Date.now() + 1000 });
+    await world.pass(1000);
+    world.comeBack();
+    await published;
+
+    await world.expectDepth('q', 1);
+    expect(await world.exists('warren.v1.delay.1000ms')).toBe(false);
+  });
+
+  test('a consumer that started before the first delay takes over the relay once it sees one', async () => {
+    const handle = recorder();
+    const { client } = await world.start({
+      controllers: [controllerWith(QueueConsumer({ queue: 'in', exchange: 'e' }), handle)],
+    });
+    const job = await publisher();
+    await job.client.publish('k', 1, { exchange: 'e', delay: 500 });
+    await job.close();
+    await world.pass(1500);
+    await world.until(async () =>
+      expect([handle.calls.length, (await client.stats('warren.v1.due.e')).consumers]).toEqual([1, 1]),
+    );
+  });
+
   test('a bad duration or a missing exchange is refused before anything is sent', async () => {
     const { client } = await publisher();
     const bad = [-1, NaN, Infinity, 'soon', '', '5 weeks', null, '9999d'].map((delay) => ({ delay }));
@@ -120,7 +148,10 @@ describeOnBrokers('delays', (world) => {
     ]);
 
     await world.declareQueue('late', {}, { exchange: 'e', routingKey: 'bad' });
-    expect(await parked.replay()).toBe(100);
+    expect(await parked.replay({ limit: 1 })).toBe(1);
+    await client.publish('never', 0, { exchange: 'e', delay: 1 });
+    await world.expectDepth('warren.parked', 100);
+    await expect(parked.replay()).rejects.toThrow(/^99 were replayed, and 1 stay/);
     await world.expectDepth('late', 100);
   });
 

@@ -17,8 +17,8 @@ import { APP_FILTER } from '@nestjs/core';
 import { CONTEXT, Payload, RpcException } from '@nestjs/microservices';
 import { IsInt } from 'class-validator';
 import { DeadLetter, QueueConsumer, RabbitClient, RabbitServer, rabbitTransport, RpcHandler } from 'nestjs-warren';
-import { catchError, from, map, mergeMap, of, throwError } from 'rxjs';
-import { controllerWith, fail, range, recorder } from '../support/handlers.js';
+import { catchError, EMPTY, from, map, mergeMap, of, Subject, throwError } from 'rxjs';
+import { controllerOf, controllerWith, fail, range, recorder } from '../support/handlers.js';
 import { deferred, failureOf, sleep } from '../support/waiting.js';
 import { describeOnBrokers } from '../support/world.js';
 
@@ -176,6 +176,61 @@ describeOnBrokers("Nest's pipeline", (world) => {
     }
     expect(filtered.sort()).toEqual([1, 3, 5, 7, 9].map((number) => `error ${number}`));
     expect(world.logger.problems).toHaveLength(10);
+  });
+
+  test("an Observable that fails from another handler's run is its own job's failure, and meets its own filter", async () => {
+    const subject = new Subject();
+    const filtered: string[] = [];
+    const filter = () =>
+      UseFilters(filterOf((error, host) => (filtered.push(`${host.getArgByIndex(1).queue} ${error.message}`), EMPTY)));
+    const Handlers = controllerOf({
+      waits: [[QueueConsumer('q'), filter()], async () => subject],
+      breaks: [[QueueConsumer('other'), filter()], () => subject.error(new Error('remote'))],
+    });
+    const { client, close } = await world.start({ controllers: [Handlers] });
+    await client.publish('q', 1);
+    await world.until(() => subject.observed);
+    await client.publish('other', 2);
+
+    expect(await parked(client)).toMatchObject([{ message: 'remote' }]);
+    await close();
+    expect([filtered, await world.depth('other.dlq')]).toEqual([['q remote'], 0]);
+  });
+
+  test("an interceptor maps a generator's items, a filter sees its error, and a direct call still gets the generator", async () => {
+    const filtered: string[] = [];
+    @Controller()
+    @UseInterceptors({ intercept: (_context, next) => next.handle().pipe(map((data) => ({ data }))) })
+    @UseFilters(filterOf((error) => (filtered.push(error.message), throwError(() => 'dry'))))
+    class Feed {
+      @RpcHandler('r')
+      @QueueConsumer('q')
+      async *items() {
+        yield* [1, 2];
+        fail();
+      }
+    }
+    const { app, client } = await world.start({ controllers: [Feed] });
+
+    const stream = client.stream('r');
+    expect([(await stream.next()).value, (await stream.next()).value]).toEqual([{ data: 1 }, { data: 2 }]);
+    expect((await failureOf(stream.next())).details).toBe('dry');
+    await client.publish('q', 1);
+    expect(await parked(client)).toMatchObject([{ message: 'boom' }]);
+    expect([filtered, await app.get(Feed).items().next()]).toEqual([['boom', 'boom'], { value: 1, done: false }]);
+  });
+
+  test("an error from the handler's own transform method is retried", async () => {
+    class ImagePipe {
+      transform() {
+        throw new Error('upstream 503');
+      }
+    }
+    const { client } = await world.start({
+      controllers: [controllerWith(retrying(), () => new ImagePipe().transform())],
+    });
+    await client.publish('q', 1);
+    expect(await parked(client)).toMatchObject([{ attempts: 2 }]);
   });
 
   test('a filter may ack the message itself', async () => {

@@ -233,6 +233,14 @@ describeOnBrokers('publishing', (world) => {
     expect(await world.depth('q')).toBe(0);
   });
 
+  test('more transactions at once than a connection has channels all commit', async () => {
+    const client = await start(world.node && { url: `${world.connection.url}?channelMax=30` });
+    await Promise.all(
+      range(100).map((number) => client.transaction((transaction) => transaction.publish('q', number))),
+    );
+    await world.expectDepth('q', 100);
+  });
+
   test('a transaction reports its unroutable messages', async () => {
     const client = await start();
     const error = await failureOf(

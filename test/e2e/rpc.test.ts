@@ -1,3 +1,4 @@
+import { PassThrough } from 'node:stream';
 import { expect, test } from '@jest/globals';
 import { InternalServerErrorException, NotFoundException, UseInterceptors } from '@nestjs/common';
 import { RpcException } from '@nestjs/microservices';
@@ -9,7 +10,7 @@ import {
   TopologyError,
   UnroutableError,
 } from 'nestjs-warren';
-import { concat, EMPTY, finalize, interval, of, range as emitRange, throwError } from 'rxjs';
+import { concat, EMPTY, finalize, interval, Observable, of, range as emitRange, throwError } from 'rxjs';
 import { controllerOf, controllerWith, fail, range, recorder } from '../support/handlers.js';
 import { deferred, failureOf, sleep } from '../support/waiting.js';
 import { describeOnBrokers } from '../support/world.js';
@@ -108,6 +109,59 @@ describeOnBrokers('RPC', (world) => {
     expect(await slow).toBeInstanceOf(RpcTimeoutError);
     expect(await client.request('r', 'next')).toBe('next');
     expect(handle.calls[0].context.signal.aborted).toBe(true);
+  });
+
+  test('a handler that runs on past its deadline keeps its slot, and its failure is logged', async () => {
+    const gate = deferred();
+    const handle = recorder((payload) => (payload === 'slow' ? gate.promise : payload));
+    const { client } = await serve(handle, { routingKey: 'r', concurrency: 1 });
+    await expect(client.request('r', 'slow', { timeout: 300 })).rejects.toThrow(RpcTimeoutError);
+    await world.until(() => handle.calls[0].context.signal.aborted);
+
+    const next = client.request('r', 'next');
+    await sleep(100);
+    expect(handle.calls).toHaveLength(1);
+    gate.reject(new Error('late'));
+
+    expect(await next).toBe('next');
+    expect(world.logger.problems).toEqual([expect.stringMatching(/late — no caller waits/)]);
+  });
+
+  test('what a handler gives after shutdown has aborted it is no answer; another instance serves the request', async () => {
+    const cutShort = recorder((_payload, context) => untilAborted(context).then(() => 'cut short'));
+    const first = await world.start({
+      controllers: [controllerWith(RpcHandler('r'), cutShort)],
+      options: { drainTimeout: 0 },
+    });
+    const { client } = await world.start({ transport: false });
+    const answer = client.request('r');
+    await world.until(() => cutShort.calls.length === 1);
+
+    await first.close();
+    await world.start({ controllers: [controllerWith(RpcHandler('r'), () => 'whole')] });
+
+    expect(await answer).toBe('whole');
+  });
+
+  test('leaving a stream closes a source that has gone quiet, without waiting for a pending item', async () => {
+    const source = new PassThrough({ objectMode: true });
+    source.write(1);
+    const { client } = await serve(() => source);
+    const stream = client.stream('r', 0, { timeout: '1h' });
+    await stream.next();
+
+    const pending = stream.next();
+    await stream.return!();
+
+    expect((await pending).done).toBe(true);
+    await world.until(() => source.destroyed);
+  });
+
+  test('a teardown that throws does not keep the error from the caller', async () => {
+    const { client } = await serve(
+      () => new Observable((subscriber) => (setTimeout(() => subscriber.next(1n), 1), () => fail())),
+    );
+    await expect(collect(client.stream('r'))).rejects.toThrow(RpcRemoteError);
   });
 
   test('a request expires in its queue, so nobody runs it after its caller has given up', async () => {

@@ -105,6 +105,27 @@ describeOnBrokers(
       expect(await hanging).toBeInstanceOf(RpcTimeoutError);
     });
 
+    test('a delay of three years arrives then, and not a minute sooner', async () => {
+      const { client } = await world.start({ options: { queues: ['q'] } });
+      await client.publish('q', 1, { delay: '1095d' });
+      await broker().advance(1095 * 86_400_000 - 60_000);
+      expect(broker().messages('q')).toEqual([]);
+      await broker().advance('1m');
+      expect(broker().messages('q')).toHaveLength(1);
+    });
+
+    test('advance gives a retry its real time, although the attempt before it hung', async () => {
+      const handle = recorder((_payload, { attempt }) => (attempt === 1 ? new Promise(() => undefined) : sleep(80)));
+      await world.start({
+        controllers: [
+          controllerWith([QueueConsumer({ queue: 'q', timeout: '5s' }), DeadLetter({ retry: ['1s'] })], handle),
+        ],
+      });
+      await broker().publish('q', 1);
+      await broker().advance('1m');
+      expect([handle.calls.length, broker().messages('q.dlq')]).toEqual([2, []]);
+    });
+
     test("published shows what applications sent, each once, and not the test's or the library's own", async () => {
       const Handlers = controllerOf({
         q: [[QueueConsumer({ queue: 'q', exchange: 'e' }), DeadLetter({ retry: [5] })], () => fail()],

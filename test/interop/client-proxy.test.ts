@@ -50,18 +50,19 @@ describeOnBrokers('a registered ClientProxy', (world) => {
     await world.expectDepth('copy', 1);
   });
 
-  test('an emit that fails errors for its subscriber, and is logged when there is none', async () => {
+  test('an emit that fails errors for its subscriber, and is logged once even when there is none', async () => {
     const native = await proxyOf(world);
     expect(await failureOf(lastValueFrom(native.emit('nowhere', 1)))).toBeInstanceOf(UnroutableError);
 
     const enveloped = await clients.ours(world, 'legacy');
     expect(await failureOf(lastValueFrom(enveloped.emit('work', 1n)))).toBeInstanceOf(PublishError);
     enveloped.emit('work', 1n);
+    native.emit('unheard', 1);
     await world.until(() =>
       expect(world.logger.problems).toEqual([
         expect.stringMatching(/emit failed: .*nowhere/),
         expect.stringMatching(/emit failed: .*BigInt/),
-        expect.stringMatching(/emit failed: .*BigInt/),
+        expect.stringMatching(/emit failed: .*unheard/),
       ]),
     );
   });

@@ -1,0 +1,39 @@
+// The last resort for a message that cannot be written as it came. Each function returns the names of what it dropped.
+import { encodedSize } from '../core/headers.js';
+import type { FieldTable, MessageProperties } from '../core/message.js';
+import { Header, isOwnHeader } from '../core/stored-format.js';
+
+/** More than any header of ours that is not forged. */
+const LARGEST_OWN = 2048;
+
+const isOverlong = (text: unknown): boolean => typeof text === 'string' && Buffer.byteLength(text) > 255;
+
+/** amqplib reads bytes that are not UTF-8 as replacement characters, which may outgrow a property or a header's name. */
+export function dropOverlong(properties: MessageProperties & { headers: FieldTable }): string[] {
+  const values = Object.keys(properties).filter((name) => isOverlong(properties[name as keyof MessageProperties]));
+  for (const name of values) delete properties[name as keyof MessageProperties];
+  const names = Object.keys(properties.headers).filter(isOverlong);
+  for (const name of names) delete properties.headers[name];
+  return [...values, ...names];
+}
+
+const isExpendable = (name: string): boolean => !isOwnHeader(name) || name === Header.cc || name === Header.deadBefore;
+
+/** The error's stack goes first, unnamed. */
+export function dropLargest(headers: FieldTable, room: number): string[] {
+  delete headers[Header.deadErrorStack];
+  const sizes = Object.entries(headers).map(([name, value]) => ({
+    name,
+    size: Math.min(encodedSize({ [name]: value }) - 5, room),
+  }));
+  let excess = sizes.reduce((sum, { size }) => sum + size, 5) - room;
+  const dropped: string[] = [];
+  for (const { name, size } of sizes.sort((a, b) => b.size - a.size)) {
+    if (excess <= 0) break;
+    if (!isExpendable(name) && size < LARGEST_OWN) continue;
+    delete headers[name];
+    dropped.push(name);
+    excess -= size;
+  }
+  return dropped;
+}

@@ -1,0 +1,8 @@
+export type Method = (this: object, ...args: unknown[]) => unknown;
+
+/** Nest keeps routes, patterns and enhancers on a method's function, so whatever stands in for it must carry them. */
+export function standInFor(original: object, wrapper: Method): Method {
+  for (const key of Reflect.getOwnMetadataKeys(original))
+    Reflect.defineMetadata(key, Reflect.getOwnMetadata(key, original), wrapper);
+  return Object.defineProperty(wrapper, 'name', { value: (original as Method).name });
+}

@@ -1,0 +1,51 @@
+import type { Composed } from '../core/compose.js';
+import { Condition } from '../core/waiting.js';
+import type { Caller } from './caller.js';
+import { NATIVE_PROTOCOL } from './protocol.js';
+
+/** The request is sent at the first `next()`. Items that came before a failure are still yielded, unless it was an abort. */
+export function readStream<T>(caller: Caller, compose: () => Composed): AsyncIterableIterator<T> {
+  const items: unknown[] = [];
+  const arrivals = new Condition();
+  let ending: { error?: unknown } | undefined;
+  const end = (how: { error?: unknown } = {}): void => {
+    ending ??= how;
+    arrivals.changed();
+  };
+  const next = (value: unknown): void => {
+    items.push(value);
+    arrivals.changed();
+  };
+  const result = (value: unknown): void => {
+    if (value !== undefined) next(value);
+    end();
+  };
+
+  async function* read(): AsyncGenerator<T, void, undefined> {
+    const request = compose();
+    const call = caller.call(request, NATIVE_PROTOCOL, true, {
+      next,
+      result,
+      complete: end,
+      error: (error) => end({ error }),
+    });
+    try {
+      for (;;) {
+        if (items.length === 0) await arrivals.until(() => items.length > 0 || ending !== undefined);
+        request.signal?.throwIfAborted();
+        if (items.length === 0) break;
+        call.take();
+        yield items.shift() as T;
+      }
+      if (ending && 'error' in ending) throw ending.error;
+    } finally {
+      call.cancel();
+    }
+  }
+
+  const reader = read();
+  const leave = reader.return.bind(reader);
+  // A generator's own `return` would wait behind a pending `next()`.
+  reader.return = () => (end(), leave());
+  return reader;
+}
