@@ -1,7 +1,14 @@
-import { readFileSync } from 'node:fs';
+import { once } from 'node:events';
+import { mkdtempSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
+import { connect, type AddressInfo } from 'node:net';
+import { tmpdir } from 'node:os';
+import { join } from 'node:path';
+import { pipeline } from 'node:stream';
+import { createServer } from 'node:tls';
 import { expect, test } from '@jest/globals';
-import { describeOnBrokers } from '../support/world.js';
+import { createCertificates } from '../support/rabbit/certificates.js';
 import { newest } from '../support/rabbit/suites.js';
+import { describeOnBrokers } from '../support/world.js';
 import { warren } from './warren.js';
 
 const COMMANDS = ['dlq list', 'dlq show', 'dlq replay', 'dlq purge', 'publish', 'call', 'topology'];
@@ -79,6 +86,26 @@ describeOnBrokers(
 
       expect({ code, stderr }).toEqual({ code: 3, stderr: expect.stringContaining('Check the user, password') });
       expect(stderr).not.toContain('s3cret');
+    });
+
+    test('the --tls options reach a broker that has a private CA and wants a client certificate', async () => {
+      const { ca, server, client } = await createCertificates();
+      const front = createServer({ ...server, ca, requestCert: true }, (socket) =>
+        pipeline(socket, connect(world.node.port, '127.0.0.1'), socket, () => {}),
+      ).listen(0, '127.0.0.1');
+      await once(front, 'listening');
+      const folder = mkdtempSync(join(tmpdir(), 'warren-tls-'));
+      world.onClose(() => (front.close(), rmSync(folder, { recursive: true })));
+      const flags = Object.entries({ ca, ...client }).flatMap(([name, pem]) => {
+        writeFileSync(join(folder, name), pem);
+        return [`--tls-${name}`, join(folder, name)];
+      });
+      const url = `amqps://guest:guest@127.0.0.1:${(front.address() as AddressInfo).port}/${world.vhost.name}`;
+      await world.declareQueue('q');
+
+      expect(await warren(['publish', 'q', '1'], { url })).toMatchObject({ code: 3 });
+      expect(await warren(['publish', 'q', '1', ...flags], { url })).toMatchObject({ code: 0 });
+      await world.expectDepth('q', 1);
     });
 
     test('a broker that is away exits with 3 after --wait', async () => {

@@ -1,0 +1,26 @@
+import { expect, test } from '@jest/globals';
+import { mustRun } from './processes.js';
+
+test('import and require give one copy, which loads neither the command nor an optional peer', async () => {
+  // In the checkout, where the optional peers are there to be loaded.
+  const { isOneCopy, loaded } = JSON.parse((await mustRun(process.execPath, ['test/package/loading.cjs'])).stdout);
+
+  expect(isOneCopy).toBe(true);
+  expect(loaded).toContainEqual(expect.stringContaining('dist/esm/nest/client.js'));
+  expect(
+    loaded.filter(
+      (url) =>
+        /\/dist\/(esm\/cli|cjs)\/[^/]*$|@opentelemetry|@nestjs\/(terminus|testing)/.test(url) &&
+        !url.includes('/rxjs/'),
+    ),
+  ).toEqual([]);
+});
+
+test.each(['esm', 'cjs'])('no declaration that the %s entry points reach holds an any', async (format) => {
+  const entries = ['index', 'testing/index'].map((entry) => `dist/${format}/${entry}.d.ts`);
+  const { stdout } = await mustRun(process.execPath, ['test/package/find-any.js', ...entries]);
+  const { files, found } = JSON.parse(stdout);
+
+  expect(files).toContainEqual(expect.stringContaining('nest/client.d.ts'));
+  expect(found).toEqual([]);
+});
