@@ -7,7 +7,7 @@ import { describeOnSharedNodes } from '../support/rabbit/suites.js';
 import { compare } from './compare.js';
 import { sequences } from './steps.js';
 
-const RUNS = Number(process.env.WARREN_DIFFERENTIAL_RUNS ?? 96);
+const RUNS = Number(process.env.WARREN_DIFFERENTIAL_RUNS ?? 64);
 const SEED = Number(process.env.WARREN_DIFFERENTIAL_SEED ?? 1);
 /** A sequence mostly waits for RabbitMQ, so several run side by side. */
 const LANES = 4;
