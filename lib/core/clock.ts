@@ -1,6 +1,6 @@
 import { clearTimeout, setImmediate, setTimeout } from './real-time.js';
 
-const LONGEST_NODE_TIMER = 2 ** 31 - 1;
+export const LONGEST_NODE_TIMER = 2 ** 31 - 1;
 
 export interface Timer {
   cancel(): void;

@@ -1,8 +1,7 @@
-import type { Clock, Timer } from '../core/clock.js';
+import { detached } from '../core/async-context.js';
+import { LONGEST_NODE_TIMER, type Clock, type Timer } from '../core/clock.js';
+import { clearTimeout, realNow, setImmediate, setTimeout } from '../core/real-time.js';
 import { Heap } from './heap.js';
-import { clearTimeout, realNow, setImmediate, setTimeout } from './real-time.js';
-
-const LONGEST_NODE_TIMER = 2 ** 31 - 1;
 
 class MemoryTimer implements Timer {
   heapIndex = -1;
@@ -79,7 +78,7 @@ export class MemoryClock implements Clock {
     try {
       for (let due = this.timers.first; due && due.deadline <= time && due.sequence < limit; due = this.timers.first) {
         due.cancel();
-        due.fire();
+        detached(due.fire);
       }
     } finally {
       this.setAlarm();

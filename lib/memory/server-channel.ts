@@ -12,6 +12,9 @@ import { inSettlingOrder, toBatches, Unacked, type Pending } from './unacked.js'
 import type { Target, VirtualHost } from './virtual-host.js';
 import type { Frame } from './wire.js';
 
+/** Every connection counts as this login. */
+export const MEMORY_USER = 'guest';
+
 /** The broker's view of the client at the other end of a channel. */
 export interface Peer {
   readonly connection: object;
@@ -77,6 +80,10 @@ export class ServerChannel {
       throw preconditionFailed(`message size ${length} is larger than configured max size ${maxBodySize}`);
     }
     const exchange = this.topology.exchange(published.exchange);
+    const { userId = MEMORY_USER } = published.properties;
+    if (userId !== MEMORY_USER) {
+      throw preconditionFailed(`user_id property set to '${userId}' but authenticated user was '${MEMORY_USER}'`);
+    }
     if (exchange.identity.internal) {
       throw refusal('accessRefused', `cannot publish to internal ${resource('exchange', exchange.name)}`);
     }

@@ -1,5 +1,6 @@
+import { detached } from '../core/async-context.js';
+import { setImmediate } from '../core/real-time.js';
 import { Fifo } from './fifo.js';
-import { setImmediate } from './real-time.js';
 
 export type Frame = () => void;
 
@@ -29,7 +30,8 @@ export class Wire {
   private schedule(): void {
     if (this.scheduled) return;
     this.scheduled = true;
-    setImmediate(() => this.turn());
+    // A socket would not carry the publisher's async context to the handler either.
+    detached(() => setImmediate(() => this.turn()));
   }
 
   private turn(): void {

@@ -8,6 +8,7 @@ import { toMilliseconds, type Duration } from '../core/duration.js';
 import { quote, TopologyError } from '../core/errors.js';
 import { isDelayQueue } from '../core/stored-format.js';
 import { MemoryServer } from '../memory/memory-server.js';
+import { MEMORY_USER } from '../memory/server-channel.js';
 import { History, toBrokerMessage, type BrokerMessage, type PublishedFilter } from './history.js';
 import { publishFromOutside } from './outside-producer.js';
 import { QuietWatch } from './quiet.js';
@@ -42,7 +43,7 @@ export class MemoryBroker implements Broker {
   /** For the library. */
   readonly addresses = ['memory://'];
   /** The login that a `userId` must match. */
-  readonly user = 'guest';
+  readonly user = MEMORY_USER;
   readonly #server: MemoryServer;
   readonly #watch: QuietWatch;
   readonly #history: History;

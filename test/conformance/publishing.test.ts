@@ -100,6 +100,12 @@ conformance('the wire', (it) => {
     expect(taken).toBeLessThan(5000);
   });
 
+  it("a user id other than the login's closes the channel", async ({ refusal }) => {
+    expect(await refusal((other) => other.send('q', 'a', { userId: 'someone' }))).toBe(
+      "406 PRECONDITION_FAILED - user_id property set to 'someone' but authenticated user was 'guest'",
+    );
+  });
+
   it('a body over the limit closes the channel', async ({ old, refusal }) => {
     const limit = (old ? 128 : 16) * 1024 * 1024;
     expect(await refusal((other) => other.send('q', Buffer.alloc(limit + 1)))).toBe(
