@@ -29,7 +29,7 @@ describeOnVersions('a strict node', (version) => {
 
     await world.until(() => deliveries.length === 2, PATIENCE);
     expect(deliveries.map(({ redelivered }) => redelivered)).toEqual([false, true]);
-    expect(deliveries[0].signal.aborted).toBe(true);
+    expect(deliveries[0]!.signal.aborted).toBe(true);
     late.resolve();
     await client.publish('jobs', 'next');
     await world.until(() => deliveries.length === 3);
@@ -85,8 +85,8 @@ describeOnVersions('a strict node', (version) => {
       await world.expectDepth('jobs.dlq', 1);
       const [letter] = await client.deadLetters('jobs').peek();
       expect(letter).toMatchObject({ payload: 1, deadLetter: { reason: 'rejected', queue: 'jobs' } });
-      expect([...notes, letter.headers.note].map((each) => each === note)).toEqual([true, true, true]);
-      expect(letter.deadLetter).toMatchObject({
+      expect([...notes, letter!.headers.note].map((each) => each === note)).toEqual([true, true, true]);
+      expect(letter!.deadLetter).toMatchObject({
         attempts: 2,
         error: { message: expect.stringMatching(/^Declined: é/) },
       });
@@ -105,7 +105,7 @@ describeOnVersions('a strict node', (version) => {
 
     await world.expectDepth('jobs.dlq', 1);
     const [letter] = await client.deadLetters('jobs').peek();
-    expect([attempts, letter.headers.note === note]).toEqual([1, true]);
+    expect([attempts, letter!.headers.note === note]).toEqual([1, true]);
     expect(world.logger.text).toMatch(/headers/);
   });
 
@@ -175,9 +175,9 @@ describeOnVersions('a strict node', (version) => {
       await bystander.close();
 
       await world.until(async () => (await world.depth('retried')) * (await world.depth('reminders')) > 0, PATIENCE);
-      expect((await world.take('waiting'))[0].json).toBe('waiting');
+      expect((await world.take('waiting'))[0]!.json).toBe('waiting');
       const [reminder] = await world.take('reminders');
-      expect([reminder.json, reminder.exchange, reminder.routingKey]).toEqual(['delayed', 'orders', 'order.due']);
+      expect([reminder!.json, reminder!.exchange, reminder!.routingKey]).toEqual(['delayed', 'orders', 'order.due']);
       const { client, server } = await world.start();
       const retries: unknown[] = [];
       await server.subscribe('retried', (payload, { attempt }) => retries.push([payload, attempt]));

@@ -14,7 +14,7 @@ export const NODE_START = 120_000;
 /** A process boots in about a second, and in many more on a busy machine. */
 export const PATIENCE = 25_000;
 
-export const onRabbit = { only: (world: World) => world.node !== undefined };
+export const onRabbit = { only: (world: World): boolean => world.node !== undefined };
 export const onNewest = { only: (world: World) => world.node !== undefined && newest(world.version) };
 
 /** One private node for the enclosing suite, with an empty virtual host for each test. */
