@@ -1,14 +1,25 @@
+import { createHook } from 'node:async_hooks';
 import { Test } from '@nestjs/testing';
 import { RABBIT_BROKER, rabbitTransport } from 'nestjs-warren';
 import { MemoryBroker } from 'nestjs-warren/testing';
 import { AppModule } from './app.module.js';
 import { timers } from './timers.js';
 
+/** The real timers that the package starts. The runner has its own in this process, so a count would not do. */
+function watchTimers() {
+  const started: (NodeJS.Timeout & { _destroyed: boolean })[] = [];
+  const hook = createHook({
+    init(_id, type, _trigger, timer) {
+      if (type === 'Timeout' && new Error().stack?.includes('nestjs-warren')) started.push(timer as never);
+    },
+  });
+  return { started, hook: hook.enable() };
+}
+
 afterEach(() => void timers.useRealTimers());
 
 test.each(['real', 'fake'])('a call, a delay and retries run with %s timers, and leave no handle', async (kind) => {
-  const handles = () => process.getActiveResourcesInfo().filter((type) => /Timeout|TCP/.test(type)).length;
-  const before = handles();
+  const { started, hook } = watchTimers();
   if (kind === 'fake') timers.useFakeTimers();
   const broker = new MemoryBroker();
   const moduleRef = await Test.createTestingModule({ imports: [AppModule] })
@@ -27,5 +38,7 @@ test.each(['real', 'fake'])('a call, a delay and retries run with %s timers, and
 
   await app.close();
   if (kind === 'fake') expect(timers.getTimerCount()).toBe(0);
-  expect(handles()).toBeLessThanOrEqual(before);
+  hook.disable();
+  expect(started.length).toBeGreaterThan(0);
+  expect(started.filter((timer) => !timer._destroyed && timer.hasRef())).toEqual([]);
 });
