@@ -3,12 +3,21 @@ import { systemClock, type Timer } from '../core/clock.js';
 import { ConnectionError, TopologyError } from '../core/errors.js';
 import { ThrottledLog, type Log } from '../core/logger.js';
 import type { GeneratedNames } from '../core/stored-format.js';
-import { ignore } from '../core/waiting.js';
+import { ignore, settlesWithin } from '../core/waiting.js';
 import { Declarer, type TopologyMode } from './declarer.js';
 import { planTopology, type TopologyNeed } from './plan-topology.js';
 import { mergeTopologies, type PlannedExchange, type PlannedQueue, type Topology } from './topology.js';
 
+interface Step {
+  key: string;
+  /** The queue or exchange that it makes, or binds. */
+  name: string;
+  run(declarer: Declarer): Promise<void>;
+}
+
 const RETRY_AFTER = 5000;
+/** RabbitMQ 4 takes a minute to answer for a classic queue whose node is down, and nothing else should wait for that. */
+const PATIENCE = 500;
 
 const rethrow = (error: unknown): never => {
   throw error;
@@ -20,7 +29,9 @@ export class TopologyKeeper {
   private readonly needs = new Set<TopologyNeed>();
   private connection?: BrokerConnection;
   /** The parts of the plan that the current connection has seen to, as JSON. */
-  private readonly applied = new Set<string>();
+  private applied = new Set<string>();
+  /** The names whose declaration the current connection is still waiting for. */
+  private stalled = new Set<string>();
   /** What was found in place of a planned queue or exchange. */
   private readonly found = { queues: new Map<string, PlannedQueue>(), exchanges: new Map<string, PlannedExchange>() };
   private readonly warnings: ThrottledLog;
@@ -65,7 +76,11 @@ export class TopologyKeeper {
   /** At start-up any problem is an error. Later, one bad queue must not keep the others from recovering. */
   attach(connection: BrokerConnection, isStartup: boolean): Promise<void> {
     this.connection = connection;
-    return this.inTurn(() => this.applyAll(isStartup ? rethrow : this.warn));
+    return this.inTurn(() => {
+      this.applied = new Set();
+      this.stalled = new Set();
+      return isStartup ? this.apply(this.plan, this.applied) : this.restore();
+    });
   }
 
   detach(): void {
@@ -75,20 +90,21 @@ export class TopologyKeeper {
 
   /** Applies what was added since the connection opened. */
   update(): Promise<void> {
-    return this.inTurn(() => this.apply(this.plan, rethrow, this.applied));
+    return this.inTurn(() => this.apply(this.plan, this.applied));
   }
 
   /** Declares everything again, after a sign that something was deleted. Callers share one pass. Never rejects. */
   repair(): Promise<void> {
     return (this.nextRepair ??= this.inTurn(() => {
       this.nextRepair = undefined;
-      return this.applyAll(this.warn);
+      this.applied.clear();
+      return this.restore();
     }).catch(ignore));
   }
 
   /** Applies something that is made on first use, outside the plan. Even `none` checks it: a message is about to depend on it. */
   ensure(part: Partial<Topology>): Promise<void> {
-    return this.apply(mergeTopologies(part), rethrow, new Set(), this.mode === 'none' ? 'verify' : this.mode);
+    return this.apply(mergeTopologies(part), new Set(), this.mode === 'none' ? 'verify' : this.mode);
   }
 
   /** Every way in which the broker falls short of `topology`. Changes nothing. */
@@ -104,64 +120,90 @@ export class TopologyKeeper {
     return problems;
   }
 
-  /** What failed is tried again: a consumer whose binding is missing would look healthy and hear nothing. */
-  private readonly warn = (problem: TopologyError): void => {
-    this.warnings.report(problem.message);
-    this.retry?.cancel();
-    if (this.connection)
-      this.retry = systemClock.setTimer(
-        RETRY_AFTER,
-        () => void this.inTurn(() => this.apply(this.plan, this.warn, this.applied)).catch(ignore),
-      );
-  };
-
   private inTurn(task: () => Promise<void>): Promise<void> {
     const result = this.turn.then(task);
     this.turn = result.catch(ignore);
     return result;
   }
 
-  private applyAll(report: (problem: TopologyError) => void): Promise<void> {
-    this.applied.clear();
-    return this.apply(this.plan, report, this.applied);
-  }
-
-  private async apply(
-    topology: Topology,
-    report: (problem: TopologyError) => void,
-    applied: Set<string>,
-    mode = this.mode,
-  ): Promise<void> {
-    if (!this.connection) throw new ConnectionError('There is no connection to declare the topology on.');
-    const declarer = new Declarer(this.connection, mode);
-    const each = async <Item>(items: Item[], step: (item: Item) => Promise<void>): Promise<void> => {
-      for (const item of items) {
-        const key = JSON.stringify(item);
-        if (applied.has(key)) continue;
-        await step(item).then(
-          () => applied.add(key),
-          (error: unknown) => (error instanceof TopologyError ? report(error) : rethrow(error)),
-        );
-      }
-    };
-    const ensureIn =
-      <Item extends PlannedQueue | PlannedExchange>(found: Map<string, Item>) =>
-      async (item: Item): Promise<void> => {
+  private stepsOf(topology: Topology): Step[] {
+    const { found } = this;
+    const ensure = <Item extends PlannedQueue | PlannedExchange>(item: Item, known: Map<string, Item>): Step => ({
+      key: JSON.stringify(item),
+      name: item.name,
+      run: async (declarer) => {
         const existing = await declarer.ensure(item);
-        if (existing === item) found.delete(item.name);
-        else found.set(item.name, existing);
-      };
+        if (existing === item) known.delete(item.name);
+        else known.set(item.name, existing);
+      },
+    });
     const exclusive = new Set(topology.queues.filter((queue) => queue.exclusive).map(({ name }) => name));
     const bindings = topology.bindings.filter(
       ({ destination }) => this.mode === 'declare' || exclusive.has(destination),
     );
+    return [
+      ...topology.exchanges.map((exchange) => ensure(exchange, found.exchanges)),
+      ...topology.queues.map((queue) => ensure(queue, found.queues)),
+      ...bindings.map((binding): Step => ({
+        key: JSON.stringify(binding),
+        name: binding.destination,
+        run: (declarer) => declarer.bind(binding, found.exchanges.get(binding.source)),
+      })),
+    ];
+  }
 
+  private newDeclarer(mode = this.mode): Declarer {
+    if (!this.connection) throw new ConnectionError('There is no connection to declare the topology on.');
+    return new Declarer(this.connection, mode);
+  }
+
+  /** Stops at the first problem. */
+  private async apply(topology: Topology, applied: Set<string>, mode?: TopologyMode): Promise<void> {
+    const declarer = this.newDeclarer(mode);
     try {
-      await each(topology.exchanges, ensureIn(this.found.exchanges));
-      await each(topology.queues, ensureIn(this.found.queues));
-      await each(bindings, (binding) => declarer.bind(binding, this.found.exchanges.get(binding.source)));
+      for (const { key, run } of this.stepsOf(topology))
+        if (!applied.has(key)) await run(declarer).then(() => applied.add(key));
     } finally {
       await declarer.close();
     }
+  }
+
+  /** Goes past what fails or stalls, and comes back to it: a consumer whose binding is missing would look healthy and hear nothing. */
+  private async restore(): Promise<void> {
+    const { applied, stalled } = this;
+    let declarer = this.newDeclarer();
+    try {
+      for (const { key, name, run } of this.stepsOf(this.plan)) {
+        if (applied.has(key) || stalled.has(name)) continue;
+        const step = run(declarer).then(
+          () => applied.add(key),
+          (error: unknown) => (error instanceof TopologyError ? this.warnings.report(error.message) : rethrow(error)),
+        );
+        if (await settlesWithin(PATIENCE, step)) {
+          await step;
+          if (!applied.has(key)) this.restoreAfter(RETRY_AFTER);
+          continue;
+        }
+        const busy = declarer;
+        declarer = this.newDeclarer();
+        stalled.add(name);
+        void step.catch(ignore).then(() => {
+          stalled.delete(name);
+          this.restoreAfter(applied.has(key) ? 0 : RETRY_AFTER);
+          return busy.close();
+        });
+      }
+    } finally {
+      await declarer.close();
+    }
+  }
+
+  private restoreAfter(delay: number): void {
+    if (!this.connection || (this.retry && delay > 0)) return;
+    this.retry?.cancel();
+    this.retry = systemClock.setTimer(delay, () => {
+      this.retry = undefined;
+      this.inTurn(() => this.restore()).catch(ignore);
+    });
   }
 }
