@@ -1,4 +1,4 @@
-import { BrokerError, hasReplyCode, ReplyCode } from '../broker/broker-error.js';
+import { BrokerError } from '../broker/broker-error.js';
 import type { Activity, Broker, BrokerChannel, ChannelEvents } from '../broker/port.js';
 import { detached } from '../core/async-context.js';
 import type { Clock } from '../core/clock.js';
@@ -15,6 +15,7 @@ import {
 import { ThrottledLog, type Log } from '../core/logger.js';
 import { realNow } from '../core/real-time.js';
 import { backoff, Condition } from '../core/waiting.js';
+import { diagnose } from './diagnose.js';
 import { LinkEvents, type RabbitStatus } from './link-events.js';
 import { Session } from './session.js';
 import { StallWatch } from './stall-watch.js';
@@ -28,12 +29,6 @@ export interface LinkSettings {
 
 /** A session that ends sooner counts as a failed attempt, so that a flapping broker meets backoff. */
 const STABLE_AFTER = 1000;
-
-const isLoginRefusal = (error: unknown): boolean =>
-  hasReplyCode(error, ReplyCode.accessRefused) || hasReplyCode(error, ReplyCode.notAllowed);
-
-const isTlsRefusal = (error: unknown): boolean =>
-  /CERT|^ERR_(TLS|SSL|OSSL)_|^UNABLE_TO_/.test(String((error as { code?: unknown }).code));
 
 /** The application's tie to its broker: keeps one session open, through any number of failures. */
 export class Link {
@@ -213,29 +208,8 @@ export class Link {
 
   private failed(address: string, cause: unknown): void {
     if (this.isClosed) return;
-    const reason = printable(messageOf(cause));
-    if (cause instanceof TopologyError) this.problem = cause;
-    else if (hasReplyCode(cause, ReplyCode.internalError) && reason.includes('transient_nonexcl_queues')) {
-      const advice = 'Make the queue exclusive, or durable with expires.';
-      this.problem = new TopologyError(
-        `This RabbitMQ refuses queues that are neither durable nor exclusive. ${advice}`,
-        { cause },
-      );
-    } else if (hasReplyCode(cause, ReplyCode.commandInvalid)) {
-      this.problem = new TopologyError(
-        `RabbitMQ refused the topology: ${reason}. Is the exchange type's plugin enabled?`,
-        { cause },
-      );
-    } else {
-      const advice = isLoginRefusal(cause) ? ' Check the user, password and virtual host in the URL.' : '';
-      this.problem = new ConnectionError(`Cannot connect to ${address}: ${reason.replace(/\.$/, '')}.${advice}`, {
-        cause,
-      });
-    }
-    const isFinal =
-      this.problem instanceof TopologyError ||
-      isLoginRefusal(cause) ||
-      (isTlsRefusal(cause) && this.broker.addresses.length === 1);
+    const { problem, isFinal } = diagnose(cause, address, this.broker.addresses.length > 1);
+    this.problem = problem;
     this.refusal = isFinal ? this.problem : undefined;
     this.warnings.report(this.problem.message);
     this.state.changed();

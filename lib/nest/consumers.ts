@@ -9,7 +9,8 @@ import { Parking } from '../dead-letter/parking.js';
 import { brokerDeadLetterQueue, type TopologyNeed } from '../topology/plan-topology.js';
 import { checkPlans } from './check-plans.js';
 import type { Dispatch } from './dispatch.js';
-import { defaultTarget, planQueues, type HandlerSpec, type PlanDefaults, type QueuePlan } from './queue-plan.js';
+import type { HandlerSpec, PlanDefaults } from './planned-handler.js';
+import { defaultTarget, planQueues, type QueuePlan } from './queue-plan.js';
 import type { Services } from './services.js';
 
 export type DispatchFactory = (plan: QueuePlan, parking: Parking) => Dispatch;

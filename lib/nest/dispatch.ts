@@ -11,7 +11,8 @@ import { RetrySchedule } from '../dead-letter/retry-schedule.js';
 import { NATIVE_PROTOCOL } from '../rpc/protocol.js';
 import { refuseRequest, RequestJob, type RequestHandler } from '../rpc/request-job.js';
 import { disclose, isWorthRetrying } from './error-rules.js';
-import type { PlannedHandler, QueuePlan } from './queue-plan.js';
+import type { PlannedHandler } from './planned-handler.js';
+import type { QueuePlan } from './queue-plan.js';
 import type { Services } from './services.js';
 
 export type Dispatch = ConsumerSettings['dispatch'];

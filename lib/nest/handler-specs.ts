@@ -5,7 +5,7 @@ import { optionsOf } from '../topology/options.js';
 import type { ResolvedMethod } from './discovery.js';
 import type { QueueConsumerOptions, RpcHandlerOptions } from './handler-options.js';
 import type { RabbitModuleOptions } from './module-options.js';
-import type { HandlerSpec } from './queue-plan.js';
+import type { HandlerSpec } from './planned-handler.js';
 
 /** With no exchange, a request's key is its queue's name, so the two are one. */
 function rpcOptions(name: string, options: RpcHandlerOptions): QueueConsumerOptions {

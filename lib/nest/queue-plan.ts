@@ -1,47 +1,22 @@
 import type { BindingDefinition } from '../broker/port.js';
-import type { Invoke } from '../consuming/job.js';
 import { ANY_EXCHANGE } from '../consuming/router.js';
-import { layered, refuse, within } from '../core/checks.js';
+import { refuse, within } from '../core/checks.js';
 import { DEFAULTS } from '../core/defaults.js';
 import { quote } from '../core/errors.js';
 import { deadLetterQueueOf, isDeadLetterQueue, type GeneratedNames } from '../core/stored-format.js';
-import type { DeadLetterOptions } from '../dead-letter/options.js';
 import type { DeadLetterTarget } from '../dead-letter/parking.js';
-import { RetrySchedule } from '../dead-letter/retry-schedule.js';
 import { optionsOf, type BindingOptions } from '../topology/options.js';
 import { planBindings, planExchange } from '../topology/plan-exchange.js';
 import { brokerDeadLetterQueue, type NamedQueue, type TopologyNeed } from '../topology/plan-topology.js';
 import type { Topology } from '../topology/topology.js';
+import { LARGEST_PREFETCH, type QueueConsumerOptions } from './handler-options.js';
 import {
-  LARGEST_PREFETCH,
-  type FlowOptions,
-  type HandlingOptions,
-  type QueueConsumerOptions,
-} from './handler-options.js';
-
-export type QueueKind = 'events' | 'dead-letters' | 'requests' | 'patterns';
-
-/** One method's use of one queue. */
-export interface HandlerSpec {
-  name: string;
-  kind: QueueKind;
-  options: QueueConsumerOptions;
-  deadLetter?: DeadLetterOptions;
-  invoke: Invoke;
-  /** For dead letters: the queue that they left. */
-  source?: string;
-}
-
-/** A spec with the module's defaults under it. */
-export interface PlannedHandler extends HandlerSpec {
-  deadLetter: DeadLetterOptions;
-  schedule: RetrySchedule;
-}
-
-export interface PlanDefaults {
-  consumer?: HandlingOptions;
-  deadLetter?: DeadLetterOptions;
-}
+  withDefaults,
+  type HandlerSpec,
+  type PlanDefaults,
+  type PlannedHandler,
+  type QueueKind,
+} from './planned-handler.js';
 
 const KIND_NAMES: Record<QueueKind, string> = {
   events: '@QueueConsumer',
@@ -49,34 +24,6 @@ const KIND_NAMES: Record<QueueKind, string> = {
   requests: '@RpcHandler',
   patterns: 'the patterns option',
 };
-
-function withDefaults(spec: HandlerSpec, defaults: PlanDefaults): PlannedHandler {
-  const { kind } = spec;
-  const { timeout } = defaults.consumer ?? {};
-  const inherited = kind === 'requests' ? {} : kind === 'patterns' ? { timeout } : defaults.consumer;
-  const options = layered<QueueConsumerOptions>(inherited, spec.options);
-  // Kept as stated, so that a default never disagrees with another method on the queue.
-  Object.assign(options, {
-    prefetch: spec.options.prefetch,
-    concurrency: spec.options.concurrency,
-  } satisfies FlowOptions);
-
-  // A default destination could be the very queue that a dead-letter handler reads.
-  const { retry, retryIf } = defaults.deadLetter ?? {};
-  const isElsewhere = spec.deadLetter?.queue !== undefined || spec.deadLetter?.exchange !== undefined;
-  const base =
-    kind === 'requests' ? {} : kind === 'dead-letters' || isElsewhere ? { retry, retryIf } : defaults.deadLetter;
-  const deadLetter = layered<DeadLetterOptions>(base, spec.deadLetter);
-
-  if (options.batch && options.orderBy)
-    refuse('batch and orderBy exclude each other. For ordered batches, use concurrency: 1.');
-  if (options.ack === 'on-delivery' && new RetrySchedule(spec.deadLetter?.retry).retries > 0) {
-    refuse("ack: 'on-delivery' allows one attempt, so retry would never apply. Remove one of them.");
-  }
-  if (deadLetter.routingKey !== undefined && deadLetter.exchange === undefined)
-    refuse("@DeadLetter's routingKey needs an exchange. To name a queue, use queue.");
-  return { ...spec, options, deadLetter, schedule: new RetrySchedule(deadLetter.retry) };
-}
 
 /** All that an application does with one queue, checked for agreement between its methods. It touches no broker. */
 export class QueuePlan {

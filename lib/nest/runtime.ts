@@ -13,7 +13,7 @@ import type { TopologyNeed } from '../topology/plan-topology.js';
 import { Consumers, type DispatchFactory } from './consumers.js';
 import type { Discovery, ResolvedMethod } from './discovery.js';
 import type { RabbitModuleOptions } from './module-options.js';
-import type { HandlerSpec } from './queue-plan.js';
+import type { HandlerSpec } from './planned-handler.js';
 import { createServices, type Services } from './services.js';
 
 /** What an attached `RabbitServer` adds to the runtime. */
