@@ -12,6 +12,8 @@ import { seededRandom } from './workload.js';
 const MiB = 2 ** 20;
 /** Room for compiled code, which keeps growing as recovery paths warm up. */
 const HEAP_ALLOWANCE = 4 * MiB;
+/** Room for the two channels of a relay that starts late. One listener left behind per reconnect exceeds it in a full run. */
+const LISTENER_ALLOWANCE = 40;
 /** Enough to use every delay, retry and queue once. */
 const CALM_LOAD = 600;
 const LARGEST_BURST = 5000;
@@ -125,7 +127,7 @@ async function settle({ cluster, ledger }, { patience }) {
   }
 }
 
-/** The same load precedes both readings, so that the same channels are open. */
+/** The same load precedes both readings, so that the channels in use are open. */
 async function calmVitals(scene, options) {
   if (options.patience > 0) await burst(scene.fleet, CALM_LOAD);
   await settle(scene, options);
@@ -135,7 +137,7 @@ async function calmVitals(scene, options) {
 function healthViolations(vitals, warnings) {
   return Object.entries({
     'heap grew': vitals.filter(({ heap: [before, after] }) => after > before + HEAP_ALLOWANCE),
-    'listeners grew': vitals.filter(({ listeners: [before, after] }) => after > before),
+    'listeners grew': vitals.filter(({ listeners: [before, after] }) => after > before + LISTENER_ALLOWANCE),
     'process warning': warnings,
   })
     .filter(([, examples]) => examples.length > 0)

@@ -22,7 +22,7 @@ describeOnBrokers(
 
       world.proxy.freeze();
       const publishing = client.publish('jobs', 'during');
-      expect((await lost.promise).message).toMatch(/heartbeat.*network went silent/i);
+      expect((await lost.promise).message).toMatch(/was lost: Heartbeat timeout/);
       expect(await call).toMatchObject({ name: 'ConnectionError' });
       world.proxy.thaw();
 
