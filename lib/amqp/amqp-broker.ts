@@ -1,3 +1,4 @@
+import type { Writable } from 'node:stream';
 import type { ConnectionOptions as TlsOptions } from 'node:tls';
 import { connect, type ChannelModel } from 'amqplib';
 import type {
@@ -12,6 +13,7 @@ import { systemClock } from '../core/clock.js';
 import { AmqpChannel } from './amqp-channel.js';
 import { parseAmqpUrl, type AmqpEndpoint } from './amqp-url.js';
 import { translateError } from './translate-error.js';
+import { SOCKET_BUFFER, WriteBatcher } from './write-batcher.js';
 
 export interface AmqpSettings {
   tls?: TlsOptions;
@@ -19,14 +21,15 @@ export interface AmqpSettings {
   heartbeat?: number;
 }
 
-/** Two fields that amqplib's types leave out. */
-const innerConnection = (model: ChannelModel): { frameMax: number; expectSocketClose: boolean } =>
+/** Fields that amqplib's types leave out. */
+const innerConnection = (model: ChannelModel): { frameMax: number; expectSocketClose: boolean; stream: Writable } =>
   model.connection as never;
 
 class AmqpConnection implements BrokerConnection {
   readonly version: string;
   readonly frameSize: number;
   private readonly ended: Promise<void>;
+  private readonly batcher: WriteBatcher;
   private leaving = false;
   private hasEnded = false;
 
@@ -37,6 +40,7 @@ class AmqpConnection implements BrokerConnection {
   ) {
     this.version = model.connection.serverProperties.version;
     this.frameSize = innerConnection(model).frameMax;
+    this.batcher = new WriteBatcher(innerConnection(model).stream);
     let failure: Error | undefined;
     model.on('error', (error: Error) => (failure ??= error));
     model.on('blocked', (reason: string) => events.blocked(reason));
@@ -56,7 +60,7 @@ class AmqpConnection implements BrokerConnection {
     const channel = await this.model.createChannel();
     // A close in the same read as the open-ok has passed before anyone could listen on the channel.
     if (this.hasEnded) throw new Error('The connection closed');
-    return new AmqpChannel(channel, events);
+    return new AmqpChannel(channel, events, this.batcher);
   }
 
   close(): Promise<void> {
@@ -98,6 +102,7 @@ export class AmqpBroker implements Broker {
       const socketOptions = {
         ...tls,
         noDelay: true,
+        highWaterMark: SOCKET_BUFFER,
         signal: socket.signal,
         clientProperties: { connection_name: name },
       };

@@ -11,6 +11,7 @@ import type {
 } from '../broker/port.js';
 import type { MessageProperties, WireMessage } from '../core/message.js';
 import { translateError } from './translate-error.js';
+import type { WriteBatcher } from './write-batcher.js';
 
 const methodId = (classId: number, method: number): number => (classId << 16) + method;
 const CONFIRM_SELECT = methodId(85, 10);
@@ -39,6 +40,9 @@ function toDelivery({ fields, properties, content }: Message): Delivery {
   };
 }
 
+/** With no headers at all, amqplib builds a slow kind of object for each message. */
+const NO_HEADERS = {};
+
 const withTag = (deliveryTag: number): Message => ({ fields: { deliveryTag } }) as Message;
 
 export class AmqpChannel implements BrokerChannel {
@@ -48,6 +52,7 @@ export class AmqpChannel implements BrokerChannel {
   constructor(
     private readonly channel: Channel,
     private readonly events: ChannelEvents,
+    private readonly batcher: WriteBatcher,
   ) {
     let failure: Error | undefined;
     channel.on('error', (error: Error) => (failure = translateError(error)));
@@ -123,7 +128,7 @@ export class AmqpChannel implements BrokerChannel {
       mandatory,
       contentType: properties.contentType,
       contentEncoding: properties.contentEncoding,
-      headers: properties.headers,
+      headers: properties.headers ?? NO_HEADERS,
       deliveryMode: properties.deliveryMode,
       priority: properties.priority,
       correlationId: properties.correlationId,
@@ -135,7 +140,9 @@ export class AmqpChannel implements BrokerChannel {
       userId: properties.userId,
       appId: properties.appId,
     };
-    return this.channel.publish(exchange, routingKey, content, options);
+    const hasRoom = this.channel.publish(exchange, routingKey, content, options);
+    this.batcher.written();
+    return hasRoom;
   }
 
   async setPrefetch(count: number): Promise<void> {
@@ -181,6 +188,7 @@ export class AmqpChannel implements BrokerChannel {
   private settle(send: () => void): void {
     try {
       if (this.isOpen) send();
+      this.batcher.written();
     } catch {
       // The channel or its connection is closing, so the broker takes the delivery back.
     }

@@ -9,7 +9,10 @@ export function translateError(error: Error): Error {
   const [, replyCode, replyText] = CLOSE_FRAME.exec(error.message) ?? [];
   if (replyText !== undefined) return new BrokerError(Number(replyCode), replyText);
   if (REFUSED_AT_OPEN.test(error.message)) {
-    return new BrokerError(ReplyCode.notAllowed, 'NOT_ALLOWED - the virtual host is missing, down or closed to this user');
+    return new BrokerError(
+      ReplyCode.notAllowed,
+      'NOT_ALLOWED - the virtual host is missing, down or closed to this user',
+    );
   }
   return error;
 }

@@ -2,7 +2,7 @@ import type { BrokerChannel } from '../broker/port.js';
 import type { Clock } from '../core/clock.js';
 
 /** How long acks may wait for company while the broker has no need of them. */
-const ACK_PATIENCE = 2;
+const ACK_PATIENCE = 10;
 
 /** The deliveries of one channel. A tag means nothing on another, so each is settled here or not at all. */
 export class ConsumerChannel {

@@ -92,11 +92,11 @@ export class Consumer implements JobHost {
     this.scheduler.admit((job) => job.outlastsDrain && !this.isPaused);
     this.batches.flush();
     void this.stop();
-    await this.progress.until(() => this.scheduler.running.size === 0, timeout);
+    await this.progress.until(() => this.scheduler.running.length === 0, timeout);
     this.scheduler.admit(() => false);
     const late = Array.from(this.scheduler.running, (job) => job.handler.name);
     // First, or a handler that returns early at the abort would have its unfinished message acked.
-    handBackAll([...this.scheduler.running].flatMap((job) => job.messages));
+    handBackAll(this.scheduler.running.flatMap((job) => job.messages));
     this.abortRunning('The application is closing, and drainTimeout has passed.');
     return late;
   }
@@ -114,7 +114,7 @@ export class Consumer implements JobHost {
   }
 
   finished(job: Job): void {
-    this.scheduler.running.delete(job);
+    this.scheduler.ended(job);
     // After the release that follows, which may start a batch that shutdown has flushed.
     if (this.isStopped)
       void Promise.resolve()
@@ -153,11 +153,11 @@ export class Consumer implements JobHost {
   /** Hands back what waits, but not before the running ones end: another instance would overtake them. */
   private async letGo(): Promise<void> {
     const { subscription, scheduler, services, settings } = this;
-    if (scheduler.running.size > 0) return;
+    if (scheduler.running.length > 0) return;
     if (!subscription.isWanted && !subscription.isConsuming) return this.handBack();
     if (!this.isSingleActive) return;
     await services.copier.finish(DEFAULTS.closeGrace, settings.queue);
-    if (!this.isStopped || scheduler.running.size > 0) return;
+    if (!this.isStopped || scheduler.running.length > 0) return;
     this.takeWaiting();
     await subscription.leave();
   }
@@ -172,7 +172,7 @@ export class Consumer implements JobHost {
   }
 
   private abortRunning(reason: string, cause?: Error): void {
-    if (this.scheduler.running.size === 0) return;
+    if (this.scheduler.running.length === 0) return;
     const error = new ConnectionError(reason, { cause });
     for (const job of [...this.scheduler.running]) job.abort(error);
   }

@@ -36,6 +36,8 @@ function guarded(teardown: () => void): void {
 export abstract class Job {
   /** Jobs with the same key run one after another. */
   key?: string;
+  /** Its place among those that run, for the scheduler. */
+  position = -1;
   isDone = false;
   /** What the handler threw, before exception filters replaced or swallowed it. */
   caught?: { error: unknown };

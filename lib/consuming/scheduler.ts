@@ -5,8 +5,8 @@ export const admitAll = (): boolean => true;
 
 /** Starts jobs in order of arrival, up to a limit, and one at a time for each key. */
 export class Scheduler {
-  /** Those that have started and not ended. As a rule each holds a slot. */
-  readonly running = new Set<Job>();
+  /** Those that have started and not ended, in no order. As a rule each holds a slot. */
+  readonly running: Job[] = [];
   private freeSlots: number;
   private ready: Job[] = [];
   /** For each key that is running or ready, the jobs behind it. */
@@ -28,6 +28,13 @@ export class Scheduler {
     }
     this.ready.push(job);
     this.startReady();
+  }
+
+  ended({ position }: Job): void {
+    const last = this.running.pop()!;
+    if (position === this.running.length) return;
+    this.running[position] = last;
+    last.position = position;
   }
 
   /** Frees the job's slot and key. */
@@ -65,7 +72,7 @@ export class Scheduler {
       if (index < 0) break;
       const job = (index === 0 ? this.ready.shift() : this.ready.splice(index, 1)[0])!;
       this.freeSlots--;
-      this.running.add(job);
+      job.position = this.running.push(job) - 1;
       job.start();
     }
     this.isStarting = false;

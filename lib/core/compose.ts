@@ -1,4 +1,3 @@
-import { randomUUID } from 'node:crypto';
 import { types } from 'node:util';
 import {
   aBoolean,
@@ -22,6 +21,7 @@ import { toMilliseconds, type Duration } from './duration.js';
 import { messageOf, PublishError, quote } from './errors.js';
 import { encodedSize, toFieldTable } from './headers.js';
 import { PERSISTENT, TRANSIENT, type FieldTable, type WireMessage } from './message.js';
+import { MessageIds } from './message-ids.js';
 import { isOwnHeader } from './stored-format.js';
 
 /** What a publish and a request have in common. */
@@ -138,6 +138,8 @@ function delayOf({ delay, deliverAt }: PublishOptions): number {
 
 /** Turns a call's arguments into a message. Whatever is wrong with them is a `PublishError` that sent nothing. */
 export class Composer {
+  private readonly ids = new MessageIds();
+
   constructor(private readonly settings: ComposerSettings) {}
 
   event(routingKey: string, payload: unknown, given: PublishOptions = {}): Composed {
@@ -147,7 +149,7 @@ export class Composer {
       const message = this.compose(routingKey, payload, chosen, DEFAULTS.publishTimeout);
       const { properties } = message;
       properties.deliveryMode = chosen.persistent === false ? TRANSIENT : PERSISTENT;
-      properties.messageId ??= randomUUID();
+      properties.messageId ??= this.ids.next();
       properties.timestamp ??= Math.floor(Date.now() / 1000);
       if (chosen.ttl !== undefined) properties.expiration = String(toMilliseconds(chosen.ttl, 'ttl'));
       message.mandatory = chosen.mandatory ?? true;

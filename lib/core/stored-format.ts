@@ -33,7 +33,6 @@ export const Header = {
   delayOptional: 'warren-delay-optional',
   delayDigit: (place: number) => `warren-delay-${place}`,
 
-  rpcDeadline: 'warren-rpc-deadline',
   rpcStream: 'warren-rpc-stream',
   rpcItem: 'warren-rpc-item',
   rpcEnd: 'warren-rpc-end',

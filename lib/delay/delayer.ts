@@ -22,8 +22,10 @@ export interface DelayTerms extends SendTerms {
 /** A rung, or the name of a destination exchange. */
 type Part = Rung | string;
 
-/** A `deliverAt` that waited longer than this to be sent has its delay worked out again. */
-const DRIFT = 500;
+/** Time spent waiting to be sent comes off the delay, where the shorter one needs no further queue. */
+const NOTABLE_WAIT = 10;
+/** After this long, a `deliverAt` is worth the further queues. */
+const LONG_WAIT = 500;
 /** Nothing announces that a delay queue was deleted, so those in use are declared again this often. */
 const REFRESH_AFTER = 60_000;
 
@@ -89,13 +91,15 @@ export class Delayer {
     try {
       const { clock } = this.services.link;
       const { timeout, signal, isWanted, isAbsolute, mandatory } = terms;
-      const dueAt = clock.now() + delay;
+      // The clock counts whole milliseconds, so the call may have come at the very end of this one.
+      const dueAt = clock.now() + delay + 1;
       let rungs = rungsOf(delay);
       const entering = this.ladder.enter(message, rungs, mandatory);
       const prerequisite = (): Promise<void> | undefined => {
         const left = Math.max(0, dueAt - clock.now());
-        if (isAbsolute && delay - left > DRIFT) {
-          rungs = rungsOf((delay = left), rungs.length);
+        const shorter = delay - left > NOTABLE_WAIT ? rungsOf(left, rungs.length) : undefined;
+        if (shorter && (shorter.every((rung) => this.seen.has(rung)) || (isAbsolute && delay - left > LONG_WAIT))) {
+          [rungs, delay] = [shorter, left];
           entering.properties = this.ladder.enter(message, rungs, mandatory).properties;
         }
         return this.prepare(message, rungs);

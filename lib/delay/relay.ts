@@ -17,6 +17,9 @@ export interface RelayServices extends SubscriptionServices {
   copier: Copier;
 }
 
+/** With backoff, these take up to three seconds. */
+const MOST_REFUSALS = 8;
+
 /** A refusal that is about this login, not about the message. */
 const isForbidden = (error: unknown): boolean =>
   error instanceof PublishError && hasReplyCode(error.cause, ReplyCode.accessRefused);
@@ -37,6 +40,7 @@ export class Relay {
 
   receive(message: ReceivedMessage): void {
     const { copier, publisher } = this.services;
+    let refusals = 0;
     void copier.move(message, async (terms) => {
       const due = this.restore(message);
       const mandatory = message.wireHeaders[Header.delayOptional] !== true;
@@ -45,6 +49,9 @@ export class Relay {
       } catch (error) {
         if (isForbidden(error)) return this.stopForGood().then(() => message.handBack());
         if (mayPassLater(error)) throw error;
+        // One queue alone may be asked again without making duplicates, and may only be choosing a new leader.
+        if (this.exchange === '' && error instanceof PublishError && !error.cause && ++refusals < MOST_REFUSALS)
+          throw error;
         await this.park(message, due, error, terms);
       }
     });

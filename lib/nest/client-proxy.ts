@@ -1,6 +1,6 @@
 import { randomUUID } from 'node:crypto';
 import { ClientProxy, RmqRecord, type MsPattern, type ReadPacket, type WritePacket } from '@nestjs/microservices';
-import type { Observable } from 'rxjs';
+import { from, Observable } from 'rxjs';
 import type { RabbitEvents, RabbitStatus } from '../connection/link-events.js';
 import { aName, aPositiveDuration, layered, oneOf, options, refuse, satisfies } from '../core/checks.js';
 import { notSent, type PublishOptions } from '../core/compose.js';
@@ -98,6 +98,20 @@ export class RabbitClientProxy extends ClientProxy<RabbitEvents, RabbitStatus> {
     return this as unknown as T;
   }
 
+  /** As Nest's, without its wait for `connect`. */
+  override send<Result = unknown, Input = unknown>(pattern: unknown, data: Input): Observable<Result> {
+    if (pattern == null || data == null) return super.send(pattern, data);
+    return new Observable((observer) => this.publish(this.#packetOf(pattern, data), this.createObserver(observer)));
+  }
+
+  /** As Nest's: the event is sent at once, whether or not anyone subscribes. */
+  override emit<Result = unknown, Input = unknown>(pattern: unknown, data: Input): Observable<Result> {
+    if (pattern == null || data == null) return super.emit(pattern, data);
+    const confirmed = this.dispatchEvent<Result>(this.#packetOf(pattern, data));
+    confirmed.catch((error: unknown) => this.#failures.report(`emit failed: ${messageOf(error)}`));
+    return from(confirmed);
+  }
+
   protected publish(packet: ReadPacket<unknown>, callback: (packet: WritePacket<unknown>) => void): () => void {
     const { caller, composer } = this.#runtime.services;
     const isNest = this.#queue !== undefined;
@@ -128,14 +142,13 @@ export class RabbitClientProxy extends ClientProxy<RabbitEvents, RabbitStatus> {
   }
 
   protected async dispatchEvent<T>(packet: ReadPacket<unknown>): Promise<T> {
-    try {
-      const { routingKey, payload, chosen } = this.#unpack(packet);
-      return (await this.#runtime.publish(routingKey, payload, chosen)) as T;
-    } catch (error) {
-      // Nest sends an event whether or not anyone subscribes to the result, and then nobody would hear of a failure.
-      this.#failures.report(`emit failed: ${messageOf(error)}`);
-      throw error;
-    }
+    const { routingKey, payload, chosen } = this.#unpack(packet);
+    return (await this.#runtime.publish(routingKey, payload, chosen)) as T;
+  }
+
+  /** Nest 12 lets tracing tools add to each packet; Nest 11 has no such step. */
+  #packetOf(pattern: unknown, data: unknown): ReadPacket<unknown> {
+    return (this.createPacket as typeof this.createPacket | undefined)?.call(this, pattern, data) ?? { pattern, data };
   }
 
   #unpack(

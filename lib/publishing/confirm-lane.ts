@@ -4,6 +4,7 @@ import type { Link } from '../connection/link.js';
 import { notSent } from '../core/compose.js';
 import { UnroutableError } from '../core/errors.js';
 import type { WireMessage } from '../core/message.js';
+import { SequenceWindow } from '../core/sequence-window.js';
 import type { TopologyKeeper } from '../topology/topology-keeper.js';
 import { Outlet, type OutletOwner } from './outlet.js';
 import { isReturnOf, isToBlame, nackOf, refusalOf } from './refusals.js';
@@ -31,9 +32,7 @@ const MOST_UNCONFIRMED = 8192;
 /** Publishes to one exchange, in order, and sends again what a lost channel left unconfirmed. */
 export class ConfirmLane implements OutletOwner<Publish> {
   readonly outlet: Outlet<Publish>;
-  private readonly unconfirmed = new Map<number, Publish>();
-  private sequence = 0;
-  private confirmedUpTo = 0;
+  private unconfirmed = new SequenceWindow<Publish>();
   private returnedUpTo = 0;
   /** How many messages go one at a time, to find the one that closes the channel. */
   private suspects = 0;
@@ -61,7 +60,6 @@ export class ConfirmLane implements OutletOwner<Publish> {
   }
 
   setUp(channel: BrokerChannel): Promise<void> {
-    this.sequence = this.confirmedUpTo = this.returnedUpTo = 0;
     return channel.enableConfirms();
   }
 
@@ -78,7 +76,7 @@ export class ConfirmLane implements OutletOwner<Publish> {
       this.outlet.publish(message, terms.mandatory);
       publish.wasSent = true;
       publish.wasReturned = false;
-      this.unconfirmed.set(++this.sequence, publish);
+      this.unconfirmed.add(publish);
     } catch (error) {
       publish.settle(notSent(message.routingKey, error));
     }
@@ -86,10 +84,9 @@ export class ConfirmLane implements OutletOwner<Publish> {
   }
 
   confirmed(sequence: number, multiple: boolean, accepted: boolean): void {
-    for (let each = multiple ? this.confirmedUpTo + 1 : sequence; each <= sequence; each++) {
-      const publish = this.unconfirmed.get(each);
+    for (let each = multiple ? this.unconfirmed.first : sequence; each <= sequence; each++) {
+      const publish = this.unconfirmed.take(each);
       if (!publish) continue;
-      this.unconfirmed.delete(each);
       if (this.suspects > 0) this.suspects--;
       const { message, wasReturned } = publish;
       publish.settle(
@@ -101,7 +98,6 @@ export class ConfirmLane implements OutletOwner<Publish> {
       );
     }
     this.wasRepaired = false;
-    if (multiple || sequence === this.confirmedUpTo + 1) this.confirmedUpTo = Math.max(this.confirmedUpTo, sequence);
     this.outlet.flow();
   }
 
@@ -113,8 +109,9 @@ export class ConfirmLane implements OutletOwner<Publish> {
   }
 
   closed(error?: Error): void {
-    const inFlight = [...this.unconfirmed.values()];
-    this.unconfirmed.clear();
+    const inFlight = this.unconfirmed.values();
+    this.unconfirmed = new SequenceWindow();
+    this.returnedUpTo = 0;
     const [first] = inFlight;
     if (
       first &&
@@ -134,7 +131,7 @@ export class ConfirmLane implements OutletOwner<Publish> {
 
   /** Returns come in publish order, so each search starts where the last one ended. */
   private markReturned(matches: (sent: WireMessage) => boolean): boolean {
-    for (let each = Math.max(this.returnedUpTo, this.confirmedUpTo) + 1; each <= this.sequence; each++) {
+    for (let each = Math.max(this.returnedUpTo + 1, this.unconfirmed.first); each <= this.unconfirmed.last; each++) {
       const publish = this.unconfirmed.get(each);
       if (!publish?.terms.mandatory || !matches(publish.message)) continue;
       this.returnedUpTo = each;

@@ -28,7 +28,6 @@ export interface CallHost {
 
 /** One request, from when it is made until its last reply. For a stream, the timeout bounds each wait for an item. */
 export class Call implements PendingCall {
-  readonly deadline: number;
   wasSent = false;
   operation?: Operation;
   private isDone = false;
@@ -45,11 +44,10 @@ export class Call implements PendingCall {
     private readonly lane: RequestLane,
     private readonly protocol: RpcProtocol,
     readonly id: string,
+    readonly deadline: number,
     readonly request: Composed,
     private readonly observer: CallObserver,
-  ) {
-    this.deadline = host.link.clock.now() + request.timeout;
-  }
+  ) {}
 
   start(): void {
     const { signal } = this.request;

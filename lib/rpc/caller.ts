@@ -5,13 +5,14 @@ import type { Codecs } from '../core/codecs.js';
 import { destinationOf, type Composed } from '../core/compose.js';
 import { DEFAULTS, type Limits } from '../core/defaults.js';
 import { ConnectionError } from '../core/errors.js';
+import type { FieldTable } from '../core/message.js';
 import { Header } from '../core/stored-format.js';
 import { ignore, settlesWithin } from '../core/waiting.js';
 import { Lanes } from '../publishing/outlet.js';
 import { gaveUp } from '../publishing/refusals.js';
 import type { Telemetry } from '../telemetry/telemetry.js';
 import { Call, type CallHost, type CallObserver } from './call.js';
-import { NATIVE_PROTOCOL, type RpcProtocol } from './protocol.js';
+import { correlationIdOf, NATIVE_PROTOCOL, type RpcProtocol } from './protocol.js';
 import { RequestLane } from './request-lane.js';
 
 /** Makes calls, as promises or for an observer. */
@@ -23,6 +24,7 @@ export class Caller implements CallHost {
   private pending = 0;
   private pendingBytes = 0;
   private isClosed = false;
+  private streamHeaders: FieldTable = {};
 
   constructor(
     readonly link: Link,
@@ -56,14 +58,11 @@ export class Caller implements CallHost {
       );
     }
     const { properties } = request;
-    const id = (properties.correlationId ??= this.idPrefix + (this.nextId++).toString(36));
-    const call = new Call(this, this.lanes.for(request), protocol, id, request, observer);
+    const deadline = this.link.clock.now() + request.timeout;
+    const id = (properties.correlationId ??= correlationIdOf(this.idPrefix + this.nextId++, deadline));
+    const call = new Call(this, this.lanes.for(request), protocol, id, deadline, request, observer);
     properties.replyTo = DIRECT_REPLY_TO;
-    if (protocol.isPaced) {
-      const headers = (properties.headers ??= {});
-      headers[Header.rpcDeadline] = Math.ceil(call.deadline);
-      if (wantsStream) headers[Header.rpcStream] = request.timeout;
-    }
+    if (wantsStream && protocol.isPaced) properties.headers = this.askingForStream(request);
     call.operation = this.telemetry.send('request', request);
     this.pending++;
     this.pendingBytes += request.content.length;
@@ -98,5 +97,11 @@ export class Caller implements CallHost {
     }
     if (this.link.status === 'connected')
       await settlesWithin(DEFAULTS.closeGrace, Promise.all(lanes.map((lane) => lane.close())));
+  }
+
+  /** Shared where it can be: amqplib makes each headers object a prototype, which is slow for a new one. */
+  private askingForStream({ timeout, properties: { headers } }: Composed): FieldTable {
+    if (this.streamHeaders[Header.rpcStream] !== timeout) this.streamHeaders = { [Header.rpcStream]: timeout };
+    return headers ? { ...headers, ...this.streamHeaders } : this.streamHeaders;
   }
 }

@@ -33,6 +33,13 @@ export const STREAM_WINDOW = 256;
 /** In `warren-rpc-taken`: the caller wants no more. */
 export const CANCELLED = -1;
 
+/** The deadline rides in the correlation id: amqplib and the broker spend more on one header than on the rest of a small call. */
+export const correlationIdOf = (id: string, deadline: number): string => `${id}@${Math.ceil(deadline)}`;
+
+/** Milliseconds since 1970; NaN for another client's id. */
+export const deadlineIn = (correlationId = ''): number =>
+  Number(correlationId.slice(correlationId.lastIndexOf('@') + 1));
+
 export const NO_DETAIL = 'Internal server error';
 
 export function bodyOf(value: unknown, codecs: Codecs, headers?: FieldTable): ReplyBody {

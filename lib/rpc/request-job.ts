@@ -10,7 +10,7 @@ import { framesOf, type Log } from '../core/logger.js';
 import { Header } from '../core/stored-format.js';
 import { describeError, describeMessage } from '../core/describe.js';
 import type { Telemetry } from '../telemetry/telemetry.js';
-import { CANCELLED, type Reply, type ReplyBody, type RpcProtocol } from './protocol.js';
+import { CANCELLED, deadlineIn, type Reply, type ReplyBody, type RpcProtocol } from './protocol.js';
 import type { Replier } from './replier.js';
 import { StreamWriter } from './stream-writer.js';
 
@@ -59,10 +59,10 @@ export function refuseRequest(
 const OVERTIME = 10_000;
 
 /** The broker drops a request that is past its deadline, so one that looks so on arrival shows two clocks that disagree. */
-function timeLeft({ delivery, wireHeaders }: ReceivedMessage, now: number): number | undefined {
-  const { expiration } = delivery.properties;
+function timeLeft({ delivery }: ReceivedMessage, now: number): number | undefined {
+  const { expiration, correlationId } = delivery.properties;
   if (expiration === undefined || expiration === '0') return undefined;
-  const left = (asCount(wireHeaders[Header.rpcDeadline]) ?? 0) - now;
+  const left = deadlineIn(correlationId) - now;
   return left > 0 && left < Number(expiration) ? Math.ceil(left) : Number(expiration);
 }
 

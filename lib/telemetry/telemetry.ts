@@ -55,7 +55,7 @@ export class Telemetry {
     if (!api) return undefined;
     const destination = message.exchange === '' ? message.routingKey : message.exchange;
     const { context, operation } = this.start(api, 'send', name, destination, message, api.context.active());
-    api.propagation.inject(context, (message.properties.headers ??= {}));
+    api.propagation.inject(context, (message.properties.headers = { ...message.properties.headers }));
     return operation;
   }
 

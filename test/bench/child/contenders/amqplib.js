@@ -80,7 +80,7 @@ export async function start(job, { onEvent, onRequest }) {
       ),
     request: (payload) =>
       new Promise((resolve) => {
-        const correlationId = `twelve-chars${(nextId++).toString(36)}`;
+        const correlationId = `twelve-chars${nextId++}@${Date.now() + TIMEOUT}`;
         calls.set(correlationId, resolve);
         client.publish('', QUEUE, encode(payload), {
           contentType: 'application/json',
@@ -88,7 +88,6 @@ export async function start(job, { onEvent, onRequest }) {
           correlationId,
           replyTo: REPLY_TO,
           expiration: TIMEOUT,
-          headers: { 'warren-rpc-deadline': Date.now() + TIMEOUT },
         });
       }),
     async close() {
