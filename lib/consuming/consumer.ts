@@ -116,10 +116,11 @@ export class Consumer implements JobHost {
   finished(job: Job): void {
     this.scheduler.ended(job);
     // After the release that follows, which may start a batch that shutdown has flushed.
-    if (this.isStopped)
-      void Promise.resolve()
-        .then(() => this.letGo())
-        .then(() => this.progress.changed());
+    if (!this.isStopped) return;
+    void Promise.resolve().then(() => {
+      this.progress.changed();
+      return this.letGo();
+    });
   }
 
   release(job: Job): void {
