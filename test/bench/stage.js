@@ -1,10 +1,14 @@
 // The broker's side of a trial: the same fresh queue for every contender, and a check of what it left there.
 import { once } from 'node:events';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { connect } from 'amqplib';
 import { startNode } from '../support/rabbit/node.js';
 import { Arrivals, eventProperties, EXCHANGE, payloads, QUEUE, routingKeys } from './child/messages.js';
 
 const DEAD_LETTERS = `${QUEUE}.dlq`;
+
+/** A quorum queue takes a closed channel's messages back a moment later. */
+const REQUEUE_TIME = 100;
 
 /** The queues that nestjs-warren would make by default. */
 const RPC_QUEUE = { 'x-queue-type': 'classic' };
@@ -61,9 +65,11 @@ export async function openStage(version) {
 
     /** The contender has exited, so what it did not ack is back in the queue. */
     async check(job, { queued = 0 }) {
+      await sleep(REQUEUE_TIME);
       for (const [queue, expected] of [
         [QUEUE, queued],
         [DEAD_LETTERS, 0],
+        ...(job.waitsIn ? [[job.waitsIn, job.count]] : []),
       ]) {
         const { messageCount } = await channel.checkQueue(queue);
         if (messageCount !== expected) throw new Error(`${queue} holds ${messageCount} messages, not ${expected}.`);

@@ -13,10 +13,14 @@ const RATIOS = [
   { workloads: ['consume', 'rpc-64'], against: 'the faster peer, tuned', rivals: TUNED_PEERS, least: 1.25 },
   { workloads: ['rpc-1'], against: 'the faster peer, tuned', rivals: TUNED_PEERS, least: 1.1 },
   { workloads: ['publish'], against: "Nest's transport, tuned", rivals: ['nest-tuned'], least: 1.3 },
-  { workloads: BASIC, against: 'bare amqplib', rivals: ['amqplib'], least: 0.9 },
+  { workloads: [...BASIC, 'rpc-1000', 'proxy-send'], against: 'bare amqplib', rivals: ['amqplib'], least: 0.9 },
   { workloads: ['publish', ...OTHERS], against: 'the faster peer, tuned', rivals: TUNED_PEERS, least: 1 },
 ];
-const LEAN = { workloads: ['consume', 'rpc-1', 'rpc-64'], rivals: [...DEFAULT_PEERS, ...TUNED_PEERS], most: 0.75 };
+const LEAN = {
+  workloads: ['consume', 'rpc-1', 'rpc-64', 'rpc-1000', 'proxy-send'],
+  rivals: [...DEFAULT_PEERS, ...TUNED_PEERS],
+  most: 0.75,
+};
 
 /** What counts as flat: the second half's peak against the first's, and the cost when large against when small. */
 const FLAT_HEAP = 1.1;

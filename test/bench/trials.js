@@ -30,12 +30,15 @@ function spawnContender(entry, name) {
   };
 }
 
+/** A row of a balanced Latin square (0, 1, -1, 2, -2…), so that none always follows the same other. */
+const orderOf = (contenders, round) =>
+  contenders.map((_, index) => contenders.at((round + (index % 2 ? index + 1 : -index) / 2) % contenders.length));
+
 /** Runs each contender `repetitions` times, in turns. Returns `{ samples, error? }` for each. */
 export async function runWorkload({ stage, entry, workload, contenders, repetitions, profileOf }) {
   const outcomes = Object.fromEntries(contenders.map((name) => [name, { samples: [] }]));
   for (let round = 0; round < repetitions; round++) {
-    // Each round starts one contender later, so that none always follows the same other.
-    const order = contenders.map((_, index) => contenders[(index + round) % contenders.length]);
+    const order = orderOf(contenders, round);
     // A round's processes load side by side, then sit idle until their turn.
     const children = order.filter((name) => !outcomes[name].error).map((name) => spawnContender(entry, name));
     await Promise.all(children.map(({ loaded }) => loaded));

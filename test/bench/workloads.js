@@ -14,12 +14,13 @@ const ours = { contenders: ['warren'] };
 const once = { ...ours, repetitions: 1 };
 const inMemory = { ...ours, inMemory: true };
 
-// A phase that has a `limit` ends after that many milliseconds, even if its count is not reached.
-const consume = { scenario: 'consume', warmUp: 4000, count: 14_000 };
-const publish = { scenario: 'publish', inFlight: 500, warmUp: 3000, count: 12_000, limit: 500 };
-const rpc = { scenario: 'rpc', warmUp: 3000, count: 20_000, limit: 500 };
-const medium = { bytes: 10_000, warmUp: 800, count: 2500 };
-const large = { bytes: 1_000_000, warmUp: 10, count: 40, prefetch: 10 };
+// A measured phase that has a `limit` ends after that many milliseconds, even if its count is not reached.
+const consume = { scenario: 'consume', warmUp: 10_000, count: 30_000 };
+const publish = { scenario: 'publish', inFlight: 500, warmUp: 8000, count: 100_000, limit: 800 };
+const rpc = { scenario: 'rpc', warmUp: 8000, count: 100_000, limit: 1000 };
+const medium = { bytes: 10_000, warmUp: 2000, count: 6000 };
+const large = { bytes: 1_000_000, warmUp: 20, count: 100, prefetch: 10 };
+const enhanced = { enhancers: true, contenders: without('amqplib') };
 const delays = { ...once, scenario: 'lateness', count: 10_000, perSecond: 1000, shortest: 10, longest: 10_000 };
 const queued = { ...inMemory, scenario: 'queued', repetitions: 1, warmUp: 20_000 };
 const shallow = { ...queued, depth: 10_000, count: 200_000 };
@@ -31,21 +32,24 @@ const TABLE = {
   publish: ['confirmed publish', { ...publish, core: true }],
   'rpc-1': ['RPC, one at a time', { ...rpc, inFlight: 1, core: true }],
   'rpc-64': ['RPC, 64 at a time', { ...rpc, inFlight: 64, core: true }],
-  enhancers: [
-    'consume with a guard, a pipe and an interceptor',
-    { ...consume, count: 12_000, enhancers: true, contenders: without('amqplib'), core: true },
-  ],
+  enhancers: ['consume with a guard, a pipe and an interceptor', { ...consume, ...enhanced, core: true }],
   'rpc-1000': ['RPC, 1,000 at a time', { ...rpc, inFlight: 1000 }],
-  latency: ['latency at 2,000 a second', { scenario: 'latency', warmUp: 3000, count: 1000, perSecond: 2000 }],
-  'slow-handler': ['consume, handler waits 5 ms', { ...consume, warmUp: 3000, count: 9000, wait: 5 }],
+  latency: ['latency at 2,000 a second', { scenario: 'latency', warmUp: 8000, count: 2000, perSecond: 2000 }],
+  'slow-handler': ['consume, handler waits 5 ms', { ...consume, count: 20_000, wait: 5 }],
   'proxy-emit': ['confirmed publish through ClientProxy', { ...publish, viaProxy: true }],
   'proxy-send': ['RPC through ClientProxy, 64 at a time', { ...rpc, inFlight: 64, viaProxy: true }],
+  'proxy-enhancers': [
+    'RPC through ClientProxy, with the three enhancers',
+    { ...rpc, ...enhanced, inFlight: 64, viaProxy: true },
+  ],
   batch: ['consume in batches of 50', { ...consume, batch: 50, contenders: without('nest') }],
-  'handlers-200': ['consume, 200 handlers on one queue', { ...consume, count: 12_000, handlers: 200 }],
+  'handlers-200': ['consume, 200 handlers on one queue', { ...consume, handlers: 200 }],
   'consume-10kb': ['consume 10 kB', { ...consume, ...medium }],
   'publish-10kb': ['confirmed publish of 10 kB', { ...publish, ...medium }],
+  'rpc-10kb': ['RPC of 10 kB, 64 at a time', { ...rpc, ...medium, inFlight: 64 }],
   'consume-1mb': ['consume 1 MB', { ...consume, ...large }],
   'publish-1mb': ['confirmed publish of 1 MB', { ...publish, ...large, inFlight: 10 }],
+  'rpc-1mb': ['RPC of 1 MB, 10 at a time', { ...rpc, ...large, inFlight: 10 }],
   'order-by': ['consume with orderBy, 64 keys', { ...consume, ...ours, keys: 64 }],
   retry: ['consume, each retried once after 10 ms', { ...consume, ...ours, warmUp: 1000, count: 3000, retry: 10 }],
   delay: [
@@ -58,7 +62,10 @@ const TABLE = {
   // These leave dozens of queues in the broker, so they come after the comparisons.
   'delays-first-use': ['mixed delays, queues declared on first use', delays],
   'delays-warm': ['mixed delays, queues already declared', { ...delays, isWarm: true }],
-  'delays-waiting': ['leaving delayed messages waiting', { ...once, scenario: 'waiting', count: 100_000 }],
+  'delays-waiting': [
+    'leaving delayed messages waiting',
+    { ...once, scenario: 'waiting', count: 100_000, delay: 90_000_000, waitsIn: 'warren.v1.delay.90000000ms' },
+  ],
 
   'memory-throughput': ['publish through a Nest handler', { ...routed, count: 100_000, repetitions: 5 }],
   'memory-order-flow': [

@@ -6,6 +6,10 @@ export const EXCHANGE = 'events';
 export const routingKeys = ({ handlers }) =>
   handlers ? Array.from({ length: handlers }, (_, index) => `event.${index}`) : [QUEUE];
 
+/** `handle` for the method at `index`. The parent sends ids to the keys in turn, so any other id was routed wrongly. */
+export const forMethod = ({ handlers }, handle, index) =>
+  handlers ? (payload) => handle(payload.id % handlers === index ? payload : { id: -1 }) : handle;
+
 /** Returns a function from an id to a payload of about `bytes` as JSON. */
 export function payloads({ bytes }) {
   const text = 'x'.repeat(bytes - JSON.stringify({ id: 10_000, text: '' }).length);
@@ -13,11 +17,12 @@ export function payloads({ bytes }) {
 }
 
 /** The properties that nestjs-warren gives an event by default, as amqplib's options. */
-export const eventProperties = () => ({
+export const eventProperties = (messageId = crypto.randomUUID(), headers) => ({
+  headers,
   contentType: 'application/json',
   persistent: true,
   mandatory: true,
-  messageId: crypto.randomUUID(),
+  messageId,
   timestamp: Math.floor(Date.now() / 1000),
 });
 

@@ -45,7 +45,8 @@ export async function consume(job, start) {
 
 async function timeCalls(job, send) {
   const inFlight = Math.min(Math.max(job.inFlight, WARM_UP_IN_FLIGHT), Math.ceil(job.warmUp / 2));
-  const { length: first } = await closedLoop({ count: job.warmUp, inFlight, limit: job.limit }, send);
+  const first = job.warmUp;
+  await closedLoop({ count: first, inFlight }, send);
   const end = startPhase(job);
   const times = await closedLoop({ ...job, first }, send);
   return { ...end(times.length), ...percentiles(times), sent: first + times.length };
@@ -61,11 +62,14 @@ export async function publish(job, start) {
 
 export async function rpc(job, start) {
   const payloadOf = payloads(job);
-  const app = await start({ onRequest: (payload) => payload });
-  return timeCalls(job, async (id) => {
+  const arrivals = new Arrivals(job.warmUp + job.count);
+  const app = await start({ onRequest: (payload) => (arrivals.add(payload.id), payload) });
+  const { sent, ...result } = await timeCalls(job, async (id) => {
     const reply = await app.request(payloadOf(id));
     if (reply.id !== id) throw new Error(`Call ${id} got the reply to ${reply.id}.`);
   });
+  await arrivals.reach(sent);
+  return result;
 }
 
 /** Boots a contender whose `send` publishes to its own handler, and notes how long after its due time each arrives. */
@@ -157,7 +161,7 @@ export async function waiting(job, start) {
   const heap = new HeapWatch(job.count);
   const end = startPhase(job);
   await closedLoop({ ...job, inFlight: 500 }, (id) =>
-    app.publish(payloadOf(id), { delay: '1d' }).then(() => heap.tick()),
+    app.publish(payloadOf(id), { delay: job.delay }).then(() => heap.tick()),
   );
   return { ...end(job.count), ...heap.halves };
 }

@@ -1,8 +1,14 @@
-// The limit: amqplib with noDelay and coalesced acks, sending the properties that nestjs-warren sends.
+// The limit: amqplib with every saving that nestjs-warren makes on the socket, sending the same properties.
 // It has no timeouts, recovery or failure handling.
 import { connect } from 'amqplib';
 import { eventProperties, QUEUE } from '../messages.js';
 
+const fromLibrary = (path) => import(new URL(path, import.meta.resolve('nestjs-warren')));
+const { SOCKET_BUFFER, WriteBatcher } = await fromLibrary('amqp/write-batcher.js');
+const { MessageIds } = await fromLibrary('core/message-ids.js');
+
+/** One object for all: with none, amqplib builds a slow kind for each message. */
+const headers = {};
 const REPLY_TO = 'amq.rabbitmq.reply-to';
 const TIMEOUT = 10_000;
 
@@ -41,7 +47,11 @@ function inBatches(size, onEvent, ack) {
 }
 
 export async function start(job, { onEvent, onRequest }) {
-  const connections = await Promise.all([1, 2].map(() => connect(job.url, { noDelay: true })));
+  const connections = await Promise.all(
+    [1, 2].map(() => connect(job.url, { noDelay: true, highWaterMark: SOCKET_BUFFER })),
+  );
+  const [serverWrites, clientWrites] = connections.map(({ connection }) => new WriteBatcher(connection.stream));
+  const ids = new MessageIds();
   const server = await connections[0].createChannel();
   const client = await (onRequest ? connections[1].createChannel() : connections[1].createConfirmChannel());
   const { ack, flush } = coalescedAcks(server);
@@ -55,7 +65,12 @@ export async function start(job, { onEvent, onRequest }) {
   };
   const handleRequest = (message) => {
     const { replyTo, correlationId } = message.properties;
-    server.publish('', replyTo, encode(onRequest(decode(message))), { contentType: 'application/json', correlationId });
+    server.publish('', replyTo, encode(onRequest(decode(message))), {
+      contentType: 'application/json',
+      correlationId,
+      headers,
+    });
+    serverWrites.written();
     ack(message);
   };
   const handleReply = (message) => {
@@ -75,9 +90,11 @@ export async function start(job, { onEvent, onRequest }) {
 
   return {
     publish: (payload) =>
-      new Promise((resolve, reject) =>
-        client.publish('', QUEUE, encode(payload), eventProperties(), (error) => (error ? reject(error) : resolve())),
-      ),
+      new Promise((resolve, reject) => {
+        const properties = eventProperties(ids.next(), headers);
+        client.publish('', QUEUE, encode(payload), properties, (error) => (error ? reject(error) : resolve()));
+        clientWrites.written();
+      }),
     request: (payload) =>
       new Promise((resolve) => {
         const correlationId = `twelve-chars${nextId++}@${Date.now() + TIMEOUT}`;
@@ -88,7 +105,9 @@ export async function start(job, { onEvent, onRequest }) {
           correlationId,
           replyTo: REPLY_TO,
           expiration: TIMEOUT,
+          headers,
         });
+        clientWrites.written();
       }),
     async close() {
       flush();

@@ -14,9 +14,9 @@ const ENHANCERS = [
 ];
 
 /** A contender that skipped an enhancer would look fast. */
-export function checkEnhancers({ enhancers, count }) {
-  if (enhancers && Object.values(runs).some((times) => times < count))
-    throw new Error(`Not every enhancer ran on each of ${count} messages: ${JSON.stringify(runs)}`);
+export function checkEnhancers({ enhancers, warmUp }) {
+  if (enhancers && Object.values(runs).some((times) => times <= warmUp || times !== runs.guard))
+    throw new Error(`Not every enhancer ran on each message: ${JSON.stringify(runs)}`);
 }
 
 /** A class with one method for each of `methods`: `{ decorators, parameters, body }`. */

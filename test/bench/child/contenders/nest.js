@@ -3,7 +3,7 @@ import { Controller } from '@nestjs/common';
 import { NestFactory } from '@nestjs/core';
 import { ClientProxyFactory, Ctx, EventPattern, MessagePattern, Payload, Transport } from '@nestjs/microservices';
 import { lastValueFrom } from 'rxjs';
-import { QUEUE, routingKeys } from '../messages.js';
+import { forMethod, QUEUE, routingKeys } from '../messages.js';
 import { checkEnhancers, classOf, moduleOf, QUIET } from './nest-parts.js';
 
 let lastContext;
@@ -38,7 +38,7 @@ export async function start(job, { onEvent, onRequest }) {
   await client.connect();
 
   const methods = [
-    ...(onEvent ? routingKeys(job).map((key) => method(EventPattern(key), onEvent)) : []),
+    ...(onEvent ? routingKeys(job).map((key, index) => method(EventPattern(key), forMethod(job, onEvent, index))) : []),
     ...(onRequest ? [method(MessagePattern(QUEUE), onRequest)] : []),
   ];
   const module = moduleOf({ controllers: [classOf(job, Controller(), methods)] });

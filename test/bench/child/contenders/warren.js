@@ -12,7 +12,7 @@ import {
   RpcHandler,
 } from 'nestjs-warren';
 import { lastValueFrom } from 'rxjs';
-import { EXCHANGE, QUEUE, routingKeys } from '../messages.js';
+import { EXCHANGE, forMethod, QUEUE, routingKeys } from '../messages.js';
 import { checkEnhancers, classOf, moduleOf, QUIET } from './nest-parts.js';
 
 const BOUND_KEY = 'order.eu.created';
@@ -40,7 +40,9 @@ function otherBindings({ bindings }) {
 export async function start(job, { onEvent, onRequest }) {
   const method = (decorators, handle) => ({ decorators, parameters: [Payload()], body: (payload) => handle(payload) });
   const methods = [
-    ...(onEvent ? routingKeys(job).map((key) => method(consumerDecorators(job, key), onEvent)) : []),
+    ...(onEvent
+      ? routingKeys(job).map((key, index) => method(consumerDecorators(job, key), forMethod(job, onEvent, index)))
+      : []),
     ...(onRequest ? [method([RpcHandler({ queue: QUEUE, prefetch: job.prefetch })], onRequest)] : []),
   ];
   const module = moduleOf({
