@@ -43,6 +43,8 @@ export class Subscription {
   problem?: Error;
   private channel?: ConsumerChannel;
   private consumerTag?: string;
+  /** The last channel's close. The connection's must wait for it, or it would overtake that channel's acks. */
+  private dropped?: Promise<void>;
   private prefetch: number;
   private consumerPrefetch = 0;
   private needsRepair = false;
@@ -116,7 +118,7 @@ export class Subscription {
   private dropChannel(): Promise<void> | undefined {
     const { channel } = this;
     this.channel = this.consumerTag = undefined;
-    return channel?.close();
+    return (this.dropped = channel?.close() ?? this.dropped);
   }
 
   private reconcile(): Promise<void> {
