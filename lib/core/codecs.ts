@@ -22,9 +22,6 @@ const JSON_FORMAT = parseBodyFormat(JSON_TYPE);
 const FORMATS_KEPT = 256;
 export const EMPTY_BODY = Buffer.alloc(0);
 
-const asBuffer = (bytes: Uint8Array): Buffer =>
-  Buffer.isBuffer(bytes) ? bytes : Buffer.from(bytes.buffer, bytes.byteOffset, bytes.byteLength);
-
 export const defaultContentType = (payload: unknown): string =>
   types.isUint8Array(payload) ? 'application/octet-stream' : JSON_TYPE;
 
@@ -50,9 +47,9 @@ export class Codecs {
     this.custom = new Map(codecs.map((codec) => [parseBodyFormat(codec.contentType).type, codec]));
   }
 
-  /** Bytes go as they are; any other payload is written as the properties describe it. */
+  /** Bytes are copied, since their owner may reuse them before they are sent. Any other payload is written as described. */
   encode(payload: unknown, described: Described): Buffer {
-    const content = types.isUint8Array(payload) ? asBuffer(payload) : this.write(payload, this.formatOf(described));
+    const content = types.isUint8Array(payload) ? Buffer.from(payload) : this.write(payload, this.formatOf(described));
     if (content.length > this.limits.bodySize) throw new Error(this.tooLarge(content));
     return content;
   }
@@ -111,7 +108,7 @@ export class Codecs {
 
   private write(payload: unknown, format: BodyFormat): Buffer {
     const codec = this.custom.get(format.type);
-    let content = codec ? asBuffer(codec.encode(payload)) : this.writeText(payload, format);
+    let content: Buffer = codec ? Buffer.from(codec.encode(payload)) : this.writeText(payload, format);
     for (const compression of format.compressions) content = compression.compress(content);
     return content;
   }
