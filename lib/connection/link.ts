@@ -27,6 +27,13 @@ export interface LinkSettings {
   prepare(session: Session, isStartup: boolean): Promise<void>;
 }
 
+interface ChannelTerms {
+  side?: 'consuming' | 'publishing';
+  events?: ChannelEvents;
+  /** How long to wait for a connection. */
+  wait?: number;
+}
+
 /** A session that ends sooner counts as a failed attempt, so that a flapping broker meets backoff. */
 const STABLE_AFTER = 1000;
 
@@ -35,7 +42,7 @@ export class Link {
   readonly clock: Clock;
   readonly events: LinkEvents;
   status: RabbitStatus = 'connecting';
-  /** Present while connected, with the topology in place. */
+  /** Present while connected, with the topology in place but for what the broker is slow to answer for. */
   session?: Session;
   /** Why there is no session. */
   problem?: RabbitError;
@@ -68,6 +75,12 @@ export class Link {
     return this.status === 'connected' ? 'running-to-deadline' : 'waiting';
   }
 
+  /** Why publishes are not getting through, as a sentence that starts with a space; empty if nothing is known. */
+  get hindrance(): string {
+    if (this.status === 'blocked') return ' RabbitMQ is blocking publishes.';
+    return this.problem ? ` ${this.problem.message}` : '';
+  }
+
   /** Starts connecting, once. */
   open(): void {
     if (this.stopWatching || this.isClosed || this.broker.addresses.length === 0) return;
@@ -93,9 +106,9 @@ export class Link {
   async withChannel<T>(
     action: string,
     work: (channel: BrokerChannel, session: Session) => Promise<T>,
-    { side = 'consuming', events }: { side?: 'consuming' | 'publishing'; events?: ChannelEvents } = {},
+    { side = 'consuming', events, wait }: ChannelTerms = {},
   ): Promise<T> {
-    return this.withSession(action, async (session) => {
+    const onChannel = async (session: Session): Promise<T> => {
       const channel = await session[side].openChannel(events).catch((cause: unknown) => {
         throw new ConnectionError(`Cannot ${action}: ${printable(messageOf(session.failure ?? cause))}.`, { cause });
       });
@@ -104,16 +117,21 @@ export class Link {
       } finally {
         await channel.close();
       }
-    });
+    };
+    return this.withSession(action, onChannel, wait);
   }
 
-  async withSession<T>(action: string, work: (session: Session) => Promise<T>): Promise<T> {
+  async withSession<T>(
+    action: string,
+    work: (session: Session) => Promise<T>,
+    wait: number = DEFAULTS.publishTimeout,
+  ): Promise<T> {
     this.open();
     const stopTracking = this.track(() => [
       { description: `a call to ${action}`, kind: this.session ? 'running-to-deadline' : 'waiting' },
     ]);
     try {
-      await this.state.until(() => this.session !== undefined || this.isClosed, DEFAULTS.publishTimeout, this.clock);
+      await this.state.until(() => this.session !== undefined || this.isClosed, wait, this.clock);
       const { session } = this;
       if (!session) throw this.unavailable(`Cannot ${action}`);
       return await work(session).catch((error: unknown) => {

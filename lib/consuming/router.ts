@@ -1,8 +1,6 @@
 import type { BindingDefinition } from '../broker/port.js';
-import { asText } from '../core/headers.js';
-import { ALTERNATE_EXCHANGE } from '../topology/plan-exchange.js';
-import type { TopologyKeeper } from '../topology/topology-keeper.js';
-import { KeyMatcher } from './key-matcher.js';
+import { KeyMatcher } from '../topology/key-matcher.js';
+import { downstreamOf, type KnownTopology } from '../topology/reach.js';
 import type { ReceivedMessage } from './received-message.js';
 
 /** A method's claim on its queue's messages. No binding claims whatever the others leave. */
@@ -19,14 +17,14 @@ const EXCHANGES_KEPT = 1024;
 /** Finds the method for a message, as the broker matched it. */
 export class Router<T> {
   private readonly matchers = new Map<string, KeyMatcher<T>>();
-  private readonly selectors: KeyMatcher<T>[] = [];
+  private readonly selectors: KeyMatcher<T>[];
   private readonly fallback?: T;
   private readonly reachable = new Map<string, KeyMatcher<T>[]>();
 
   constructor(
     private readonly queue: string,
     private readonly routes: readonly Route<T>[],
-    private readonly topology: Pick<TopologyKeeper, 'plan' | 'exchange'>,
+    private readonly topology: KnownTopology,
   ) {
     const byKey = new KeyMatcher<T>('topic');
     const byHeaders = new KeyMatcher<T>('headers');
@@ -56,14 +54,7 @@ export class Router<T> {
   private matchersFrom(exchange: string): KeyMatcher<T>[] {
     let matchers = this.reachable.get(exchange);
     if (matchers) return matchers;
-    const downstream = new Set([exchange]);
-    for (const name of downstream) {
-      for (const { source, destination, destinationType } of this.topology.plan.bindings) {
-        if (source === name && destinationType === 'exchange') downstream.add(destination);
-      }
-      const alternate = asText(this.topology.exchange(name)?.arguments[ALTERNATE_EXCHANGE]);
-      if (alternate) downstream.add(alternate);
-    }
+    const downstream = downstreamOf(this.topology, exchange);
     matchers = [...[...downstream].flatMap((name) => this.matchers.get(name) ?? []), ...this.selectors];
     if (this.reachable.size >= EXCHANGES_KEPT) this.reachable.clear();
     this.reachable.set(exchange, matchers);

@@ -6,8 +6,9 @@ import { formatDuration } from '../core/duration.js';
 import { ConnectionError, messageOf, printable, PublishError, UnroutableError } from '../core/errors.js';
 import type { WireMessage } from '../core/message.js';
 import { settlesWithin } from '../core/waiting.js';
+import type { TopologyKeeper } from '../topology/topology-keeper.js';
 import { refuseOversizedFrame } from './frame-room.js';
-import { hindrance, type SendTerms } from './publisher.js';
+import type { SendTerms } from './publisher.js';
 
 export interface Staged {
   message: WireMessage;
@@ -32,10 +33,66 @@ export class Committer {
   private freeTurns = MOST_AT_ONCE;
   private readonly waiting = new Set<() => void>();
 
-  constructor(private readonly link: Link) {}
+  constructor(
+    private readonly link: Link,
+    private readonly topology: Pick<TopologyKeeper, 'awaitedBy'>,
+  ) {}
 
-  commit(staged: readonly Staged[], timeout: number): Promise<void> {
-    return commitAll(this.link, staged, timeout, (work) => this.inTurn(work));
+  async commit(staged: readonly Staged[], timeout: number): Promise<void> {
+    const { link, topology } = this;
+    const deadline = link.clock.now() + timeout;
+    const returned: WireMessage[] = [];
+    let refusal: Error | undefined;
+    let isCommitting = false;
+    let isLate = false;
+
+    const failure = (reason: string, cause?: unknown): PublishError =>
+      isCommitting
+        ? new PublishError(`The transaction may or may not have committed: ${reason}`, 'unknown', { cause })
+        : new PublishError(`The transaction was not committed: ${reason}`, 'not-sent', { cause });
+
+    const transact = async (channel: BrokerChannel): Promise<void> => {
+      // Meeting one may raise another.
+      for (const { message, terms } of staged)
+        for (let pending; (pending = terms.prerequisite?.() ?? topology.awaitedBy(message));) await pending;
+      await channel.enableTransactions();
+      if (isLate) return;
+      for (const { message, terms } of staged) {
+        try {
+          refuseOversizedFrame(message, link.session?.publishing.frameSize);
+          channel.publish(message, terms.mandatory);
+        } catch (error) {
+          // Closing the channel rolls back those before it.
+          throw notSent(message.routingKey, error);
+        }
+      }
+      isCommitting = true;
+      await channel.commit().catch((error: unknown) => {
+        const cause = refusal ?? error;
+        if (hasReplyCode(cause, ReplyCode.notFound)) throw cause;
+        if (!refusal || refusal.message.includes('partial tx')) throw failure(`${printable(messageOf(cause))}.`, cause);
+        throw new PublishError(`RabbitMQ refused the transaction: ${printable(refusal.message)}.`, 'refused', {
+          cause,
+        });
+      });
+    };
+
+    const events = {
+      returned: (message: WireMessage) => returned.push(message),
+      closed: (error?: Error) => (refusal = error),
+    };
+    const committed = this.inTurn(async () => {
+      const wait = Math.max(0, deadline - link.clock.now());
+      if (!isLate) await link.withChannel('commit the transaction', transact, { side: 'publishing', events, wait });
+    });
+    if (!(await settlesWithin(timeout, committed, link.clock))) {
+      isLate = true;
+      throw failure(`it timed out after ${formatDuration(timeout)}.${link.hindrance}`);
+    }
+    await committed.catch((error: unknown) => {
+      throw error instanceof ConnectionError ? failure(error.message, error) : error;
+    });
+    if (returned.length > 0) throw unroutable(returned, staged.length);
   }
 
   private async inTurn(work: () => Promise<void>): Promise<void> {
@@ -47,60 +104,4 @@ export class Committer {
       else this.freeTurns++;
     });
   }
-}
-
-async function commitAll(
-  link: Link,
-  staged: readonly Staged[],
-  timeout: number,
-  inTurn: (work: () => Promise<void>) => Promise<void>,
-): Promise<void> {
-  const returned: WireMessage[] = [];
-  let refusal: Error | undefined;
-  let isCommitting = false;
-  let isLate = false;
-
-  const failure = (reason: string, cause?: unknown): PublishError =>
-    isCommitting
-      ? new PublishError(`The transaction may or may not have committed: ${reason}`, 'unknown', { cause })
-      : new PublishError(`The transaction was not committed: ${reason}`, 'not-sent', { cause });
-
-  const transact = async (channel: BrokerChannel): Promise<void> => {
-    // Meeting one may raise another.
-    for (const { terms } of staged) for (let pending; (pending = terms.prerequisite?.());) await pending;
-    await channel.enableTransactions();
-    if (isLate) return;
-    for (const { message, terms } of staged) {
-      try {
-        refuseOversizedFrame(message, link.session?.publishing.frameSize);
-        channel.publish(message, terms.mandatory);
-      } catch (error) {
-        // Closing the channel rolls back those before it.
-        throw notSent(message.routingKey, error);
-      }
-    }
-    isCommitting = true;
-    await channel.commit().catch((error: unknown) => {
-      const cause = refusal ?? error;
-      if (hasReplyCode(cause, ReplyCode.notFound)) throw cause;
-      if (!refusal || refusal.message.includes('partial tx')) throw failure(`${printable(messageOf(cause))}.`, cause);
-      throw new PublishError(`RabbitMQ refused the transaction: ${printable(refusal.message)}.`, 'refused', { cause });
-    });
-  };
-
-  const events = {
-    returned: (message: WireMessage) => returned.push(message),
-    closed: (error?: Error) => (refusal = error),
-  };
-  const committed = inTurn(async () => {
-    if (!isLate) await link.withChannel('commit the transaction', transact, { side: 'publishing', events });
-  });
-  if (!(await settlesWithin(timeout, committed, link.clock))) {
-    isLate = true;
-    throw failure(`it timed out after ${formatDuration(timeout)}.${hindrance(link)}`);
-  }
-  await committed.catch((error: unknown) => {
-    throw error instanceof ConnectionError ? failure(error.message, error) : error;
-  });
-  if (returned.length > 0) throw unroutable(returned, staged.length);
 }

@@ -42,7 +42,7 @@ export class ConfirmLane implements OutletOwner<Publish> {
 
   constructor(
     private readonly link: Link,
-    private readonly topology: Pick<TopologyKeeper, 'exchange' | 'repair'>,
+    private readonly topology: Pick<TopologyKeeper, 'exchange' | 'repair' | 'awaitedBy'>,
   ) {
     this.outlet = new Outlet(link, this);
   }
@@ -68,7 +68,7 @@ export class ConfirmLane implements OutletOwner<Publish> {
     const { message, terms } = publish;
     try {
       if (terms.isWanted?.() === false) throw new Error('It is no longer needed.');
-      const prerequisite = terms.prerequisite?.();
+      const prerequisite = terms.prerequisite?.() ?? this.topology.awaitedBy(message);
       if (prerequisite) {
         void this.holdBack(publish, prerequisite);
         return false;

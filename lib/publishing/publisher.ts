@@ -8,7 +8,7 @@ import { realNow } from '../core/real-time.js';
 import { Condition, onAbort, settlesWithin } from '../core/waiting.js';
 import type { TopologyKeeper } from '../topology/topology-keeper.js';
 import { ConfirmLane, type Publish, type PublishTerms } from './confirm-lane.js';
-import { Lanes } from './outlet.js';
+import { Lanes } from './lanes.js';
 import { gaveUp } from './refusals.js';
 
 /** A publish with no timeout is the library's own copy of a delivery: prefetch bounds those, not the buffer. */
@@ -61,11 +61,6 @@ class PendingPublish implements Publish {
   }
 }
 
-/** Why publishes are not getting through, as a sentence that starts with a space; empty if nothing is known. */
-export function hindrance({ status, problem }: Link): string {
-  return status === 'blocked' ? ' RabbitMQ is blocking publishes.' : problem ? ` ${problem.message}` : '';
-}
-
 /** Confirmed publishing: every call settles, by its deadline, with what is known of its message. */
 export class Publisher {
   private readonly lanes: Lanes<ConfirmLane>;
@@ -82,7 +77,7 @@ export class Publisher {
       const { messages } = this.backlog;
       return messages === 0
         ? []
-        : [{ description: `${messages} unconfirmed publishes.${hindrance(link)}`, kind: link.activityKind }];
+        : [{ description: `${messages} unconfirmed publishes.${link.hindrance}`, kind: link.activityKind }];
     });
   }
 
@@ -100,7 +95,7 @@ export class Publisher {
         publish.timer = this.link.clock.setTimer(timeout, () =>
           this.giveUp(
             publish,
-            `it timed out after ${formatDuration(timeout)}.${hindrance(this.link)}`,
+            `it timed out after ${formatDuration(timeout)}.${this.link.hindrance}`,
             this.link.problem,
           ),
         );
@@ -121,7 +116,7 @@ export class Publisher {
     this.isClosed = true;
     const lanes = this.lanes.all();
     for (const publish of lanes.flatMap((lane) => lane.pending()))
-      this.giveUp(publish, `the application closed.${hindrance(this.link)}`);
+      this.giveUp(publish, `the application closed.${this.link.hindrance}`);
     if (this.link.status === 'connected')
       await settlesWithin(DEFAULTS.closeGrace, Promise.all(lanes.map((lane) => lane.close())));
   }
@@ -133,7 +128,7 @@ export class Publisher {
     const { messages, bytes } = this.backlog;
     if (messages < this.limits.bufferedMessages && bytes + size <= this.limits.bufferedBytes) return undefined;
     return (
-      `the buffer is full, with ${messages} messages and ${bytes} bytes unconfirmed.${hindrance(this.link)} ` +
+      `the buffer is full, with ${messages} messages and ${bytes} bytes unconfirmed.${this.link.hindrance} ` +
       'Await publishes, or raise limits.bufferedMessages and limits.bufferedBytes.'
     );
   }

@@ -6,7 +6,6 @@ import { destinationOf, type Composed } from '../core/compose.js';
 import { formatDuration } from '../core/duration.js';
 import { RpcRemoteError, RpcTimeoutError } from '../core/errors.js';
 import { onAbort } from '../core/waiting.js';
-import { hindrance } from '../publishing/publisher.js';
 import type { Operation } from '../telemetry/telemetry.js';
 import { CANCELLED, remoteError, STREAM_WINDOW, type Reply, type RpcProtocol } from './protocol.js';
 import { serverOf, type PendingCall, type RequestLane } from './request-lane.js';
@@ -130,7 +129,7 @@ export class Call implements PendingCall {
     if (this.received > 0)
       return new RpcTimeoutError(`The stream from ${target} sent nothing for ${time}, after ${this.received} items.`);
     return new RpcTimeoutError(
-      `No reply from ${target} within ${time}.${hindrance(link) || ' Check that its service runs, or raise timeout.'}`,
+      `No reply from ${target} within ${time}.${link.hindrance || ' Check that its service runs, or raise timeout.'}`,
     );
   }
 

@@ -8,7 +8,7 @@ import { ConnectionError } from '../core/errors.js';
 import type { FieldTable } from '../core/message.js';
 import { Header } from '../core/stored-format.js';
 import { ignore, settlesWithin } from '../core/waiting.js';
-import { Lanes } from '../publishing/outlet.js';
+import { Lanes } from '../publishing/lanes.js';
 import { gaveUp } from '../publishing/refusals.js';
 import type { Telemetry } from '../telemetry/telemetry.js';
 import { Call, type CallHost, type CallObserver } from './call.js';

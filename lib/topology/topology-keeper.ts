@@ -2,38 +2,26 @@ import type { BrokerConnection } from '../broker/port.js';
 import { systemClock, type Timer } from '../core/clock.js';
 import { ConnectionError, TopologyError } from '../core/errors.js';
 import { ThrottledLog, type Log } from '../core/logger.js';
+import type { WireMessage } from '../core/message.js';
 import type { GeneratedNames } from '../core/stored-format.js';
 import { ignore, settlesWithin } from '../core/waiting.js';
 import { Declarer, type TopologyMode } from './declarer.js';
 import { planTopology, type TopologyNeed } from './plan-topology.js';
+import { mayReach } from './reach.js';
+import { Progress, stepsOf, type Found, type Step } from './steps.js';
 import { mergeTopologies, type PlannedExchange, type PlannedQueue, type Topology } from './topology.js';
-
-interface Step {
-  key: string;
-  /** The queue or exchange that it makes, or binds. */
-  name: string;
-  run(declarer: Declarer): Promise<void>;
-}
 
 const RETRY_AFTER = 5000;
 /** RabbitMQ 4 takes a minute to answer for a classic queue whose node is down, and nothing else should wait for that. */
 const PATIENCE = 500;
-
-const rethrow = (error: unknown): never => {
-  throw error;
-};
 
 /** Holds an application's plan, and keeps the broker in line with it across connections. */
 export class TopologyKeeper {
   plan: Topology = mergeTopologies();
   private readonly needs = new Set<TopologyNeed>();
   private connection?: BrokerConnection;
-  /** The parts of the plan that the current connection has seen to, as JSON. */
-  private applied = new Set<string>();
-  /** The names whose declaration the current connection is still waiting for. */
-  private stalled = new Set<string>();
-  /** What was found in place of a planned queue or exchange. */
-  private readonly found = { queues: new Map<string, PlannedQueue>(), exchanges: new Map<string, PlannedExchange>() };
+  private progress = new Progress();
+  private readonly found: Found = { queues: new Map(), exchanges: new Map() };
   private readonly warnings: ThrottledLog;
   private turn: Promise<unknown> = Promise.resolve();
   private retry?: Timer;
@@ -62,7 +50,8 @@ export class TopologyKeeper {
     this.plan = this.planWith([]);
     const { exchanges, queues, bindings } = this.plan;
     const kept = new Set([...exchanges, ...queues, ...bindings].map((item) => JSON.stringify(item)));
-    for (const key of this.applied) if (!kept.has(key)) this.applied.delete(key);
+    for (const keys of [this.progress.applied, this.progress.refused])
+      for (const key of keys) if (!kept.has(key)) keys.delete(key);
   }
 
   queue(name: string): PlannedQueue | undefined {
@@ -77,9 +66,8 @@ export class TopologyKeeper {
   attach(connection: BrokerConnection, isStartup: boolean): Promise<void> {
     this.connection = connection;
     return this.inTurn(() => {
-      this.applied = new Set();
-      this.stalled = new Set();
-      return isStartup ? this.apply(this.plan, this.applied) : this.restore();
+      this.progress = new Progress();
+      return isStartup ? this.apply(this.plan, this.progress) : this.restore();
     });
   }
 
@@ -90,21 +78,31 @@ export class TopologyKeeper {
 
   /** Applies what was added since the connection opened. */
   update(): Promise<void> {
-    return this.inTurn(() => this.apply(this.plan, this.applied));
+    return this.inTurn(() => this.apply(this.plan, this.progress));
+  }
+
+  /**
+   * What a message must wait for, lest it be confirmed by some of its queues while another is not yet back.
+   * One to a queue's name need not: it is returned if that queue is missing.
+   */
+  awaitedBy(message: WireMessage): Promise<void> | undefined {
+    const { doubts } = this.progress;
+    if (doubts.size === 0 || message.exchange === '') return undefined;
+    return [...doubts].find(([part]) => mayReach(this, message, part))?.[1];
   }
 
   /** Declares everything again, after a sign that something was deleted. Callers share one pass. Never rejects. */
   repair(): Promise<void> {
     return (this.nextRepair ??= this.inTurn(() => {
       this.nextRepair = undefined;
-      this.applied.clear();
+      this.progress.applied.clear();
       return this.restore();
     }).catch(ignore));
   }
 
   /** Applies something that is made on first use, outside the plan. Even `none` checks it: a message is about to depend on it. */
   ensure(part: Partial<Topology>): Promise<void> {
-    return this.apply(mergeTopologies(part), new Set(), this.mode === 'none' ? 'verify' : this.mode);
+    return this.apply(mergeTopologies(part), new Progress(), this.mode === 'none' ? 'verify' : this.mode);
   }
 
   /** Every way in which the broker falls short of `topology`. Changes nothing. */
@@ -112,9 +110,10 @@ export class TopologyKeeper {
     const problems: TopologyError[] = [];
     const declarer = new Declarer(connection, 'verify');
     for (const item of [...topology.exchanges, ...topology.queues.filter((queue) => !queue.exclusive)]) {
-      await declarer
-        .audit(item)
-        .catch((error: unknown) => (error instanceof TopologyError ? problems.push(error) : rethrow(error)));
+      await declarer.audit(item).catch((error: unknown) => {
+        if (!(error instanceof TopologyError)) throw error;
+        problems.push(error);
+      });
     }
     await declarer.close();
     return problems;
@@ -126,43 +125,20 @@ export class TopologyKeeper {
     return result;
   }
 
-  private stepsOf(topology: Topology): Step[] {
-    const { found } = this;
-    const ensure = <Item extends PlannedQueue | PlannedExchange>(item: Item, known: Map<string, Item>): Step => ({
-      key: JSON.stringify(item),
-      name: item.name,
-      run: async (declarer) => {
-        const existing = await declarer.ensure(item);
-        if (existing === item) known.delete(item.name);
-        else known.set(item.name, existing);
-      },
-    });
-    const exclusive = new Set(topology.queues.filter((queue) => queue.exclusive).map(({ name }) => name));
-    const bindings = topology.bindings.filter(
-      ({ destination }) => this.mode === 'declare' || exclusive.has(destination),
-    );
-    return [
-      ...topology.exchanges.map((exchange) => ensure(exchange, found.exchanges)),
-      ...topology.queues.map((queue) => ensure(queue, found.queues)),
-      ...bindings.map((binding): Step => ({
-        key: JSON.stringify(binding),
-        name: binding.destination,
-        run: (declarer) => declarer.bind(binding, found.exchanges.get(binding.source)),
-      })),
-    ];
-  }
-
   private newDeclarer(mode = this.mode): Declarer {
     if (!this.connection) throw new ConnectionError('There is no connection to declare the topology on.');
     return new Declarer(this.connection, mode);
   }
 
-  /** Stops at the first problem. */
-  private async apply(topology: Topology, applied: Set<string>, mode?: TopologyMode): Promise<void> {
+  /** Stops at the first problem. What `restore` is busy with is left to it. */
+  private async apply(topology: Topology, progress: Progress, mode?: TopologyMode): Promise<void> {
     const declarer = this.newDeclarer(mode);
     try {
-      for (const { key, run } of this.stepsOf(topology))
-        if (!applied.has(key)) await run(declarer).then(() => applied.add(key));
+      for (const step of stepsOf(topology, this.mode, this.found)) {
+        if (!progress.isDue(step) || progress.refused.has(step.key)) continue;
+        await step.run(declarer);
+        progress.applied.add(step.key);
+      }
     } finally {
       await declarer.close();
     }
@@ -170,38 +146,61 @@ export class TopologyKeeper {
 
   /** Goes past what fails or stalls, and comes back to it: a consumer whose binding is missing would look healthy and hear nothing. */
   private async restore(): Promise<void> {
-    const { applied, stalled } = this;
+    const { progress } = this;
     let declarer = this.newDeclarer();
     try {
-      for (const { key, name, run } of this.stepsOf(this.plan)) {
-        if (applied.has(key) || stalled.has(name)) continue;
-        const step = run(declarer).then(
-          () => applied.add(key),
-          (error: unknown) => (error instanceof TopologyError ? this.warnings.report(error.message) : rethrow(error)),
-        );
-        if (await settlesWithin(PATIENCE, step)) {
-          await step;
-          if (!applied.has(key)) this.restoreAfter(RETRY_AFTER);
+      for (const step of stepsOf(this.plan, this.mode, this.found)) {
+        if (!progress.isDue(step)) continue;
+        const attempt = this.attempt(step, declarer, progress);
+        if (await settlesWithin(PATIENCE, attempt)) {
+          await attempt;
           continue;
         }
         const busy = declarer;
         declarer = this.newDeclarer();
-        stalled.add(name);
-        void step.catch(ignore).then(() => {
-          stalled.delete(name);
-          this.restoreAfter(applied.has(key) ? 0 : RETRY_AFTER);
-          return busy.close();
-        });
+        this.comeBackTo(
+          step,
+          attempt.catch(ignore).then(() => void busy.close()),
+          progress,
+        );
       }
     } finally {
       await declarer.close();
     }
   }
 
-  private restoreAfter(delay: number): void {
-    if (!this.connection || (this.retry && delay > 0)) return;
-    this.retry?.cancel();
-    this.retry = systemClock.setTimer(delay, () => {
+  private async attempt({ key, run }: Step, declarer: Declarer, { applied, refused }: Progress): Promise<void> {
+    try {
+      await run(declarer);
+      applied.add(key);
+      refused.delete(key);
+    } catch (error) {
+      if (!(error instanceof TopologyError)) throw error;
+      refused.add(key);
+      this.warnings.report(error.message);
+      this.restoreLater();
+    }
+  }
+
+  private comeBackTo(
+    { key, part }: Step,
+    answered: Promise<void>,
+    { applied, refused, stalled, doubts }: Progress,
+  ): void {
+    stalled.add(part);
+    const resumed: Promise<void> = answered.then(async () => {
+      stalled.delete(part);
+      if (applied.has(key)) await this.inTurn(() => this.restore()).catch(ignore);
+      else this.restoreLater();
+      if (doubts.get(part) === resumed) doubts.delete(part);
+    });
+    // Once refused, it is known to be out of reach, and publishers hear that from the broker.
+    if (!refused.has(key)) doubts.set(part, resumed);
+  }
+
+  private restoreLater(): void {
+    if (!this.connection) return;
+    this.retry ??= systemClock.setTimer(RETRY_AFTER, () => {
       this.retry = undefined;
       this.inTurn(() => this.restore()).catch(ignore);
     });

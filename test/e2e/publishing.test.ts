@@ -262,4 +262,31 @@ describeOnBrokers('publishing', (world) => {
     await client.transaction((transaction) => transaction.publish('q', 'next'));
     expect(await world.depth('q')).toBe(1);
   });
+
+  test('a Buffer may be reused as soon as the call returns', async () => {
+    const client = await start();
+    const buffer = Buffer.alloc(1);
+    await Promise.all([1, 2].map((byte) => client.publish('q', buffer.fill(byte))));
+    await client.transaction((transaction) => [3, 4].forEach((byte) => transaction.publish('q', buffer.fill(byte))));
+
+    expect((await world.take('q', 4)).map(({ content }) => content[0])).toEqual([1, 2, 3, 4]);
+  });
 });
+
+describeOnBrokers(
+  'a long outage',
+  (world) => {
+    test('a transaction waits for the broker as long as its timeout says', async () => {
+      const { client } = await world.start({ transport: false, options: { queues } });
+      world.goAway();
+      await world.pass(1);
+      const committed = client.transaction((transaction) => transaction.publish('q', 1), { timeout: '2m' });
+      await world.pass(60_000);
+      world.comeBack();
+
+      await committed;
+      expect(await world.depth('q')).toBe(1);
+    });
+  },
+  { only: ({ node }) => !node },
+);

@@ -1,5 +1,7 @@
-import { expect, test } from '@jest/globals';
+import { expect, jest, test } from '@jest/globals';
 import { QueueConsumer, RpcHandler } from 'nestjs-warren';
+import { AmqpChannel } from '../../lib/amqp/amqp-channel.js';
+import { MemoryChannel } from '../../lib/memory/memory-channel.js';
 import { controllerOf, controllerWith, fail, range, recorder } from '../support/handlers.js';
 import { deferred, sleep } from '../support/waiting.js';
 import { describeOnBrokers } from '../support/world.js';
@@ -128,5 +130,56 @@ describeOnBrokers('recovery', (world) => {
     // A reset socket fails in one of three ways.
     expect(world.logger.problems.length).toBeLessThanOrEqual(4);
     expect(world.logger.problems[0]).toMatch(/was lost.*Reconnecting/);
+  });
+
+  /** Reconnects to a broker that has lost the queue `slow`, and that declares it only when the result is called. */
+  async function reconnectWithout(client) {
+    const gate = deferred();
+    const { prototype } = world.memory ? MemoryChannel : AmqpChannel;
+    const { declareQueue } = prototype;
+    const spy = jest.spyOn(prototype, 'declareQueue').mockImplementation(async function (this: never, queue) {
+      if (queue.name === 'slow') await gate.promise;
+      return declareQueue.call(this, queue);
+    });
+    world.onClose(() => (gate.resolve(), spy.mockRestore()));
+    await world.raw((channel) => channel.deleteQueue('slow'));
+    const connected = next(client, 'connect');
+    world.dropConnections();
+    await connected;
+    return gate.resolve;
+  }
+
+  const queues = [
+    { name: 'slow', bindings: [{ exchange: 'e', routingKey: 'both.*' }] },
+    { name: 'quick', bindings: [{ exchange: 'e', routingKey: '#' }] },
+  ];
+
+  test.each([
+    ['a publish', (client) => client.publish('both.of', 1, { exchange: 'e' })],
+    ['a publish with BCC', (client) => client.publish('one', 1, { exchange: 'e', headers: { BCC: ['both.of'] } })],
+    ['a transaction', (client) => client.transaction((tx) => tx.publish('both.of', 1, { exchange: 'e' }))],
+  ])('%s waits for a queue of its own that is slow to come back, and for no other', async (_name, send) => {
+    const { client } = await world.start({ options: { queues } });
+    const declare = await reconnectWithout(client);
+    await client.publish('one', 0, { exchange: 'e' });
+
+    const sent = send(client);
+    await sleep(100);
+    declare();
+    await sent;
+
+    await world.expectDepth('slow', 1);
+    await world.expectDepth('quick', 2);
+  });
+
+  test('a queue that is slow to come back keeps no new consumer waiting', async () => {
+    const { client, server } = await world.start({ options: { queues } });
+    await reconnectWithout(client);
+    const handle = recorder();
+
+    await server.subscribe('other', handle);
+    await client.publish('other', 1);
+
+    await world.until(() => expect(handle.payloads()).toEqual([1]));
   });
 });
