@@ -20,6 +20,8 @@ const allowedImports = {
   amqp: ['broker', 'core'],
   memory: ['broker', 'core'],
   testing: ['memory', 'consuming', 'publishing', 'broker', 'core'],
+  nest: [...layers.flat(), 'amqp', 'testing'],
+  cli: [...layers.flat(), 'amqp', 'testing', 'nest'],
 };
 
 const nestInternals = {

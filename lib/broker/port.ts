@@ -72,6 +72,7 @@ export interface ChannelEvents {
 /**
  * A refusal rejects the call with a `BrokerError` and closes the channel. On a closed channel, asynchronous calls
  * reject, `publish` throws, and settlements and `close` do nothing.
+ * Only the tests that compare the brokers call `deleteExchange`, `unbind` and `rollback`.
  */
 export interface BrokerChannel {
   readonly isOpen: boolean;

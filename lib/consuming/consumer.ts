@@ -33,6 +33,7 @@ export class Consumer implements JobHost {
   readonly batches: Batches;
   private readonly scheduler: Scheduler;
   private readonly quarantine: Quarantine;
+  private readonly lingering = new Set<Job>();
   private readonly progress = new Condition();
   private readonly stopTracking: () => void;
   private phase: 'new' | 'started' | 'draining' = 'new';
@@ -92,12 +93,14 @@ export class Consumer implements JobHost {
     this.scheduler.admit((job) => job.outlastsDrain && !this.isPaused);
     this.batches.flush();
     void this.stop();
-    await this.progress.until(() => this.scheduler.running.length === 0, timeout);
+    await this.progress.until(() => this.scheduler.running.length === 0 && this.lingering.size === 0, timeout);
     this.scheduler.admit(() => false);
     const late = Array.from(this.scheduler.running, (job) => job.handler.name);
     // First, or a handler that returns early at the abort would have its unfinished message acked.
     handBackAll(this.scheduler.running.flatMap((job) => job.messages));
-    this.abortRunning('The application is closing, and drainTimeout has passed.');
+    const reason = 'The application is closing, and drainTimeout has passed.';
+    this.abortRunning(reason);
+    for (const job of this.lingering) job.abort(new ConnectionError(reason));
     return late;
   }
 
@@ -115,16 +118,21 @@ export class Consumer implements JobHost {
 
   finished(job: Job): void {
     this.scheduler.ended(job);
-    // After the release that follows, which may start a batch that shutdown has flushed.
     if (!this.isStopped) return;
+    // After the release that follows, which may start a batch that shutdown has flushed.
     void Promise.resolve().then(() => {
       this.progress.changed();
       return this.letGo();
     });
   }
 
+  lingers(job: Job): void {
+    this.lingering.add(job);
+  }
+
   release(job: Job): void {
     this.scheduler.release(job);
+    if (this.lingering.size > 0 && this.lingering.delete(job)) this.progress.changed();
   }
 
   private get isStopped(): boolean {

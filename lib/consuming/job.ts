@@ -20,6 +20,8 @@ export interface JobHost {
   readonly telemetry: Telemetry;
   /** Its outcome is decided. */
   finished(job: Job): void;
+  /** Its outcome is decided, but its handler runs on until it is released. */
+  lingers(job: Job): void;
   /** Another job may have its slot. */
   release(job: Job): void;
 }

@@ -3,7 +3,7 @@ import { randomUUID } from 'node:crypto';
 
 const VERSION = 'v1';
 
-export const HEADER_PREFIX = 'warren-';
+const HEADER_PREFIX = 'warren-';
 
 export const Header = {
   attempt: 'warren-attempt',

@@ -36,7 +36,7 @@ export class Consumers {
     return [...this.entries.keys()];
   }
 
-  /** Plans the handlers' queues, or throws and changes nothing. Resolves to the queues' names. */
+  /** Plans the handlers' queues, or throws and changes nothing. Returns the queues' names. */
   add(specs: readonly HandlerSpec[], dispatchOf: DispatchFactory): string[] {
     const { topology } = this.services;
     const plans = planQueues(specs, this.defaults, topology.names);

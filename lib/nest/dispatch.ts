@@ -9,7 +9,8 @@ import { FailurePolicy } from '../dead-letter/failure-policy.js';
 import type { Parking } from '../dead-letter/parking.js';
 import { RetrySchedule } from '../dead-letter/retry-schedule.js';
 import { NATIVE_PROTOCOL } from '../rpc/protocol.js';
-import { refuseRequest, RequestJob, type RequestHandler } from '../rpc/request-job.js';
+import { RequestJob, type RequestHandler } from '../rpc/request-job.js';
+import { refuseRequest } from '../rpc/send-reply.js';
 import { disclose, isWorthRetrying } from './error-rules.js';
 import type { PlannedHandler } from './planned-handler.js';
 import type { QueuePlan } from './queue-plan.js';
@@ -43,6 +44,14 @@ export function queueFailures(services: Services, parking: Parking): FailurePoli
     schedule: new RetrySchedule(),
     isRetryable: () => false,
   });
+}
+
+/** True if it has parked the message. */
+export function parkIfWornOut(message: ReceivedMessage, parking: Parking, failures: FailurePolicy): boolean {
+  if (message.deliveryCount < RETURNS_BEFORE_PARKING || parking.isBackedByBroker) return false;
+  const error = { name: 'DeliveryLimit', message: `It came back unsettled ${message.deliveryCount} times.` };
+  failures.turnAway(message, error, 'delivery_limit');
+  return true;
 }
 
 function unmatched(message: ReceivedMessage): UnroutableError {
@@ -95,15 +104,7 @@ export function createDispatch(services: Services, plan: QueuePlan, parking: Par
   return (message: ReceivedMessage, consumer: Consumer): void => {
     // What is published to an RPC queue has no caller to tell, so it is treated as an event.
     const isRequest = servesRequests && Boolean(message.delivery.properties.replyTo);
-    if (
-      message.deliveryCount >= RETURNS_BEFORE_PARKING &&
-      !isRequest &&
-      !holdsDeadLetters &&
-      !parking.isBackedByBroker
-    ) {
-      const error = { name: 'DeliveryLimit', message: `It came back unsettled ${message.deliveryCount} times.` };
-      return failures.turnAway(message, error, 'delivery_limit');
-    }
+    if (!isRequest && !holdsDeadLetters && parkIfWornOut(message, parking, failures)) return;
 
     const target = find(message);
     if (!target) {

@@ -7,8 +7,9 @@ import { DecodeError, messageOf, quote, UnroutableError } from '../core/errors.j
 import type { Parking } from '../dead-letter/parking.js';
 import { decodeEnvelope, NEST_PROTOCOL } from '../rpc/nest-protocol.js';
 import type { RpcProtocol } from '../rpc/protocol.js';
-import { refuseRequest, RequestJob, type RequestHandler } from '../rpc/request-job.js';
-import { eventHandlerOf, queueFailures, type Dispatch } from './dispatch.js';
+import { RequestJob, type RequestHandler } from '../rpc/request-job.js';
+import { refuseRequest } from '../rpc/send-reply.js';
+import { eventHandlerOf, parkIfWornOut, queueFailures, type Dispatch } from './dispatch.js';
 import { isFiltered, type FilterScopes } from './error-capture.js';
 import { discloseAsNest } from './error-rules.js';
 import type { NestHandlers } from './nest-handlers.js';
@@ -133,6 +134,6 @@ export function createPatternDispatch(
     }
     const { event, request } = targets.get(route) ?? targetOf(route);
     if (packet.isRequest) consumer.schedule(new RequestJob(consumer, services, request, message, packet));
-    else runEvent(consumer, event, message, packet);
+    else if (!parkIfWornOut(message, parking, failures)) runEvent(consumer, event, message, packet);
   };
 }

@@ -14,7 +14,7 @@ import { Committer } from '../publishing/commit.js';
 import { Publisher } from '../publishing/publisher.js';
 import { Caller } from '../rpc/caller.js';
 import { Replier } from '../rpc/replier.js';
-import type { RequestServices } from '../rpc/request-job.js';
+import type { RequestServices } from '../rpc/send-reply.js';
 import { Telemetry } from '../telemetry/telemetry.js';
 import { TopologyKeeper } from '../topology/topology-keeper.js';
 import type { RabbitModuleOptions } from './module-options.js';
@@ -60,7 +60,7 @@ export function createServices(options: RabbitModuleOptions, broker: Broker): Se
       publish: options.defaults?.publish,
       request: options.defaults?.request,
     }),
-    committer: new Committer(link),
+    committer: new Committer(link, topology),
     caller: new Caller(link, codecs, limits, telemetry),
     replier: new Replier(link),
   };

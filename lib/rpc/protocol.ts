@@ -26,6 +26,8 @@ export interface RpcProtocol {
   readonly isPaced: boolean;
   write(reply: Reply, codecs: Codecs): ReplyBody;
   read(delivery: Delivery, codecs: Codecs): Reply;
+  /** A written item as a lone result, where both have the same body. */
+  asResult?(item: ReplyBody): ReplyBody;
 }
 
 /** The items that a server may send ahead of what its caller has taken. */
@@ -37,8 +39,10 @@ export const CANCELLED = -1;
 export const correlationIdOf = (id: string, deadline: number): string => `${id}@${Math.ceil(deadline)}`;
 
 /** Milliseconds since 1970; NaN for another client's id. */
-export const deadlineIn = (correlationId = ''): number =>
-  Number(correlationId.slice(correlationId.lastIndexOf('@') + 1));
+export function deadlineIn(correlationId = ''): number {
+  const mark = correlationId.lastIndexOf('@');
+  return mark < 0 ? NaN : Number(correlationId.slice(mark + 1));
+}
 
 export const NO_DETAIL = 'Internal server error';
 
@@ -94,6 +98,8 @@ export const NATIVE_PROTOCOL: RpcProtocol = {
       }
     }
   },
+
+  asResult: ({ content, properties }) => ({ content, properties: { ...properties, headers: undefined } }),
 
   read(delivery, codecs) {
     const { headers } = delivery.properties;

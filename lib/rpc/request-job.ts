@@ -2,25 +2,15 @@ import { DIRECT_REPLY_TO, type Activity } from '../broker/port.js';
 import { Job, type Callable, type JobHost } from '../consuming/job.js';
 import type { ReceivedMessage } from '../consuming/received-message.js';
 import { systemClock, type Timer } from '../core/clock.js';
-import type { Codecs } from '../core/codecs.js';
-import { DEFAULTS, type Limits } from '../core/defaults.js';
+import { DEFAULTS } from '../core/defaults.js';
 import { ConfigurationError, RpcTimeoutError } from '../core/errors.js';
 import { asCount } from '../core/headers.js';
-import { framesOf, type Log } from '../core/logger.js';
+import { framesOf } from '../core/logger.js';
 import { Header } from '../core/stored-format.js';
 import { describeError, describeMessage } from '../core/describe.js';
-import type { Telemetry } from '../telemetry/telemetry.js';
 import { CANCELLED, deadlineIn, type Reply, type ReplyBody, type RpcProtocol } from './protocol.js';
-import type { Replier } from './replier.js';
+import { sendReply, type RequestServices } from './send-reply.js';
 import { StreamWriter } from './stream-writer.js';
-
-export interface RequestServices {
-  replier: Replier;
-  codecs: Codecs;
-  limits: Limits;
-  logger: Log;
-  telemetry: Telemetry;
-}
 
 export interface RequestHandler extends Callable {
   protocol: RpcProtocol;
@@ -30,30 +20,6 @@ export interface RequestHandler extends Callable {
 
 const isAbort = (error: unknown, signal: AbortSignal): boolean =>
   error === signal.reason || (Object(error) as Error).name === 'AbortError';
-
-function sendReply(
-  { replier }: RequestServices,
-  request: ReceivedMessage,
-  { content, properties }: ReplyBody,
-  sent?: () => void,
-): void {
-  const { replyTo, correlationId } = request.delivery.properties;
-  properties.correlationId = correlationId;
-  replier.add({ message: { exchange: '', routingKey: replyTo!, content, properties }, sent });
-}
-
-/** Answers a request that no handler could be run for. */
-export function refuseRequest(
-  services: RequestServices,
-  protocol: RpcProtocol,
-  request: ReceivedMessage,
-  reply: Reply,
-  why: unknown,
-): void {
-  services.logger.warn(`Cannot serve ${describeMessage(request)}: ${describeError(why)} — the caller is told.`);
-  services.telemetry.process(request.queue, request.delivery, request.attempt)?.end('failed', why);
-  sendReply(services, request, protocol.write(reply, services.codecs), () => request.ack());
-}
 
 /** How long a handler that runs on past its deadline still counts against `concurrency`. One that hangs must not for ever. */
 const OVERTIME = 10_000;
@@ -73,6 +39,8 @@ export class RequestJob extends Job {
   private readonly deadline?: number;
   private writer?: StreamWriter;
   private last?: unknown;
+  /** A first item waits one turn: behind an interceptor every result is a stream of one, and one reply is enough for it. */
+  private first?: ReplyBody;
   /** Ends a stream whose caller is silent. In real time, like the caller's reports. */
   private silence?: Timer;
   /** Frees the slot of a handler that ignores its signal. */
@@ -123,8 +91,12 @@ export class RequestJob extends Job {
     this.caught = undefined;
     if (!this.isStreamWanted) return;
     try {
-      const writer = (this.writer ??= this.openStream());
-      writer.write(this.handler.protocol.write({ kind: 'item', value, index: writer.count }, this.services.codecs));
+      const { protocol } = this.handler;
+      this.streamFirst();
+      const item = protocol.write({ kind: 'item', value, index: this.writer?.count ?? 0 }, this.services.codecs);
+      if (this.writer || !protocol.asResult || value === undefined) return this.stream(item);
+      this.first = item;
+      this.host.clock.defer(() => this.streamFirst());
     } catch (error) {
       this.error(error);
     }
@@ -136,6 +108,8 @@ export class RequestJob extends Job {
 
   complete(): void {
     if (this.caught) this.error(this.caught.error);
+    else if (this.first)
+      this.answer({ kind: 'result', value: this.last }, undefined, this.handler.protocol.asResult!(this.first));
     else if (this.writer) this.afterItems(() => this.answer({ kind: 'end', count: this.writer!.count }));
     else if (!this.isStreamWanted) this.result(this.last);
     else this.answer({ kind: 'end', count: 0 });
@@ -144,6 +118,7 @@ export class RequestJob extends Job {
   error(filtered: unknown): void {
     const original = this.caught ? this.caught.error : filtered;
     this.unfollow();
+    this.streamFirst();
     this.afterItems(() => this.fail(original, this.handler.disclose(original, filtered)));
   }
 
@@ -154,6 +129,7 @@ export class RequestJob extends Job {
   }
 
   reject(_message: ReceivedMessage, reason: unknown = 'Rejected'): void {
+    this.streamFirst();
     this.fail(reason, typeof reason === 'string' ? reason : this.handler.disclose(reason, reason));
   }
 
@@ -161,6 +137,7 @@ export class RequestJob extends Job {
   override abort(reason: Error): void {
     // What a handler gives after its signal has aborted may be cut short, so it is no answer.
     this.isHandedBack = !this.writer;
+    this.overtime?.cancel();
     super.abort(reason);
     if (this.writer) this.fail(reason, 'The stream broke off: its server closed or lost the connection.');
     else if (this.sources) this.finish('handed-back');
@@ -174,17 +151,31 @@ export class RequestJob extends Job {
     this.writer?.discard();
   }
 
+  private stream(item: ReplyBody): void {
+    (this.writer ??= this.openStream()).write(item);
+  }
+
+  private streamFirst(): void {
+    const { first } = this;
+    if (!first || this.isDone || this.isHandedBack) return;
+    this.first = undefined;
+    try {
+      this.stream(first);
+    } catch (error) {
+      this.error(error);
+    }
+  }
+
   private afterItems(step: () => void): void {
     const flushed = this.writer?.flushed();
     if (flushed) void flushed.then(step);
     else step();
   }
 
-  private answer(reply: Reply, error?: unknown): void {
+  private answer(reply: Reply, error?: unknown, body?: ReplyBody): void {
     if (this.isDone || this.isHandedBack) return this.finish('handed-back');
-    let body: ReplyBody;
     try {
-      body = this.handler.protocol.write(reply, this.services.codecs);
+      body ??= this.handler.protocol.write(reply, this.services.codecs);
     } catch (problem) {
       return this.fail(problem, undefined);
     }
@@ -210,6 +201,7 @@ export class RequestJob extends Job {
     const error = new RpcTimeoutError("The request's deadline has passed.");
     this.overtime = this.host.clock.setTimer(OVERTIME, () => this.release());
     this.request.ack();
+    this.host.lingers(this);
     this.conclude('abandoned', error);
     super.abort(error);
   }

@@ -113,7 +113,8 @@ export function planQueue(
   }
   if (type === 'quorum') {
     const deadLetters = 'x-dead-letter-exchange' in { ...defaults, ...given };
-    // With nowhere to send it, a limit would drop the message. A request's caller has timed out by then.
+    // With nowhere to send it, a limit would drop the message. A request's caller has timed out by then,
+    // and the consumer parks an event sooner.
     defaults['x-delivery-limit'] = deadLetters || role === 'plain' ? DEFAULTS.deliveryLimit : NO_DELIVERY_LIMIT;
     if (deadLetters && options.overflow !== 'drop-head') Object.assign(defaults, SAFE_DEAD_LETTERING);
   }

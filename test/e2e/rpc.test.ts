@@ -10,7 +10,7 @@ import {
   TopologyError,
   UnroutableError,
 } from 'nestjs-warren';
-import { concat, EMPTY, finalize, interval, Observable, of, range as emitRange, throwError } from 'rxjs';
+import { concat, EMPTY, finalize, interval, NEVER, Observable, of, range as emitRange, throwError } from 'rxjs';
 import { controllerOf, controllerWith, fail, range, recorder } from '../support/handlers.js';
 import { deferred, failureOf, sleep } from '../support/waiting.js';
 import { describeOnBrokers } from '../support/world.js';
@@ -127,6 +127,27 @@ describeOnBrokers('RPC', (world) => {
     expect(world.logger.problems).toEqual([expect.stringMatching(/late — no caller waits/)]);
   });
 
+  test('shutdown waits for a handler that runs on past its deadline', async () => {
+    const gate = deferred();
+    const handle = recorder(() => gate.promise);
+    const { client, server } = await serve(handle);
+    await expect(client.request('r', 1, { timeout: 300 })).rejects.toThrow(RpcTimeoutError);
+    await world.until(() => handle.calls[0].context.signal.aborted);
+
+    const closed = server.close().then(() => 'closed');
+    expect(await Promise.race([closed, sleep(300, 'waiting')])).toBe('waiting');
+    gate.resolve();
+    expect(await Promise.race([closed, sleep(1500, 'waiting', { ref: false })])).toBe('closed');
+  });
+
+  test("another client's correlation id is no deadline, even if it looks like a time", async () => {
+    await serve(() => sleep(600, 'done'));
+    await world.declareQueue('replies');
+    await world.send('r', '1', { replyTo: 'replies', expiration: '10000', correlationId: String(world.now() + 400) });
+
+    expect((await world.take('replies'))[0].json).toBe('done');
+  });
+
   test('what a handler gives after shutdown has aborted it is no answer; another instance serves the request', async () => {
     const cutShort = recorder((_payload, context) => untilAborted(context).then(() => 'cut short'));
     const first = await world.start({
@@ -228,10 +249,31 @@ describeOnBrokers('RPC', (world) => {
     ['an async iterable behind an interceptor', () => count(300), range(300), [passThrough]],
     ['an empty stream', () => EMPTY, [], []],
     ['a single value', () => 7, [7], []],
+    ['a single value behind an interceptor', () => 7, [7], [passThrough]],
   ])('stream reads %s, and request its last value', async (_name, handle, expected, decorators) => {
     const { client } = await serve(handle, 'r', ...decorators);
     expect(await collect(client.stream('r'))).toEqual(expected);
     expect(await client.request('r')).toEqual(expected.at(-1));
+  });
+
+  test('a stream of one value, as an interceptor makes of any result, is one reply', async () => {
+    await serve(() => 7, 'r', passThrough);
+    await world.declareQueue('replies');
+    await world.send('r', '1', { replyTo: 'replies', headers: { 'warren-rpc-stream': 1000 } });
+
+    const [reply] = await world.take('replies');
+    expect([reply.json, reply.properties.headers ?? {}]).toEqual([7, {}]);
+  });
+
+  test('a lone first item does not wait for a second, and comes before an error', async () => {
+    const { client } = await serve((fails) => concat(of(1), fails ? throwError(() => new RpcException('dry')) : NEVER));
+    const open = client.stream('r', false);
+    expect((await open.next()).value).toBe(1);
+    await open.return!();
+
+    const items = [];
+    expect((await failureOf(collect(client.stream('r', true), items))).details).toBe('dry');
+    expect(items).toEqual([1]);
   });
 
   test('a stream that fails yields its items and then throws', async () => {

@@ -42,6 +42,17 @@ describeOnBrokers('the patterns option', (world) => {
     await world.expectDepth('legacy', count);
   }
 
+  test('on a quorum queue, an event that keeps coming back is parked before the broker drops it', async () => {
+    const calls: unknown[] = [];
+    const start = () => serve((data) => calls.push(data), { queue: { name: 'legacy', type: 'quorum' } });
+    await (await start()).close();
+    await emit('work', 1);
+    for (let crashes = 0; crashes < 15;) if (await world.raw((channel) => channel.get('legacy'))) crashes++;
+
+    expect(await deadLetters(await start(), 1)).toEqual([[1, 1, 'It came back unsettled 15 times.']]);
+    expect(calls).toEqual([]);
+  });
+
   test('every handler of an event runs once, and those of other transports do not', async () => {
     const calls: string[] = [];
 
