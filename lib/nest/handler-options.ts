@@ -20,7 +20,7 @@ import { aQueue, BINDING_CHECKS, type BindingOptions, type QueueOptions } from '
 
 /** How much a queue's consumer takes on at once. Methods that share a queue share these. */
 export interface FlowOptions {
-  /** The most unacked messages that the broker sends; 100 by default. */
+  /** The most unacked messages that the broker sends; 100 by default, or `concurrency` on a queue with `maxPriority`. */
   prefetch?: number;
   /** The most handlers that run at once; `prefetch` by default. 1 keeps delivery order. */
   concurrency?: number;

@@ -7,6 +7,7 @@ import { deadLetterQueueOf, isDeadLetterQueue, type GeneratedNames } from '../co
 import type { DeadLetterTarget } from '../dead-letter/parking.js';
 import { optionsOf, type BindingOptions } from '../topology/options.js';
 import { planBindings, planExchange } from '../topology/plan-exchange.js';
+import { liftArguments } from '../topology/plan-queue.js';
 import { brokerDeadLetterQueue, type NamedQueue, type TopologyNeed } from '../topology/plan-topology.js';
 import type { Topology } from '../topology/topology.js';
 import { LARGEST_PREFETCH, type QueueConsumerOptions } from './handler-options.js';
@@ -52,13 +53,14 @@ export class QueuePlan {
     const concurrency = this.agreed('concurrency', ({ options }) => options.concurrency);
     const prefetch = this.agreed('prefetch', ({ options }) => options.prefetch);
     const inherited = defaults.consumer ?? {};
-    this.prefetch =
-      prefetch ??
-      Math.min(
-        LARGEST_PREFETCH,
-        Math.max(inherited.prefetch ?? DEFAULTS.prefetch, 2 * largestBatch, concurrency ?? inherited.concurrency ?? 0),
-      );
-    this.concurrency = concurrency ?? inherited.concurrency ?? this.prefetch;
+    const slots = concurrency ?? inherited.concurrency;
+    // An urgent message cannot overtake those that are prefetched.
+    const isRanked = specs.some(({ name, options }) =>
+      within(name, () => liftArguments(optionsOf(options.queue)).maxPriority),
+    );
+    const usual = inherited.prefetch ?? (isRanked ? slots : undefined) ?? DEFAULTS.prefetch;
+    this.prefetch = prefetch ?? Math.min(LARGEST_PREFETCH, Math.max(usual, 2 * largestBatch, slots ?? 0));
+    this.concurrency = slots ?? this.prefetch;
     if (this.prefetch < largestBatch)
       refuse(
         `${first.name}: a batch of ${largestBatch} can never fill with prefetch ${this.prefetch}. Raise prefetch, or remove it.`,

@@ -103,6 +103,9 @@ export function planQueue(
   for (const [option, flag] of Object.entries(FLAGS) as [keyof typeof FLAGS, string][]) {
     if (options[option] !== undefined) stated.push(flag);
   }
+  // Each type ignores the other's arguments, so the broker would name no difference.
+  if (options.type === undefined && (classicOnlyOption(options) || options.deliveryLimit !== undefined))
+    stated.push(ARGUMENTS.type);
 
   const defaults: FieldTable = { 'x-queue-type': type };
   if (isBounded) defaults['x-overflow'] = 'reject-publish';

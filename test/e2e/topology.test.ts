@@ -11,7 +11,7 @@ import {
   UnroutableError,
 } from 'nestjs-warren';
 import { controllerOf, controllerWith, fail, range, recorder } from '../support/handlers.js';
-import { failureOf } from '../support/waiting.js';
+import { deferred, failureOf } from '../support/waiting.js';
 import { describeOnBrokers } from '../support/world.js';
 
 describeOnBrokers('routing', (world) => {
@@ -314,6 +314,35 @@ describeOnBrokers('queue features', (world) => {
     const { client } = await startWith({ maxPriority: 5 });
     for (const priority of [undefined, 5, 200, 2]) await client.publish('q', priority ?? 'none', { priority });
     expect((await world.take('q', 4)).map(({ json }) => json)).toEqual([5, 200, 2, 'none']);
+  });
+
+  test('an urgent message overtakes a short backlog', async () => {
+    const gate = deferred();
+    const handle = recorder(() => gate.promise);
+    const consumer = QueueConsumer({ queue: { name: 'q', maxPriority: 5 }, concurrency: 1 });
+    const { client } = await world.start({ controllers: [controllerWith(consumer, handle)] });
+    for (const name of ['a', 'b', 'c']) await client.publish('q', name);
+    await client.publish('q', 'urgent', { priority: 5 });
+    gate.resolve();
+
+    await world.until(() => expect(handle.payloads()).toEqual(['a', 'urgent', 'b', 'c']));
+  });
+
+  test.each([
+    [{ maxPriority: 5 }, 'quorum'],
+    [{ deliveryLimit: 3 }, 'classic'],
+  ])('%j is refused on an existing %s queue, which would ignore it', async (options, type) => {
+    await world.declareQueue('q', { 'x-queue-type': type });
+
+    await expect(startWith(options)).rejects.toThrow(/"q" exists with x-(queue-type|max-priority|delivery-limit)/);
+  });
+
+  test('a priority queue that was declared with no type is used', async () => {
+    await world.declareQueue('q', { 'x-max-priority': 5 });
+    const { client } = await startWith({ maxPriority: 5 });
+    await client.publish('q', 1);
+
+    await world.expectDepth('q', 1);
   });
 
   test('with a single active consumer, the second application takes over when the first closes', async () => {
