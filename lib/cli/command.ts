@@ -70,6 +70,9 @@ export function parse(argv: string[], flags: Flags, strict = true): { values: Va
       const list = [given].flat();
       if (flags[name]?.multiple) return [name, list];
       if (strict && list.length > 1) misuse(`--${name} is given more than once.`);
+      // "--older-than 30" read as milliseconds would purge everything.
+      if (strict && flags[name]?.value === 'duration' && Number(list[0]) > 0)
+        misuse(`--${name} needs a unit: ms, s, m, h or d, as in 30s.`);
       return [name, list[0]];
     });
     return { values: Object.fromEntries(values) as Values<Flags>, positionals: parsed.positionals };

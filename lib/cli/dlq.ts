@@ -75,9 +75,15 @@ const list = defineCommand({
       const { queue } = deadLetters;
       const groups = new ErrorGroups();
       const count = await look(deadLetters, selection, (letter) => groups.add(letter));
-      invocation.terminal.result({ queue, count, groups: groups.list() }, () => [
-        `${letters(count)} in ${quote(queue)}${selection.filter ? ' after the filter' : ''}.`,
+      const { subject, flags, terminal } = invocation;
+      const source = flags.in === undefined ? '' : ` of ${quote(subject)}`;
+      const narrowed = `${selection.filter ? ' after the filter' : ''}${count === selection.limit ? ', up to the limit' : ''}`;
+      terminal.result({ queue, count, groups: groups.list() }, () => [
+        `${letters(count)}${source} in ${quote(queue)}${narrowed}.`,
         ...groups.lines(),
+        ...(count === 0 && !source && !narrowed
+          ? ['If @DeadLetter sends them to another queue, name it with --in.']
+          : []),
       ]);
     }),
 });

@@ -2,6 +2,8 @@
 import { isUtf8 } from 'node:buffer';
 import { destinationOf } from '../core/compose.js';
 import { toMilliseconds } from '../core/duration.js';
+import { omitHeaders } from '../core/headers.js';
+import { isBrokerHeader } from '../core/stored-format.js';
 import type { DeadLetterMessage } from '../dead-letter/dead-letters.js';
 import { misuse, type Flags, type Values } from './command.js';
 import { table } from './terminal.js';
@@ -99,7 +101,8 @@ export function letterJson(letter: DeadLetterMessage): object {
 }
 
 export function letterLines(letter: DeadLetterMessage): string[] {
-  const { deadLetter: death, headers, properties } = letter;
+  const { deadLetter: death, properties } = letter;
+  const headers = omitHeaders(letter.headers, isBrokerHeader);
   const frames = death?.error?.stack?.split('\n').filter((line) => /^\s+at /.test(line)) ?? [];
   const rows = [
     ['id', properties.messageId ?? '-'],

@@ -2,6 +2,7 @@ import type { BindingDefinition } from '../broker/port.js';
 import { printable } from '../core/errors.js';
 import { asText } from '../core/headers.js';
 import type { GeneratedNames } from '../core/stored-format.js';
+import type { DeadLetterTarget } from '../dead-letter/parking.js';
 import type { PlannedQueue, Topology } from '../topology/topology.js';
 
 /**
@@ -19,8 +20,12 @@ function labelOf({ routingKey, arguments: table }: BindingDefinition): string {
   return [routingKey, ...criteria].filter(Boolean).map(literal).join('<br>');
 }
 
-/** A flowchart of what the application names. The queues that delays wait in are left out. */
-export function toMermaid({ exchanges, queues, bindings }: Topology, names: GeneratedNames): string[] {
+/** A flowchart of what the application names, without the queues that delays wait in. `failures` is by consumed queue. */
+export function toMermaid(
+  { exchanges, queues, bindings }: Topology,
+  names: GeneratedNames,
+  failures = new Map<string, DeadLetterTarget>(),
+): string[] {
   const lines = ['flowchart LR'];
   const ids = { exchange: new Map<unknown, string>(), queue: new Map<unknown, string>() };
   const edge = (from: string | undefined, arrow: string, label: string, to: string | undefined): void => {
@@ -53,8 +58,14 @@ export function toMermaid({ exchanges, queues, bindings }: Topology, names: Gene
   for (const { name, arguments: table } of ownExchanges)
     edge(ids.exchange.get(name), '-.->', 'unroutable', ids.exchange.get(table['alternate-exchange']));
   for (const queue of ownQueues) {
-    const target = ids.queue.get(deadLetterQueue(queue)) ?? ids.exchange.get(queue.arguments['x-dead-letter-exchange']);
-    edge(ids.queue.get(queue.name), '-.->', 'dead letters', target);
+    const from = ids.queue.get(queue.name);
+    const byBroker =
+      ids.queue.get(deadLetterQueue(queue)) ?? ids.exchange.get(queue.arguments['x-dead-letter-exchange']);
+    const target = failures.get(queue.name);
+    const byConsumer =
+      target && (target.exchange === '' ? ids.queue.get(target.routingKey) : ids.exchange.get(target.exchange));
+    edge(from, '-.->', 'dead letters', byConsumer ?? byBroker);
+    if (byConsumer && byConsumer !== byBroker) edge(from, '-.->', 'expired or over a limit', byBroker);
   }
   return lines;
 }

@@ -94,7 +94,9 @@ export const topology = defineCommand({
     if (format === 'definitions')
       return printDefinitions(terminal, wholePlan(runtime, delays ?? 'all'), flags.vhost ?? '/');
     const { plan, names } = runtime.services.topology;
-    const lines = toMermaid(plan, names);
+    const { consumers } = runtime;
+    const failures = new Map(consumers.queues.map((queue) => [queue, consumers.parkingFor(queue).target]));
+    const lines = toMermaid(plan, names, failures);
     terminal.result({ mermaid: lines.join('\n') }, () => lines);
   },
 });

@@ -69,7 +69,7 @@ export class DeadLetters<T = unknown> {
 
   /** How many there are. */
   async count(): Promise<number> {
-    if (this.#isShared) return this.#visit('count', { dryRun: true });
+    if (this.#isShared) return this.#visit('read', { dryRun: true });
     return (await this.#services.link.withChannel('count dead letters', (channel) => channel.checkQueue(this.queue)))
       .messages;
   }
@@ -77,7 +77,7 @@ export class DeadLetters<T = unknown> {
   /** The oldest ones, 10 by default. They stay where they are. */
   async peek(limit = DEFAULT_PEEK): Promise<DeadLetterMessage<T>[]> {
     const found: DeadLetterMessage<T>[] = [];
-    await this.#visit('peek at', { limit, dryRun: true, filter: (letter) => found.push(letter) > 0 });
+    await this.#visit('read', { limit, dryRun: true, filter: (letter) => found.push(letter) > 0 });
     return found;
   }
 
@@ -134,7 +134,7 @@ export class DeadLetters<T = unknown> {
       (!this.#isShared || message.death?.queue === this.#source) &&
       (!selection.filter || selection.filter(new DeadLetterMessage<T>(message, codecs)));
 
-    await link.withChannel(`${verb} dead letters`, async (channel, session) => {
+    await link.withChannel(`${dryRun ? 'read' : verb} dead letters`, async (channel, session) => {
       // Handing a message back could use up a stranger's delivery limit, so there the whole queue is turned over.
       const mustRotate = await this.#mayDropReturns(session);
       const wanted = (): number => (mustRotate ? Infinity : limit - chosen);

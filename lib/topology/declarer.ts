@@ -28,12 +28,12 @@ function differs(item: Item, { argument, wanted, current }: Mismatch, cause: unk
   );
 }
 
+const NEEDS_RIGHTS = "Grant the user that permission. An application that may not configure needs topology: 'verify'.";
+
 /** The broker's refusal as a `TopologyError`; any other error as it is. */
-export function refusal(subject: string, error: unknown): unknown {
+export function refusal(subject: string, error: unknown, remedy = NEEDS_RIGHTS): unknown {
   if (!(error instanceof BrokerError)) return error;
-  const advice = hasReplyCode(error, ReplyCode.accessRefused)
-    ? " Grant the user that permission. An application that may not configure needs topology: 'verify'."
-    : '';
+  const advice = hasReplyCode(error, ReplyCode.accessRefused) ? ` ${remedy}` : '';
   return new TopologyError(`${subject}: ${printable(error.message)}.${advice}`, { cause: error });
 }
 
@@ -66,7 +66,7 @@ export class Declarer {
   /** As `ensure`, except that what the user may not look at is not taken on trust. */
   async audit(item: Item): Promise<void> {
     await this.mustExist(item).catch((error: unknown) => {
-      throw refusal(`${describe(item)} cannot be checked`, error);
+      throw refusal(`${describe(item)} cannot be checked`, error, 'Check as a user who has that permission.');
     });
     await this.ensure(item);
   }

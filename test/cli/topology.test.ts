@@ -1,4 +1,5 @@
 import { once } from 'node:events';
+import { readFileSync } from 'node:fs';
 import { createServer, type AddressInfo } from 'node:net';
 import { expect, test } from '@jest/globals';
 import { toDefinitions } from '../../lib/cli/definitions.js';
@@ -30,6 +31,24 @@ test("the sample's diagram needs no broker, and shows its bindings and dead-lett
   expect(stdout).toContain(`${idOf('shop')} -->|"payment.requested"| ${idOf('payments')}\n`);
   expect(stdout).toContain(`${idOf('payments')} -.->|"dead letters"| ${idOf('payments.dlq')}\n`);
   expect(stdout).not.toContain('warren.v1');
+});
+
+test("the README's diagram is the sample's", async () => {
+  const { stdout } = await warrenProcess(['topology', SHOP]);
+
+  expect(readFileSync('README.md', 'utf8')).toContain(`\`\`\`mermaid\n${stdout}\`\`\``);
+});
+
+test('a diagram leads failures to the queue that @DeadLetter names', () => {
+  const plan = planTopology(
+    [{ origin: 'test', queues: [{ name: 'sms' }, { name: 'failed', role: 'dead-letter' }] }],
+    names,
+  );
+  const text = toMermaid(plan, names, new Map([['sms', { exchange: '', routingKey: 'failed' }]])).join('\n');
+  const idOf = (name: string) => text.match(new RegExp(`(\\w+)\\(\\["${name}"`))![1];
+
+  expect(text).toContain(`${idOf('sms')} -.->|"dead letters"| ${idOf('failed')}`);
+  expect(text).toContain(`${idOf('sms')} -.->|"expired or over a limit"| ${idOf('sms.dlq')}`);
 });
 
 test('names stay text in a diagram', () => {

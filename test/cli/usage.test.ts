@@ -43,6 +43,8 @@ test.each([
   ['dlq list q --url memory://', 'cannot reach it'],
   ['dlq list q --url http://host', 'A broker URL must look like'],
   ['dlq purge q', 'Give --yes'],
+  ['dlq purge q --yes --older-than 30', '--older-than needs a unit'],
+  ['publish q 1 --delay 5', '--delay needs a unit'],
   ['dlq purge q --yes --error=', '--error is empty'],
   ['dlq purge q --yes --id a --id b', '--id is given more than once'],
   ['publish q', 'There is no body'],
