@@ -9,7 +9,7 @@ import type {
   QueueDefinition,
   QueueStatus,
 } from '../broker/port.js';
-import type { MessageProperties, WireMessage } from '../core/message.js';
+import type { WireMessage } from '../core/message.js';
 import { translateError } from './translate-error.js';
 import type { WriteBatcher } from './write-batcher.js';
 
@@ -36,7 +36,7 @@ function toDelivery({ fields, properties, content }: Message): Delivery {
     exchange: fields.exchange,
     routingKey: fields.routingKey,
     content,
-    properties: properties as MessageProperties,
+    properties,
   };
 }
 

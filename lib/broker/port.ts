@@ -111,19 +111,30 @@ export interface BrokerChannel {
 }
 
 export interface ExchangeDefinition {
+  /** Its name on the broker. */
   name: string;
+  /** How it routes, such as `topic`. */
   type: string;
+  /** Survives a broker restart. */
   durable: boolean;
+  /** Goes with its last binding. */
   autoDelete: boolean;
+  /** Only other exchanges may send to it. */
   internal: boolean;
+  /** By their AMQP names. */
   arguments: FieldTable;
 }
 
 export interface QueueDefinition {
+  /** Its name on the broker. */
   name: string;
+  /** Survives a broker restart. */
   durable: boolean;
+  /** Belongs to one connection, and goes with it. */
   exclusive: boolean;
+  /** Goes with its last consumer. */
   autoDelete: boolean;
+  /** By their AMQP names. */
   arguments: FieldTable;
 }
 

@@ -158,7 +158,7 @@ export class Link {
   unavailable(lead: string): ConnectionError {
     const reason = this.isClosed
       ? 'The application has closed.'
-      : (this.problem?.message ?? 'RabbitMQ has not answered yet.');
+      : (this.problem?.message ?? `${this.broker.addresses.join(', ')} has not answered yet.`);
     return new ConnectionError(`${lead}. ${reason}`, { cause: this.problem?.cause });
   }
 

@@ -10,6 +10,7 @@ import { isBrokerHeader, isOwnHeader } from './stored-format.js';
 export interface Codec {
   /** Such as `application/x-msgpack`. Case and parameters do not matter. */
   contentType: string;
+  /** Gives the body, before any compression. If it throws, nothing is sent. */
   encode(payload: unknown): Uint8Array;
   /** Gets the body after decompression. If it throws, the message is parked. */
   decode(content: Buffer, properties: MessageProperties): unknown;

@@ -133,6 +133,8 @@ function withDefaults<T extends MessageOptions>(defaults: T | undefined, given: 
 function delayOf({ delay, deliverAt }: PublishOptions): number {
   if (deliverAt === undefined) return delay === undefined ? 0 : toMilliseconds(delay, 'delay');
   if (delay !== undefined) refuse('Give delay or deliverAt, not both.');
+  if (typeof deliverAt === 'number' && deliverAt >= 1e9 && deliverAt < 1e11)
+    refuse('deliverAt looks like seconds. Give a Date, or milliseconds since 1970.');
   return Math.max(0, Math.ceil(Number(deliverAt) - Date.now()));
 }
 

@@ -28,7 +28,9 @@ export class UnroutableError extends RabbitError {
   readonly code = 'UNROUTABLE';
 
   constructor(
+    /** Where it was sent; empty for the default exchange. */
     readonly exchange: string,
+    /** The key that nothing matched. */
     readonly routingKey: string,
     message = exchange === ''
       ? `No queue is named ${quote(routingKey)}. Declare it, start its consumer, or pass an exchange.`
@@ -49,6 +51,7 @@ export class PublishError extends RabbitError {
 
   constructor(
     message: string,
+    /** What is known of the message. */
     readonly outcome: PublishOutcome,
     options?: ErrorOptions,
   ) {

@@ -3,7 +3,6 @@ import { notSent } from '../core/compose.js';
 import { quote, TopologyError, UnroutableError } from '../core/errors.js';
 import type { WireMessage } from '../core/message.js';
 import { realNow } from '../core/real-time.js';
-import { Header } from '../core/stored-format.js';
 import { ignore } from '../core/waiting.js';
 import type { Staged } from '../publishing/commit.js';
 import type { SendTerms } from '../publishing/publisher.js';

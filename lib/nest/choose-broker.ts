@@ -1,3 +1,4 @@
+import { Logger } from '@nestjs/common';
 import { AmqpBroker } from '../amqp/amqp-broker.js';
 import type { Broker } from '../broker/port.js';
 import { refuse } from '../core/checks.js';
@@ -28,6 +29,8 @@ export function chooseBroker({
   const isMemory = urls.some((each) => /^memory:\/\/$/i.test(each));
   if (isMemory && urls.length > 1)
     refuse('memory:// cannot be one of several URLs: falling back to it would lose messages.');
+  if (isMemory && process.env.NODE_ENV === 'production')
+    new Logger('RabbitMQ').warn('The URL is memory://, so messages stay in this process and end with it.');
   if (isMemory || (urls.length === 0 && process.env.NODE_ENV === 'test'))
     return new MemoryBroker({ codecs, history: HISTORY });
   if (tls && urls.some((each) => /^amqp:/i.test(each)))

@@ -26,6 +26,7 @@ export interface RabbitTransaction {
 export interface QueueStats {
   /** Those that wait; the ones that consumers hold are not counted. */
   messages: number;
+  /** Those of every application. */
   consumers: number;
 }
 

@@ -6,7 +6,9 @@ import type { Runtime } from './runtime.js';
 export interface RabbitHealth {
   /** Up while connected and not blocked, with every consumer consuming or paused. */
   status: 'up' | 'down';
+  /** The same as the client's `status`. */
   connection: RabbitStatus;
+  /** The broker is short of memory or disk, and takes no publishes. */
   blocked: boolean;
   /** By queue. */
   consumers: Record<string, ConsumerState>;

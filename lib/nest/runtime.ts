@@ -114,6 +114,7 @@ export class Runtime implements OnModuleInit, OnApplicationShutdown {
     this.isBootstrapped = true;
     return this.orClose(async () => {
       const handlers = await this.handlersPlanned;
+      if (!this.attachment) await this.noteIdleHandlers();
       this.services.delayer.relays.startKnown();
       await this.startConsumers(this.consumers.queues.filter((queue) => !handlers?.includes(queue)));
       await this.consume();
@@ -164,6 +165,16 @@ export class Runtime implements OnModuleInit, OnApplicationShutdown {
       await this.onApplicationShutdown();
       throw error;
     }
+  }
+
+  /** Right for a process that only publishes, and otherwise a slip that nothing else would show. */
+  private async noteIdleHandlers(): Promise<void> {
+    const idle = (await this.discovery.resolve()).filter(({ resolved }) =>
+      resolved.some(({ decorator, options }) => decorator !== 'DelayedPublish' && options.connection === this.name),
+    );
+    if (idle.length === 0) return;
+    const names = idle.map(({ name }) => name).join(', ');
+    this.services.logger.log(`No rabbitTransport() is attached, so these handlers do not run: ${names}`);
   }
 
   private async planDelays(): Promise<void> {

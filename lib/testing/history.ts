@@ -15,6 +15,7 @@ export interface BrokerMessage<T = unknown> {
   routingKey: string;
   /** As they travel, with the library's own. */
   headers: FieldTable;
+  /** Its AMQP properties. */
   properties: MessageProperties;
   /** The body's bytes. */
   content: Buffer;
@@ -24,7 +25,9 @@ export interface BrokerMessage<T = unknown> {
 
 /** Picks published messages by their address. */
 export interface PublishedFilter {
+  /** Exactly this one; empty for the default exchange. */
   exchange?: string;
+  /** Exactly this key. */
   routingKey?: string;
 }
 

@@ -30,6 +30,7 @@ export interface BindingOptions {
 
 /** An exchange. Options that are stated must match what exists. */
 export interface ExchangeOptions {
+  /** Its name on the broker. */
   name: string;
   /** `topic` by default; `direct`, `fanout`, `headers`, or a plugin's type. */
   type?: 'topic' | 'direct' | 'fanout' | 'headers' | (string & {});

@@ -15,8 +15,11 @@ export interface PlannedQueue extends QueueDefinition, Planned {}
 
 /** Everything that an application needs on the broker. */
 export interface Topology {
+  /** Generated ones included. */
   exchanges: PlannedExchange[];
+  /** Dead-letter and delay queues included. */
   queues: PlannedQueue[];
+  /** To queues and between exchanges. */
   bindings: BindingDefinition[];
 }
 

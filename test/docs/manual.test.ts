@@ -62,6 +62,21 @@ test('every public name has a doc comment', () => {
       .filter((name) => checker.getAliasedSymbol(name).getDocumentationComment(checker).length === 0)
       .map(({ name }) => name),
   ).toEqual([]);
+
+  const members = exported.flatMap((name) =>
+    checker.getDeclaredTypeOfSymbol(checker.getAliasedSymbol(name)).getProperties(),
+  );
+  const isPublic = ({ name, declarations: [declaration] = [] }: import('typescript').Symbol) =>
+    declaration?.getSourceFile().fileName.startsWith(resolve('lib')) &&
+    !name.startsWith('#') &&
+    !(ts.getCombinedModifierFlags(declaration) & ts.ModifierFlags.NonPublicAccessibilityModifier) &&
+    !/@internal|override (readonly )?name/.test(declaration.getFullText());
+  expect(members.filter(isPublic).length).toBeGreaterThan(200);
+  expect(
+    members
+      .filter((each) => isPublic(each) && each.getDocumentationComment(checker).length === 0)
+      .map(({ name }) => name),
+  ).toEqual([]);
 });
 
 test('every link leads to a page and a heading', () => {

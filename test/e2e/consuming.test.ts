@@ -222,10 +222,9 @@ describeOnBrokers('consuming', (world) => {
   });
 
   test('pause hands back what has not started and survives a reconnect; resume keeps the order', async () => {
-    let server;
     const handle = recorder((number) => number === 0 && server.pause('q'));
     const app = await start({ concurrency: 1 }, handle);
-    server = app.server;
+    const { server } = app;
     await server.pause('q');
     await publishAll(app.client, range(5));
     await server.resume('q');

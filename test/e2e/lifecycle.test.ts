@@ -162,6 +162,14 @@ describeOnBrokers('starting and stopping', (world) => {
     await world.until(() => expect([handle.payloads(), health().status]).toEqual([[1], 'up']));
   });
 
+  test('the log names the handlers that no transport serves', async () => {
+    await world.start({ controllers: [controllerWith(QueueConsumer('q'))], transport: false });
+
+    expect(world.logger.text).toContain(
+      'No rabbitTransport() is attached, so these handlers do not run: Handlers.handle',
+    );
+  });
+
   test('the log says which method consumes which queue', async () => {
     await world.start({
       controllers: [

@@ -263,6 +263,13 @@ describeOnBrokers('publishing', (world) => {
     expect(await world.depth('q')).toBe(1);
   });
 
+  test('a deliverAt in seconds is refused, not sent at once', async () => {
+    const client = await start();
+    const deliverAt = Math.floor(Date.now() / 1000) + 3600;
+
+    await expect(client.publish('q', 1, { deliverAt })).rejects.toThrow('deliverAt looks like seconds');
+  });
+
   test('a Buffer may be reused as soon as the call returns', async () => {
     const client = await start();
     const buffer = Buffer.alloc(1);
