@@ -1,18 +1,14 @@
-import { randomUUID } from 'node:crypto';
+import { randomBytes } from 'node:crypto';
 
-const FIRST = 100_000_000;
-const LAST = 999_999_999;
-
-/** UUIDs whose last nine digits count up. A fresh random one is a chain of twenty strings, which is slow to keep. */
+/**
+ * Ids of 80 random bits and a count. A UUID would take the default properties past 64 bytes, where Erlang moves a binary
+ * off the process's heap, and RabbitMQ then confirms measurably fewer messages a second.
+ */
 export class MessageIds {
-  private prefix = '';
-  private counter = LAST;
+  private readonly prefix = `${randomBytes(10).toString('hex')}-`;
+  private count = 0;
 
   next(): string {
-    if (this.counter === LAST) {
-      this.prefix = randomUUID().slice(0, -9);
-      this.counter = FIRST;
-    }
-    return this.prefix + this.counter++;
+    return this.prefix + ++this.count;
   }
 }

@@ -22,7 +22,7 @@ describeOnBrokers('publishing', (world) => {
     expect(properties).toMatchObject({
       deliveryMode: 2,
       contentType: 'application/json',
-      messageId: expect.stringMatching(/^[\da-f-]{36}$/),
+      messageId: expect.stringMatching(/^[\da-f]{20}-1$/),
     });
     expect(Math.abs(properties.timestamp! - Date.now() / 1000)).toBeLessThan(60);
     expect(properties.headers ?? {}).toEqual({});

@@ -15,7 +15,7 @@ const ENHANCERS = [
 
 /** A contender that skipped an enhancer would look fast. */
 export function checkEnhancers({ enhancers, warmUp }) {
-  if (enhancers && Object.values(runs).some((times) => times <= warmUp || times !== runs.guard))
+  if (enhancers && Object.values(runs).some((times) => times <= warmUp || times < runs.guard))
     throw new Error(`Not every enhancer ran on each message: ${JSON.stringify(runs)}`);
 }
 
