@@ -45,6 +45,8 @@ export class Committer {
     let refusal: Error | undefined;
     let isCommitting = false;
     let isLate = false;
+    const awaited = (): Promise<void> | undefined =>
+      staged.map(({ message }) => topology.awaitedBy(message)).find(Boolean);
 
     const failure = (reason: string, cause?: unknown): PublishError =>
       isCommitting
@@ -53,10 +55,9 @@ export class Committer {
 
     const transact = async (channel: BrokerChannel): Promise<void> => {
       // Meeting one may raise another.
-      for (const { message, terms } of staged)
-        for (let pending; (pending = terms.prerequisite?.() ?? topology.awaitedBy(message));) await pending;
+      for (const { terms } of staged) for (let pending; (pending = terms.prerequisite?.());) await pending;
       await channel.enableTransactions();
-      if (isLate) return;
+      if (isLate || awaited()) return;
       for (const { message, terms } of staged) {
         try {
           refuseOversizedFrame(message, link.session?.publishing.frameSize);
@@ -81,10 +82,14 @@ export class Committer {
       returned: (message: WireMessage) => returned.push(message),
       closed: (error?: Error) => (refusal = error),
     };
-    const committed = this.inTurn(async () => {
+    const attempt = async (): Promise<void> => {
       const wait = Math.max(0, deadline - link.clock.now());
       if (!isLate) await link.withChannel('commit the transaction', transact, { side: 'publishing', events, wait });
-    });
+    };
+    const committed = (async () => {
+      // One that waits for a queue to be declared does so without a turn.
+      while (!isLate && !isCommitting) await (awaited() ?? this.inTurn(attempt));
+    })();
     if (!(await settlesWithin(timeout, committed, link.clock))) {
       isLate = true;
       throw failure(`it timed out after ${formatDuration(timeout)}.${link.hindrance}`);

@@ -37,6 +37,8 @@ export class ConfirmLane implements OutletOwner<Publish> {
   /** How many messages go one at a time, to find the one that closes the channel. */
   private suspects = 0;
   private isHeldBack = false;
+  /** The first in line, while it waits for one of its queues to be declared. */
+  private inDoubt?: Publish;
   /** Nothing has been confirmed since the topology was declared again for this lane. */
   private wasRepaired = false;
 
@@ -68,11 +70,12 @@ export class ConfirmLane implements OutletOwner<Publish> {
     const { message, terms } = publish;
     try {
       if (terms.isWanted?.() === false) throw new Error('It is no longer needed.');
-      const prerequisite = terms.prerequisite?.() ?? this.topology.awaitedBy(message);
+      const prerequisite = terms.prerequisite?.();
       if (prerequisite) {
         void this.holdBack(publish, prerequisite);
         return false;
       }
+      if (this.waitsForQueue(publish)) return false;
       this.outlet.publish(message, terms.mandatory);
       publish.wasSent = true;
       publish.wasReturned = false;
@@ -81,6 +84,12 @@ export class ConfirmLane implements OutletOwner<Publish> {
       publish.settle(notSent(message.routingKey, error));
     }
     return true;
+  }
+
+  /** It has failed, so it is never sent, and holds up no other. */
+  drop(publish: Publish): void {
+    this.outlet.waiting.delete(publish);
+    if (publish === this.inDoubt) this.flowOn();
   }
 
   confirmed(sequence: number, multiple: boolean, accepted: boolean): void {
@@ -139,6 +148,18 @@ export class ConfirmLane implements OutletOwner<Publish> {
     }
     return false;
   }
+
+  private waitsForQueue(publish: Publish): boolean {
+    const awaited = this.topology.awaitedBy(publish.message);
+    if (awaited && publish !== this.inDoubt) void awaited.then(this.flowOn);
+    this.inDoubt = awaited && publish;
+    return awaited !== undefined;
+  }
+
+  private readonly flowOn = (): void => {
+    this.inDoubt = undefined;
+    this.outlet.flow();
+  };
 
   private async holdBack(publish: Publish, prerequisite: Promise<void>): Promise<void> {
     const { session } = this.link;

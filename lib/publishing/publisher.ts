@@ -56,7 +56,7 @@ class PendingPublish implements Publish {
     this.stopListening?.();
     this.backlog.add(-1, this.size);
     if (error === undefined) return this.resolve();
-    this.lane.outlet.waiting.delete(this);
+    this.lane.drop(this);
     this.reject(error);
   }
 }
@@ -69,7 +69,7 @@ export class Publisher {
 
   constructor(
     private readonly link: Link,
-    topology: TopologyKeeper,
+    private readonly topology: TopologyKeeper,
     private readonly limits: Limits,
   ) {
     this.lanes = new Lanes(() => new ConfirmLane(link, topology));
@@ -92,13 +92,7 @@ export class Publisher {
       const lane = this.lanes.for(message);
       const publish = new PendingPublish(message, terms, size, lane, this.backlog, resolve, reject);
       if (timeout !== undefined) {
-        publish.timer = this.link.clock.setTimer(timeout, () =>
-          this.giveUp(
-            publish,
-            `it timed out after ${formatDuration(timeout)}.${this.link.hindrance}`,
-            this.link.problem,
-          ),
-        );
+        publish.timer = this.link.clock.setTimer(timeout, () => this.timeOut(publish, timeout));
       }
       if (signal)
         publish.stopListening = onAbort(signal, () => this.giveUp(publish, 'the call was aborted.', signal.reason));
@@ -131,6 +125,14 @@ export class Publisher {
       `the buffer is full, with ${messages} messages and ${bytes} bytes unconfirmed.${this.link.hindrance} ` +
       'Await publishes, or raise limits.bufferedMessages and limits.bufferedBytes.'
     );
+  }
+
+  private timeOut(publish: Publish, timeout: number): void {
+    const { hindrance, problem } = this.link;
+    const why = this.topology.awaitedBy(publish.message)
+      ? ' RabbitMQ is slow to declare a queue that it is bound for.'
+      : hindrance;
+    this.giveUp(publish, `it timed out after ${formatDuration(timeout)}.${why}`, problem);
   }
 
   private giveUp(publish: Publish, reason: string, cause?: unknown): void {

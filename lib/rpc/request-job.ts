@@ -1,3 +1,4 @@
+import type { Unsubscribable } from 'rxjs';
 import { DIRECT_REPLY_TO, type Activity } from '../broker/port.js';
 import { Job, type Callable, type JobHost } from '../consuming/job.js';
 import type { ReceivedMessage } from '../consuming/received-message.js';
@@ -100,6 +101,12 @@ export class RequestJob extends Job {
     } catch (error) {
       this.error(error);
     }
+  }
+
+  /** What a handler returns after its deadline is never run, so nothing else would end the overtime. */
+  override follow(source: Unsubscribable): void {
+    super.follow(source);
+    if (this.isDone) this.finish();
   }
 
   override backlog(): Promise<unknown> | undefined {

@@ -23,7 +23,7 @@ function differs(item: Item, { argument, wanted, current }: Mismatch, cause: unk
   const existing = current === 'unknown' ? 'another value' : show(current.value);
   return new TopologyError(
     `${describe(item)} exists with ${argument} = ${existing}, but the options ask for ${show(wanted)}. ` +
-      'Change the option to match, or use a new name; RabbitMQ cannot change it in place, and nothing was deleted.',
+      'Change the options to match, or use a new name; RabbitMQ cannot change it in place, and nothing was deleted.',
     { cause },
   );
 }

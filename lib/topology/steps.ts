@@ -25,12 +25,13 @@ export class Progress {
   /** The keys of those that the broker turned down, which are tried again now and then. */
   readonly refused = new Set<string>();
   /** The parts that the broker has yet to answer for. */
-  readonly stalled = new Set<string>();
+  readonly stalled = new Map<string, Promise<void>>();
   /** For the parts that may still be missing or unbound, the end of that doubt. */
   readonly doubts = new Map<string, Promise<void>>();
 
-  isDue({ key, part, source = part }: Step): boolean {
-    return !this.applied.has(key) && !this.stalled.has(part) && !this.stalled.has(source);
+  /** The answer that the step must wait for, if any. */
+  stallOf({ part, source = part }: Step): Promise<void> | undefined {
+    return this.stalled.get(part) ?? this.stalled.get(source);
   }
 }
 

@@ -21,6 +21,8 @@ export class TopologyKeeper {
   private readonly needs = new Set<TopologyNeed>();
   private connection?: BrokerConnection;
   private progress = new Progress();
+  /** The keys of the steps that have succeeded on any connection. Seeing to those again is `restore`'s work. */
+  private readonly proven = new Set<string>();
   private readonly found: Found = { queues: new Map(), exchanges: new Map() };
   private readonly warnings: ThrottledLog;
   private turn: Promise<unknown> = Promise.resolve();
@@ -50,7 +52,7 @@ export class TopologyKeeper {
     this.plan = this.planWith([]);
     const { exchanges, queues, bindings } = this.plan;
     const kept = new Set([...exchanges, ...queues, ...bindings].map((item) => JSON.stringify(item)));
-    for (const keys of [this.progress.applied, this.progress.refused])
+    for (const keys of [this.proven, this.progress.applied, this.progress.refused])
       for (const key of keys) if (!kept.has(key)) keys.delete(key);
   }
 
@@ -67,7 +69,7 @@ export class TopologyKeeper {
     this.connection = connection;
     return this.inTurn(() => {
       this.progress = new Progress();
-      return isStartup ? this.apply(this.plan, this.progress) : this.restore();
+      return isStartup ? this.apply(this.steps(), this.progress) : this.restore();
     });
   }
 
@@ -77,8 +79,17 @@ export class TopologyKeeper {
   }
 
   /** Applies what was added since the connection opened. */
-  update(): Promise<void> {
-    return this.inTurn(() => this.apply(this.plan, this.progress));
+  async update(): Promise<void> {
+    let stall: Promise<void> | undefined;
+    do {
+      // Outside the turn, so that repairs go on meanwhile.
+      await stall;
+      await this.inTurn(async () => {
+        const added = this.steps().filter(({ key }) => !this.proven.has(key));
+        stall = added.map((step) => this.progress.stallOf(step)).find(Boolean);
+        if (!stall) await this.apply(added, this.progress);
+      });
+    } while (stall);
   }
 
   /**
@@ -102,7 +113,8 @@ export class TopologyKeeper {
 
   /** Applies something that is made on first use, outside the plan. Even `none` checks it: a message is about to depend on it. */
   ensure(part: Partial<Topology>): Promise<void> {
-    return this.apply(mergeTopologies(part), new Progress(), this.mode === 'none' ? 'verify' : this.mode);
+    const steps = stepsOf(mergeTopologies(part), this.mode, this.found);
+    return this.apply(steps, undefined, this.mode === 'none' ? 'verify' : this.mode);
   }
 
   /** Every way in which the broker falls short of `topology`. Changes nothing. */
@@ -130,14 +142,23 @@ export class TopologyKeeper {
     return new Declarer(this.connection, mode);
   }
 
-  /** Stops at the first problem. What `restore` is busy with is left to it. */
-  private async apply(topology: Topology, progress: Progress, mode?: TopologyMode): Promise<void> {
+  private steps(): Step[] {
+    return stepsOf(this.plan, this.mode, this.found);
+  }
+
+  private succeeded(key: string, { applied, refused }: Progress): void {
+    this.proven.add(key);
+    applied.add(key);
+    refused.delete(key);
+  }
+
+  /** Stops at the first problem. */
+  private async apply(steps: Step[], progress?: Progress, mode?: TopologyMode): Promise<void> {
     const declarer = this.newDeclarer(mode);
     try {
-      for (const step of stepsOf(topology, this.mode, this.found)) {
-        if (!progress.isDue(step) || progress.refused.has(step.key)) continue;
-        await step.run(declarer);
-        progress.applied.add(step.key);
+      for (const { key, run } of steps) {
+        await run(declarer);
+        if (progress) this.succeeded(key, progress);
       }
     } finally {
       await declarer.close();
@@ -149,8 +170,8 @@ export class TopologyKeeper {
     const { progress } = this;
     let declarer = this.newDeclarer();
     try {
-      for (const step of stepsOf(this.plan, this.mode, this.found)) {
-        if (!progress.isDue(step)) continue;
+      for (const step of this.steps()) {
+        if (progress.applied.has(step.key) || progress.stallOf(step)) continue;
         const attempt = this.attempt(step, declarer, progress);
         if (await settlesWithin(PATIENCE, attempt)) {
           await attempt;
@@ -169,14 +190,13 @@ export class TopologyKeeper {
     }
   }
 
-  private async attempt({ key, run }: Step, declarer: Declarer, { applied, refused }: Progress): Promise<void> {
+  private async attempt({ key, run }: Step, declarer: Declarer, progress: Progress): Promise<void> {
     try {
       await run(declarer);
-      applied.add(key);
-      refused.delete(key);
+      this.succeeded(key, progress);
     } catch (error) {
       if (!(error instanceof TopologyError)) throw error;
-      refused.add(key);
+      progress.refused.add(key);
       this.warnings.report(error.message);
       this.restoreLater();
     }
@@ -187,13 +207,13 @@ export class TopologyKeeper {
     answered: Promise<void>,
     { applied, refused, stalled, doubts }: Progress,
   ): void {
-    stalled.add(part);
     const resumed: Promise<void> = answered.then(async () => {
       stalled.delete(part);
       if (applied.has(key)) await this.inTurn(() => this.restore()).catch(ignore);
       else this.restoreLater();
       if (doubts.get(part) === resumed) doubts.delete(part);
     });
+    stalled.set(part, resumed);
     // Once refused, it is known to be out of reach, and publishers hear that from the broker.
     if (!refused.has(key)) doubts.set(part, resumed);
   }

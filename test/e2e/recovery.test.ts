@@ -172,6 +172,35 @@ describeOnBrokers('recovery', (world) => {
     await world.expectDepth('quick', 2);
   });
 
+  test('what has given up on a slow queue holds up nothing else', async () => {
+    const { client } = await world.start({ options: { queues } });
+    await reconnectWithout(client);
+    const transact = (key: string, timeout?: number) =>
+      client.transaction((tx) => tx.publish(key, 1, { exchange: 'e' }), { timeout });
+
+    const held = client.publish('both.of', 1, { exchange: 'e', timeout: 100 });
+    const behind = client.publish('one', 1, { exchange: 'e' });
+    await expect(held).rejects.toThrow('slow to declare a queue');
+    await Promise.all(range(20).map(() => expect(transact('both.of', 100)).rejects.toThrow('not committed')));
+    await Promise.all([behind, transact('one')]);
+
+    await world.expectDepth('quick', 2);
+  });
+
+  test('subscribe waits for a new binding of a queue that is slow to come back', async () => {
+    const { client, server } = await world.start({ options: { queues } });
+    const declare = await reconnectWithout(client);
+    const handle = recorder();
+
+    const subscribed = server.subscribe({ queue: 'slow', exchange: 'e', routingKey: 'new' }, handle);
+    await sleep(100);
+    declare();
+    await subscribed;
+    await world.send('new', '1', {}, 'e');
+
+    await world.until(() => expect(handle.payloads()).toEqual([1]));
+  });
+
   test('a queue that is slow to come back keeps no new consumer waiting', async () => {
     const { client, server } = await world.start({ options: { queues } });
     await reconnectWithout(client);

@@ -127,18 +127,21 @@ describeOnBrokers('RPC', (world) => {
     expect(world.logger.problems).toEqual([expect.stringMatching(/late — no caller waits/)]);
   });
 
-  test('shutdown waits for a handler that runs on past its deadline', async () => {
-    const gate = deferred();
-    const handle = recorder(() => gate.promise);
-    const { client, server } = await serve(handle);
-    await expect(client.request('r', 1, { timeout: 300 })).rejects.toThrow(RpcTimeoutError);
-    await world.until(() => handle.calls[0].context.signal.aborted);
+  test.each([1, of(1)])(
+    'shutdown waits for a handler that runs on past its deadline, and no longer (%#)',
+    async (result) => {
+      const gate = deferred();
+      const handle = recorder(() => gate.promise.then(() => result));
+      const { client, server } = await serve(handle);
+      await expect(client.request('r', 1, { timeout: 300 })).rejects.toThrow(RpcTimeoutError);
+      await world.until(() => handle.calls[0].context.signal.aborted);
 
-    const closed = server.close().then(() => 'closed');
-    expect(await Promise.race([closed, sleep(300, 'waiting')])).toBe('waiting');
-    gate.resolve();
-    expect(await Promise.race([closed, sleep(1500, 'waiting', { ref: false })])).toBe('closed');
-  });
+      const closed = server.close().then(() => 'closed');
+      expect(await Promise.race([closed, sleep(300, 'waiting')])).toBe('waiting');
+      gate.resolve();
+      expect(await Promise.race([closed, sleep(1500, 'waiting', { ref: false })])).toBe('closed');
+    },
+  );
 
   test("another client's correlation id is no deadline, even if it looks like a time", async () => {
     await serve(() => sleep(600, 'done'));
