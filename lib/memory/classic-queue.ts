@@ -50,7 +50,7 @@ export class ClassicQueue extends Queue {
 
   unsubscribe(consumer: Consumer): void {
     this.remove([consumer]);
-    if (!this.isDeleted) this.dispatch();
+    if (!this.isDeleted && this.host.traits.cancelRunsQueue) this.requeue([], false);
   }
 
   get(holder: Consumer): void {

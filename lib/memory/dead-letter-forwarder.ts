@@ -1,7 +1,7 @@
 import type { Timer } from '../core/clock.js';
 import { Fifo } from './fifo.js';
 import type { StoredMessage } from './stored-message.js';
-import type { VirtualHost } from './virtual-host.js';
+import type { Target, VirtualHost } from './virtual-host.js';
 
 const IN_FLIGHT = 32;
 const RETRY_INTERVAL = 180_000;
@@ -19,9 +19,12 @@ export class DeadLetterForwarder {
   private stuck: Attempt[] = [];
   private stuckSince = 0;
   private retryTimer: Timer | undefined;
+  /** Whether the source took the first letter that was sent back to it. */
+  private sourceTakes: boolean | undefined;
 
   constructor(
     private readonly host: VirtualHost,
+    private readonly source: Target,
     private readonly bytesOf: (letter: StoredMessage) => number,
     private readonly forwarded: () => void,
   ) {}
@@ -80,10 +83,18 @@ export class DeadLetterForwarder {
     this.forwarded();
   }
 
+  /** True if the target confirms it. */
+  private send(letter: StoredMessage, target: Target): boolean {
+    if (target !== this.source || this.host.traits.quorum.hearsItself) return target.publish(letter, this);
+    if (this.sourceTakes) target.publish(letter, undefined);
+    else this.sourceTakes ??= target.publish(letter, this);
+    return false;
+  }
+
   private deliver({ letter, reached }: Attempt): boolean {
     let refused = false;
     for (const target of this.host.routeDeadLetter(letter)) {
-      if (reached.has(target.name) || target.publish(letter, this)) reached.add(target.name);
+      if (reached.has(target.name) || this.send(letter, target)) reached.add(target.name);
       else refused = true;
     }
     if (refused || reached.size === 0) return false;

@@ -22,10 +22,11 @@ export class QuorumQueue extends Queue {
   readonly type = 'quorum';
   private readonly traits = this.host.traits.quorum;
   private readonly rejectsPublishes = this.settings.overflow === 'reject-publish';
-  private readonly forwarder =
+  private readonly forwarder: DeadLetterForwarder | undefined =
     this.settings.atLeastOnce && this.rejectsPublishes
       ? new DeadLetterForwarder(
           this.host,
+          this,
           (letter) => this.bytesOf(letter),
           () => this.applyLimits(),
         )

@@ -21,12 +21,13 @@ export interface Traits {
   readonly commitNeedsItsQueues: boolean;
   /** A nack is a return but no failure, and a message takes its count of failures along when it is dead-lettered. */
   readonly tellsFailuresFromReturns: boolean;
+  /** A cancel makes a classic queue expire its head and deliver, as a requeue does. */
+  readonly cancelRunsQueue: boolean;
   readonly quorum: {
     /** As a reply text spells the type. */
     readonly spelling: string;
     readonly defaultDeliveryLimit: number | undefined;
     readonly hasPriorities: boolean;
-
     readonly countsPropertyBytes: boolean;
     readonly purgesHeldDeadLetters: boolean;
     /** A single active consumer gives way to one of higher priority. */
@@ -37,6 +38,8 @@ export interface Traits {
     readonly reversesOverflow: boolean;
     /** A consumer's prefetch grows by one with each message that it returns past the delivery limit. */
     readonly leaksCredit: boolean;
+    /** A queue that dead-letters into itself at least once hears its own confirms, and changes in its own fullness. */
+    readonly hearsItself: boolean;
   };
 }
 
@@ -55,17 +58,18 @@ export const TRAITS: Record<MemoryVersion, Traits> = {
     keepsTransientExchanges: false,
     commitNeedsItsQueues: false,
     tellsFailuresFromReturns: false,
+    cancelRunsQueue: false,
     quorum: {
       spelling: 'quorum',
       defaultDeliveryLimit: undefined,
       hasPriorities: false,
-
       countsPropertyBytes: false,
       purgesHeldDeadLetters: false,
       preemptsActiveConsumer: false,
       ordersConsumersByAge: false,
       reversesOverflow: true,
       leaksCredit: true,
+      hearsItself: false,
     },
   },
   '4.3': {
@@ -80,17 +84,18 @@ export const TRAITS: Record<MemoryVersion, Traits> = {
     keepsTransientExchanges: true,
     commitNeedsItsQueues: true,
     tellsFailuresFromReturns: true,
+    cancelRunsQueue: true,
     quorum: {
       spelling: '<<"quorum">>',
       defaultDeliveryLimit: 20,
       hasPriorities: true,
-
       countsPropertyBytes: true,
       purgesHeldDeadLetters: true,
       preemptsActiveConsumer: true,
       ordersConsumersByAge: true,
       reversesOverflow: false,
       leaksCredit: false,
+      hearsItself: true,
     },
   },
 };

@@ -149,6 +149,20 @@ conformance('classic queues', (it) => {
     expect(await client.read('q', 4)).toBe('abcd');
   });
 
+  it.versioned(
+    'after a cancel, 3.10 leaves the next active consumer waiting for a nudge',
+    async ({ client, open, old }) => {
+      const other = await open();
+      await client.queue('q', SINGLE);
+      const [first, second] = [await other.consume('q', { prefetch: 1 }), await client.consume('q')];
+      await client.fill('q', 'ab');
+      await other.channel.cancel(first.tag);
+      expect(await client.count('q')).toBe(old ? 1 : 0);
+      await other.channel.close();
+      expect(bodies(await second.received(2))).toEqual(old ? ['a', 'b'] : ['b', 'a']);
+    },
+  );
+
   it('a consumer that requeues gets the same message next', async ({ client }) => {
     await client.queue('q');
     await client.fill('q', 'ab');

@@ -1,3 +1,4 @@
+import { setTimeout as sleep } from 'node:timers/promises';
 import { expect } from '@jest/globals';
 import { AT_LEAST_ONCE, bodies, deadLetterTo, headersOf, QUEUE_TYPES, QUORUM, type Client } from './client.js';
 import { conformance } from './suite.js';
@@ -318,6 +319,31 @@ conformance('length limits', (it) => {
       expect(await client.read('dead', 2)).toBe(old ? 'ba' : 'ab');
     },
   );
+
+  it.versioned('3.10 goes on sending a queue its own dead letters once it is full', async ({ client, old }) => {
+    await client.queue('q', { ...AT_LEAST_ONCE, 'x-max-length': 3, ...deadLetterTo('q') });
+    await client.fill('q', 'abcd');
+    const inbox = await client.consume('q', { prefetch: 1 });
+    await inbox.received(1);
+    client.channel.reject(1, false);
+    await inbox.received(2);
+    await client.holds('q', 3);
+    client.channel.reject(2, false);
+    await inbox.received(3);
+    await client.holds('q', old ? 3 : 2);
+    await client.channel.cancel(inbox.tag);
+    expect(await client.read('q')).toBe(old ? 'dab' : 'da');
+  });
+
+  it.versioned('a cancel makes a classic queue on 4.3 notice an expired head', async ({ client, old }) => {
+    await withDeadLetters(client, { 'x-max-priority': 2 });
+    const inbox = await client.consume('q', { prefetch: 1 });
+    await client.fill('q', 'ab');
+    await client.send('q', 'c', { priority: 2, expiration: '0' });
+    await sleep(20);
+    await client.channel.cancel(inbox.tag);
+    expect(await client.count('q')).toBe(old ? 2 : 1);
+  });
 
   it('a queue does not take back its own dead letter while holding it fills the queue', async ({ client }) => {
     await client.queue('witness');
