@@ -8,6 +8,8 @@ interface Contact {
   /** The client's kind of method, or the queue that sent a dead letter. */
   from: string;
   expiresAtOnce: boolean;
+  /** What a settlement does. */
+  action?: string;
 }
 
 /** Looks inside the memory broker to tell whether a step's outcome on RabbitMQ depends on timing. */
@@ -38,6 +40,14 @@ export class RaceDetector {
         const isTimed = settings.messageTtl === 0 || contacts.some(({ expiresAtOnce }) => expiresAtOnce);
         const count = (method: string) => contacts.filter(({ from }) => from === method).length;
         if (contacts.length > ENDLESS) return true;
+        // In a classic queue's mailbox, an ack may overtake the requeue before it.
+        const actions = contacts.map(({ action }) => action);
+        if (
+          type === 'classic' &&
+          actions.includes('requeue') &&
+          actions.lastIndexOf('ack') > actions.indexOf('requeue')
+        )
+          return true;
         const arrivals = contacts.length - count('settle') - count('release');
         return (
           senders.size > 1 || count('release') > 1 || (type === 'quorum' && arrivals > 1 && (isLimited || isTimed))
@@ -51,7 +61,8 @@ export class RaceDetector {
       const original = queue[method].bind(queue);
       queue[method] = (first, ...rest) => {
         const from = method === 'publish' ? (first.deaths[0]?.queue ?? method) : method;
-        if (this.contacts.get(queue)!.push({ from, expiresAtOnce: first.ttl === 0 }) > ENDLESS) return true;
+        if (this.contacts.get(queue)!.push({ from, expiresAtOnce: first.ttl === 0, action: rest[0]?.action }) > ENDLESS)
+          return true;
         if (method === 'release') this.leftGhost ||= first.some(({ consumer }) => consumer === queue.outranked);
         return original(first, ...rest);
       };
