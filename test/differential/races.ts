@@ -16,8 +16,8 @@ interface Contact {
 export class RaceDetector {
   private readonly contacts = new Map<any, Contact[]>();
 
-  /** RabbitMQ 4.3 goes on delivering to an outranked consumer whose channel closes; that fault is not copied. */
-  private leftGhost = false;
+  /** The step meets a fault of RabbitMQ that is not copied. */
+  private metFault = false;
 
   constructor(private readonly server: MemoryServer) {}
 
@@ -30,7 +30,7 @@ export class RaceDetector {
 
   get sawRace(): boolean {
     return (
-      this.leftGhost ||
+      this.metFault ||
       [...this.contacts].some(([{ name, type, settings }, contacts]) => {
         // What a queue sends to itself always comes last.
         const senders = new Set(contacts.map(({ from }) => from).filter((from) => from !== name));
@@ -63,7 +63,11 @@ export class RaceDetector {
         const from = method === 'publish' ? (first.deaths[0]?.queue ?? method) : method;
         if (this.contacts.get(queue)!.push({ from, expiresAtOnce: first.ttl === 0, action: rest[0]?.action }) > ENDLESS)
           return true;
-        if (method === 'release') this.leftGhost ||= first.some(({ consumer }) => consumer === queue.outranked);
+        // 3.10 crashes a classic queue that gets a message while its new active consumer is yet to be served.
+        if (method === 'publish' && queue.type === 'classic' && queue.messageCount > 0 && queue.active)
+          this.metFault ||= queue.nextConsumer() !== undefined;
+        // 4.3 goes on delivering to an outranked consumer whose channel closes.
+        if (method === 'release') this.metFault ||= first.some(({ consumer }) => consumer === queue.outranked);
         return original(first, ...rest);
       };
     }
