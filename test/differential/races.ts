@@ -12,6 +12,10 @@ interface Contact {
   action?: string;
 }
 
+/** After a cancel, 3.10 leaves a classic queue's next active consumer unserved, and crashes at the next message. */
+const isStalled = (queue): boolean =>
+  queue.type === 'classic' && queue.messageCount > 0 && queue.active && queue.nextConsumer() !== undefined;
+
 /** Looks inside the memory broker to tell whether a step's outcome on RabbitMQ depends on timing. */
 export class RaceDetector {
   private readonly contacts = new Map<any, Contact[]>();
@@ -31,6 +35,7 @@ export class RaceDetector {
   get sawRace(): boolean {
     return (
       this.metFault ||
+      [...this.contacts.keys()].some(isStalled) ||
       [...this.contacts].some(([{ name, type, settings }, contacts]) => {
         // What a queue sends to itself always comes last.
         const senders = new Set(contacts.map(({ from }) => from).filter((from) => from !== name));
@@ -63,9 +68,6 @@ export class RaceDetector {
         const from = method === 'publish' ? (first.deaths[0]?.queue ?? method) : method;
         if (this.contacts.get(queue)!.push({ from, expiresAtOnce: first.ttl === 0, action: rest[0]?.action }) > ENDLESS)
           return true;
-        // 3.10 crashes a classic queue that gets a message while its new active consumer is yet to be served.
-        if (method === 'publish' && queue.type === 'classic' && queue.messageCount > 0 && queue.active)
-          this.metFault ||= queue.nextConsumer() !== undefined;
         // 4.3 goes on delivering to an outranked consumer whose channel closes.
         if (method === 'release') this.metFault ||= first.some(({ consumer }) => consumer === queue.outranked);
         return original(first, ...rest);
