@@ -21,7 +21,15 @@ const rpc = { scenario: 'rpc', warmUp: 8000, count: 100_000, limit: 1000 };
 const medium = { bytes: 10_000, warmUp: 2000, count: 6000 };
 const large = { bytes: 1_000_000, warmUp: 20, count: 100, prefetch: 10 };
 const enhanced = { enhancers: true, contenders: without('amqplib') };
-const delays = { ...once, scenario: 'lateness', count: 10_000, perSecond: 1000, shortest: 10, longest: 10_000 };
+const delays = {
+  ...ours,
+  repetitions: 3,
+  scenario: 'lateness',
+  count: 10_000,
+  perSecond: 1000,
+  shortest: 10,
+  longest: 10_000,
+};
 const queued = { ...inMemory, scenario: 'queued', repetitions: 1, warmUp: 20_000 };
 const shallow = { ...queued, depth: 10_000, count: 200_000 };
 const deep = { ...queued, depth: 1_000_000, count: 1_000_000 };
