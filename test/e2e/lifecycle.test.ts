@@ -79,6 +79,8 @@ describeOnBrokers('starting and stopping', (world) => {
     const { client, close } = await world.start({ controllers, options: { queues: ['out'] } });
     await Promise.all(range(300).map((number) => client.publish('q', number)));
     await world.until(() => handle.calls.length === 2);
+    // The first ack lets one more through. If that crossed the cancel, RabbitMQ itself would put it back first.
+    await world.expectDepth('q', 199);
 
     const unawaited = range(500).map((number) => client.publish('out', number));
     const closing = close();
