@@ -31,6 +31,8 @@ export function toMermaid(
   const edge = (from: string | undefined, arrow: string, label: string, to: string | undefined): void => {
     if (from && to) lines.push(`  ${from} ${arrow}${label && `|"${label}"|`} ${to}`);
   };
+  const nodeAt = (exchange: unknown, routingKey: unknown): string | undefined =>
+    exchange === '' ? ids.queue.get(routingKey) : ids.exchange.get(exchange);
   const deadLetterQueue = ({ arguments: table }: PlannedQueue): unknown =>
     table['x-dead-letter-exchange'] === '' ? table['x-dead-letter-routing-key'] : undefined;
 
@@ -59,11 +61,9 @@ export function toMermaid(
     edge(ids.exchange.get(name), '-.->', 'unroutable', ids.exchange.get(table['alternate-exchange']));
   for (const queue of ownQueues) {
     const from = ids.queue.get(queue.name);
-    const byBroker =
-      ids.queue.get(deadLetterQueue(queue)) ?? ids.exchange.get(queue.arguments['x-dead-letter-exchange']);
+    const byBroker = nodeAt(queue.arguments['x-dead-letter-exchange'], deadLetterQueue(queue));
     const target = failures.get(queue.name);
-    const byConsumer =
-      target && (target.exchange === '' ? ids.queue.get(target.routingKey) : ids.exchange.get(target.exchange));
+    const byConsumer = target && nodeAt(target.exchange, target.routingKey);
     edge(from, '-.->', 'dead letters', byConsumer ?? byBroker);
     if (byConsumer && byConsumer !== byBroker) edge(from, '-.->', 'expired or over a limit', byBroker);
   }
