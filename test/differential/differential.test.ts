@@ -1,4 +1,4 @@
-// Longer runs: WARREN_DIFFERENTIAL_RUNS=5000 WARREN_DIFFERENTIAL_SEED=7 npm run test:differential
+// docs/memory-broker.md has the command for longer runs.
 import { expect, test } from '@jest/globals';
 import fc from 'fast-check';
 import { MODELLED } from '../conformance/suite.js';

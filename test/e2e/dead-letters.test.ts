@@ -270,7 +270,7 @@ describeOnBrokers('dead letters', (world) => {
 
   test('peeking, however often, changes neither the messages nor their order', async () => {
     const { letters } = await withDeadLetters(30);
-    for (const _ of range(25)) {
+    for (let round = 0; round < 25; round++) {
       expect((await letters.peek(12)).map(({ payload }) => payload)).toEqual(range(12));
       expect(await letters.count()).toBe(30);
     }
@@ -280,7 +280,7 @@ describeOnBrokers('dead letters', (world) => {
   test("peeking does not use up the delivery limit of someone else's dead-letter queue", async () => {
     await world.declareQueue('q.dlq', { 'x-queue-type': 'quorum', 'x-delivery-limit': 1 });
     const { letters } = await withDeadLetters(3);
-    for (const _ of range(4))
+    for (let round = 0; round < 4; round++)
       expect(await letters.peek(2)).toMatchObject(
         [0, 1].map((payload) => ({ payload, routingKey: 'k', deadLetter: { attempts: 1 } })),
       );

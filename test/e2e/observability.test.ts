@@ -138,7 +138,7 @@ describeOnBrokers('health', (world) => {
       return [response.status, ((await response.json()) as any).details.rabbitmq];
     };
 
-    for (const _ of range(100))
+    for (let round = 0; round < 100; round++)
       expect(await probe()).toEqual([
         200,
         { status: 'up', connection: 'connected', blocked: false, consumers: { q: 'consuming' } },

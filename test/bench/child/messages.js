@@ -16,7 +16,7 @@ export function payloads({ bytes }) {
   return (id) => ({ id, text });
 }
 
-/** The properties that nestjs-warren gives an event by default, as amqplib's options. */
+/** The properties that nestjs-warren gives an event by default, as amqplib's options. A prefilled queue's ids are UUIDs. */
 export const eventProperties = (messageId = crypto.randomUUID(), headers) => ({
   headers,
   contentType: 'application/json',

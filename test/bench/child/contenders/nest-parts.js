@@ -14,8 +14,9 @@ const ENHANCERS = [
 ];
 
 /** A contender that skipped an enhancer would look fast. */
-export function checkEnhancers({ enhancers, warmUp }) {
-  if (enhancers && Object.values(runs).some((times) => times <= warmUp || times < runs.guard))
+export function checkEnhancers({ enhancers, warmUp, count, limit }) {
+  const least = Math.max(runs.guard, warmUp + (limit ? 1 : count));
+  if (enhancers && Object.values(runs).some((times) => times < least))
     throw new Error(`Not every enhancer ran on each message: ${JSON.stringify(runs)}`);
 }
 
