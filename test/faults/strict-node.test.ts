@@ -149,7 +149,7 @@ describeOnVersions('a strict node', (version) => {
   test(
     'that is killed keeps messages, retries, delays and dead letters, and delivers what is due with every application down',
     async () => {
-      const wait = 5000;
+      const wait = 8000;
       const queues = ['waiting', { name: 'reminders', bindings: [{ exchange: 'orders' }] }];
       const failing = await world.start({ options: { queues } });
       const bystander = await world.start({ options: { namespace: 'bystander', queues: ['heartbeats'] } });
@@ -163,8 +163,8 @@ describeOnVersions('a strict node', (version) => {
       await world.until(() => world.logger.text.includes('retrying in'));
       await world.expectDepth('parked.dlq', 1);
       await failing.close();
-      // RabbitMQ saves the name of a new quorum queue half a second late, and a kill before that empties the queue.
-      await sleep(1200);
+      // A kill could undo the newest declaration: RabbitMQ 3 may keep its commit mark in a write cache for two seconds.
+      await sleep(3000);
       expect([await world.depth('retried'), await world.depth('reminders')]).toEqual([0, 0]);
 
       await world.node.kill();
