@@ -33,6 +33,8 @@ export class Delayer {
   private readonly ladder: Ladder;
   /** When each part was last seen to exist, on this connection. */
   private readonly seen = new Map<Part, number>();
+  /** Every part that has been made, on any connection: messages may still be on their way through it. */
+  private readonly used = new Set<Part>();
   readonly relays: Relays;
 
   constructor(private readonly services: RelayServices) {
@@ -41,20 +43,18 @@ export class Delayer {
     services.link.events.on('status', (status) => {
       if (status === 'disconnected') this.seen.clear();
     });
+    services.link.events.on('connect', () => void this.restore());
   }
 
   /** Puts delays that are known in advance into the plan: they fail at start-up if they must, and are not late the first time. */
   need(origin: string, exchange: string, delays: Iterable<number>): TopologyNeed {
     const rungs = [...delays].filter((delay) => delay > 0).flatMap((delay) => rungsOf(delay));
-    return { origin, generated: mergeTopologies(this.ladder.rungTopology(rungs), this.ladder.dueTopology(exchange)) };
+    return { origin, generated: this.topologyOf([...rungs, exchange]) };
   }
 
   /** All that any delay to these exchanges could need. */
   wholeTopology(exchanges: string[]): Topology {
-    return mergeTopologies(
-      this.ladder.rungTopology(ALL_RUNGS),
-      ...exchanges.map((exchange) => this.ladder.dueTopology(exchange)),
-    );
+    return this.topologyOf([...ALL_RUNGS, ...exchanges]);
   }
 
   send(message: WireMessage, delay: number, terms: DelayTerms): Promise<void> {
@@ -125,10 +125,30 @@ export class Delayer {
     const { exchange } = message;
     const isNewDestination = parts.includes(exchange);
     if (isNewDestination) await this.checkDestination(message);
-    const rungs = this.ladder.rungTopology(parts.filter((part) => typeof part === 'number'));
-    await topology.ensure(mergeTopologies(rungs, isNewDestination ? this.ladder.dueTopology(exchange) : {}));
-    for (const part of parts) this.seen.set(part, realNow());
+    await topology.ensure(this.topologyOf(parts));
+    for (const part of parts) {
+      this.seen.set(part, realNow());
+      this.used.add(part);
+    }
     if (isNewDestination) this.relays.start(exchange, true);
+  }
+
+  /** A broker that was killed can come back without its newest binding, and no later delay may come to mend that. */
+  private async restore(): Promise<void> {
+    if (this.used.size === 0) return;
+    const { link, topology, logger } = this.services;
+    await link
+      .withSession('restore the delay queues', () => topology.ensure(this.topologyOf([...this.used])))
+      .catch((error: unknown) => {
+        if (error instanceof TopologyError) logger.warn(error.message);
+      });
+  }
+
+  private topologyOf(parts: Part[]): Topology {
+    return mergeTopologies(
+      this.ladder.rungTopology(parts.filter((part) => typeof part === 'number')),
+      ...parts.filter((part) => typeof part === 'string').map((exchange) => this.ladder.dueTopology(exchange)),
+    );
   }
 
   /** A misspelt exchange is the publisher's to hear of now, not an operator's to find later. */

@@ -155,6 +155,24 @@ describeOnBrokers('delays', (world) => {
     await world.expectDepth('late', 100);
   });
 
+  test.each([
+    ['warren.v1.due', 'warren.v1.due.e', 'queue', { 'warren-delay-to': 'e' }],
+    ['warren.v1.place.1', 'warren.v1.place.0', 'exchange', { 'warren-delay-1': '0' }],
+  ] as const)(
+    'a binding of %s that was made on first use is made again after a reconnect',
+    async (source, destination, destinationType, match) => {
+      const { client } = await publisher({ queues: [{ name: 'q', type: 'classic', bindings: [{ exchange: 'e' }] }] });
+      await client.publish('k', 1, { exchange: 'e', delay: 3000 });
+      const lost = { source, destination, destinationType, routingKey: '', arguments: { 'x-match': 'all', ...match } };
+      await world.raw((channel) => channel.unbind(lost));
+
+      world.dropConnections();
+      await world.pass(3000);
+
+      await world.expectDepth('q', 1);
+    },
+  );
+
   test('a later run relays what an earlier one left', async () => {
     const options = { exchanges: ['e'] };
     const first = await publisher(options);
