@@ -35,7 +35,7 @@ export class Committer {
 
   constructor(
     private readonly link: Link,
-    private readonly topology: Pick<TopologyKeeper, 'awaitedBy'>,
+    private readonly topology: Pick<TopologyKeeper, 'awaitedBy' | 'obstacleTo'>,
   ) {}
 
   async commit(staged: readonly Staged[], timeout: number): Promise<void> {
@@ -58,6 +58,8 @@ export class Committer {
       for (const { terms } of staged) for (let pending; (pending = terms.prerequisite?.());) await pending;
       await channel.enableTransactions();
       if (isLate || awaited()) return;
+      const obstacle = staged.map(({ message }) => topology.obstacleTo(message)).find(Boolean);
+      if (obstacle) throw obstacle;
       for (const { message, terms } of staged) {
         try {
           refuseOversizedFrame(message, link.session?.publishing.frameSize);

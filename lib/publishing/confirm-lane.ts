@@ -7,7 +7,7 @@ import type { WireMessage } from '../core/message.js';
 import { SequenceWindow } from '../core/sequence-window.js';
 import type { TopologyKeeper } from '../topology/topology-keeper.js';
 import { Outlet, type OutletOwner } from './outlet.js';
-import { isReturnOf, isToBlame, nackOf, refusalOf } from './refusals.js';
+import { gaveUp, isReturnOf, isToBlame, nackOf, refusalOf } from './refusals.js';
 
 export interface PublishTerms {
   mandatory: boolean;
@@ -44,7 +44,7 @@ export class ConfirmLane implements OutletOwner<Publish> {
 
   constructor(
     private readonly link: Link,
-    private readonly topology: Pick<TopologyKeeper, 'exchange' | 'repair' | 'awaitedBy'>,
+    private readonly topology: Pick<TopologyKeeper, 'exchange' | 'repair' | 'awaitedBy' | 'obstacleTo'>,
   ) {
     this.outlet = new Outlet(link, this);
   }
@@ -76,6 +76,7 @@ export class ConfirmLane implements OutletOwner<Publish> {
         return false;
       }
       if (this.waitsForQueue(publish)) return false;
+      if (this.meetsObstacle(publish)) return true;
       this.outlet.publish(message, terms.mandatory);
       publish.wasSent = true;
       publish.wasReturned = false;
@@ -154,6 +155,14 @@ export class ConfirmLane implements OutletOwner<Publish> {
     if (awaited && publish !== this.inDoubt) void awaited.then(this.flowOn);
     this.inDoubt = awaited && publish;
     return awaited !== undefined;
+  }
+
+  private meetsObstacle(publish: Publish): boolean {
+    const { message, wasSent } = publish;
+    const obstacle = this.topology.obstacleTo(message);
+    if (obstacle)
+      publish.settle(wasSent ? gaveUp(message, true, 'one of its queues is out of reach.', obstacle) : obstacle);
+    return obstacle !== undefined;
   }
 
   private readonly flowOn = (): void => {

@@ -58,7 +58,7 @@ export class Declarer {
     } catch (error) {
       if (!hasReplyCode(error, ReplyCode.accessRefused)) throw refusal(`${describe(item)} cannot be declared`, error);
       // Without the right to configure it, that it exists is all that can be known.
-      if (mode === 'verify' || (item.stated.length === 0 && (await this.exists(item).catch(() => false)))) return item;
+      if (mode === 'verify' || (item.stated.length === 0 && (await this.exists(item)))) return item;
       throw refusal(`${describe(item)} may not be declared`, error);
     }
   }
@@ -119,21 +119,23 @@ export class Declarer {
   }
 
   private async mustExist(item: Item): Promise<void> {
-    if (await this.exists(item)) return;
-    throw new TopologyError(
-      `${describe(item)} does not exist. Create it, for example from "warren topology --format definitions", or set topology: 'declare'.`,
-    );
-  }
-
-  private async exists(item: Item): Promise<boolean> {
     try {
       const channel = await this.open();
       await (isQueue(item) ? channel.checkQueue(item.name) : channel.checkExchange(item.name));
-      return true;
-    } catch (error) {
-      if (hasReplyCode(error, ReplyCode.notFound)) return false;
-      throw error;
+    } catch (cause) {
+      if (!hasReplyCode(cause, ReplyCode.notFound)) throw cause;
+      throw new TopologyError(
+        `${describe(item)} does not exist. Create it, for example from "warren topology --format definitions", or set topology: 'declare'.`,
+        { cause },
+      );
     }
+  }
+
+  private exists(item: Item): Promise<boolean> {
+    return this.mustExist(item).then(
+      () => true,
+      () => false,
+    );
   }
 
   private async open(): Promise<BrokerChannel> {

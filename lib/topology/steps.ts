@@ -1,5 +1,8 @@
+import { hasReplyCode, ReplyCode } from '../broker/broker-error.js';
+import type { BindingDefinition } from '../broker/port.js';
+import type { TopologyError } from '../core/errors.js';
 import type { Declarer, TopologyMode } from './declarer.js';
-import { partOf } from './reach.js';
+import { endOf, partOf } from './reach.js';
 import type { PlannedExchange, PlannedQueue, Topology } from './topology.js';
 
 /** What was found in place of a planned queue or exchange. */
@@ -8,6 +11,8 @@ export interface Found {
   exchanges: Map<string, PlannedExchange>;
 }
 
+export const keyOf = (item: PlannedQueue | PlannedExchange | BindingDefinition): string => JSON.stringify(item);
+
 /** One declaration or binding. */
 export interface Step {
   key: string;
@@ -15,50 +20,56 @@ export interface Step {
   part: string;
   /** The exchange that it binds to. */
   source?: string;
+  /** The bindings that this refusal of it leaves leading nowhere. A queue that merely differs still takes messages. */
+  deadEnds(refusal: TopologyError): DeadEnd[];
   run(declarer: Declarer): Promise<void>;
 }
 
-/** How far one connection has come with the plan. */
-export class Progress {
-  /** The keys of the steps that are done. */
-  readonly applied = new Set<string>();
-  /** The keys of those that the broker turned down, which are tried again now and then. */
-  readonly refused = new Set<string>();
-  /** The parts that the broker has yet to answer for. */
-  readonly stalled = new Map<string, Promise<void>>();
-  /** For the parts that may still be missing or unbound, the end of that doubt. */
-  readonly doubts = new Map<string, Promise<void>>();
-
-  /** The answer that the step must wait for, if any. */
-  stallOf({ part, source = part }: Step): Promise<void> | undefined {
-    return this.stalled.get(part) ?? this.stalled.get(source);
-  }
+export interface DeadEnd {
+  binding: BindingDefinition;
+  refusal: TopologyError;
+  /** The key of the step whose success ends it. */
+  mendedBy: string;
 }
 
 export function stepsOf(topology: Topology, mode: TopologyMode, found: Found): Step[] {
+  const exclusive = new Set(topology.queues.filter((queue) => queue.exclusive).map(({ name }) => name));
+  const isOursToMake = ({ destination }: BindingDefinition): boolean =>
+    mode === 'declare' || exclusive.has(destination);
+  // An exclusive queue misses what is sent during an outage anyway, and the lost connection may hold it for a while yet.
+  const lasting = topology.bindings.filter(({ destination }) => !exclusive.has(destination));
+
   const ensure = <Item extends PlannedQueue | PlannedExchange>(
     type: 'queue' | 'exchange',
     item: Item,
     known: Map<string, Item>,
-  ): Step => ({
-    key: JSON.stringify(item),
-    part: partOf(type, item.name),
-    run: async (declarer) => {
-      const existing = await declarer.ensure(item);
-      if (existing === item) known.delete(item.name);
-      else known.set(item.name, existing);
-    },
+  ): Step => {
+    const key = keyOf(item);
+    const part = partOf(type, item.name);
+    return {
+      key,
+      part,
+      deadEnds: (refusal) =>
+        lasting
+          .filter((binding) => hasReplyCode(refusal.cause, ReplyCode.notFound) && endOf(binding) === part)
+          .map((binding) => ({ binding, refusal, mendedBy: isOursToMake(binding) ? keyOf(binding) : key })),
+      run: async (declarer) => {
+        const existing = await declarer.ensure(item);
+        if (existing === item) known.delete(item.name);
+        else known.set(item.name, existing);
+      },
+    };
+  };
+  const bind = (binding: BindingDefinition): Step => ({
+    key: keyOf(binding),
+    part: endOf(binding),
+    source: partOf('exchange', binding.source),
+    deadEnds: (refusal) => (lasting.includes(binding) ? [{ binding, refusal, mendedBy: keyOf(binding) }] : []),
+    run: (declarer) => declarer.bind(binding, found.exchanges.get(binding.source)),
   });
-  const exclusive = new Set(topology.queues.filter((queue) => queue.exclusive).map(({ name }) => name));
-  const bindings = topology.bindings.filter(({ destination }) => mode === 'declare' || exclusive.has(destination));
   return [
     ...topology.exchanges.map((exchange) => ensure('exchange', exchange, found.exchanges)),
     ...topology.queues.map((queue) => ensure('queue', queue, found.queues)),
-    ...bindings.map((binding): Step => ({
-      key: JSON.stringify(binding),
-      part: partOf(binding.destinationType, binding.destination),
-      source: partOf('exchange', binding.source),
-      run: (declarer) => declarer.bind(binding, found.exchanges.get(binding.source)),
-    })),
+    ...topology.bindings.filter(isOursToMake).map(bind),
   ];
 }

@@ -1,14 +1,16 @@
 import type { BrokerConnection } from '../broker/port.js';
 import { systemClock, type Timer } from '../core/clock.js';
-import { ConnectionError, TopologyError } from '../core/errors.js';
+import { destinationOf } from '../core/compose.js';
+import { ConnectionError, quote, TopologyError } from '../core/errors.js';
 import { ThrottledLog, type Log } from '../core/logger.js';
 import type { WireMessage } from '../core/message.js';
 import type { GeneratedNames } from '../core/stored-format.js';
 import { ignore, settlesWithin } from '../core/waiting.js';
 import { Declarer, type TopologyMode } from './declarer.js';
 import { planTopology, type TopologyNeed } from './plan-topology.js';
-import { mayReach } from './reach.js';
-import { Progress, stepsOf, type Found, type Step } from './steps.js';
+import { Progress } from './progress.js';
+import { mayFollow, mayReach } from './reach.js';
+import { keyOf, stepsOf, type Found, type Step } from './steps.js';
 import { mergeTopologies, type PlannedExchange, type PlannedQueue, type Topology } from './topology.js';
 
 const RETRY_AFTER = 5000;
@@ -51,9 +53,9 @@ export class TopologyKeeper {
     for (const need of needs) this.needs.delete(need);
     this.plan = this.planWith([]);
     const { exchanges, queues, bindings } = this.plan;
-    const kept = new Set([...exchanges, ...queues, ...bindings].map((item) => JSON.stringify(item)));
-    for (const keys of [this.proven, this.progress.applied, this.progress.refused])
-      for (const key of keys) if (!kept.has(key)) keys.delete(key);
+    const kept = new Set([...exchanges, ...queues, ...bindings].map(keyOf));
+    for (const keys of [this.proven, this.progress.applied, this.progress.refused, this.progress.deadEnds])
+      for (const key of keys.keys()) if (!kept.has(key)) keys.delete(key);
   }
 
   queue(name: string): PlannedQueue | undefined {
@@ -102,6 +104,19 @@ export class TopologyKeeper {
     return [...doubts].find(([part]) => mayReach(this, message, part))?.[1];
   }
 
+  /** Why a message must not be sent: its other queues would confirm it, and nobody would know that one had missed it. */
+  obstacleTo(message: WireMessage): TopologyError | undefined {
+    const { deadEnds } = this.progress;
+    if (deadEnds.size === 0 || message.exchange === '') return undefined;
+    const follows = mayFollow(this, message);
+    const { binding, refusal } = [...deadEnds.values()].find((each) => follows(each.binding)) ?? {};
+    if (!binding || !refusal) return undefined;
+    return new TopologyError(
+      `The message for ${destinationOf(message)} was not sent: it is bound for ${quote(binding.destination)}, which is out of reach. ${refusal.message}`,
+      { cause: refusal },
+    );
+  }
+
   /** Declares everything again, after a sign that something was deleted. Callers share one pass. Never rejects. */
   repair(): Promise<void> {
     return (this.nextRepair ??= this.inTurn(() => {
@@ -146,10 +161,9 @@ export class TopologyKeeper {
     return stepsOf(this.plan, this.mode, this.found);
   }
 
-  private succeeded(key: string, { applied, refused }: Progress): void {
+  private succeeded(key: string, progress: Progress): void {
     this.proven.add(key);
-    applied.add(key);
-    refused.delete(key);
+    progress.succeeded(key);
   }
 
   /** Stops at the first problem. */
@@ -190,13 +204,13 @@ export class TopologyKeeper {
     }
   }
 
-  private async attempt({ key, run }: Step, declarer: Declarer, progress: Progress): Promise<void> {
+  private async attempt(step: Step, declarer: Declarer, progress: Progress): Promise<void> {
     try {
-      await run(declarer);
-      this.succeeded(key, progress);
+      await step.run(declarer);
+      this.succeeded(step.key, progress);
     } catch (error) {
       if (!(error instanceof TopologyError)) throw error;
-      progress.refused.add(key);
+      progress.wasRefused(step, error);
       this.warnings.report(error.message);
       this.restoreLater();
     }
@@ -214,7 +228,7 @@ export class TopologyKeeper {
       if (doubts.get(part) === resumed) doubts.delete(part);
     });
     stalled.set(part, resumed);
-    // Once refused, it is known to be out of reach, and publishers hear that from the broker.
+    // Once refused, it is known to be out of reach, and publishers hear that at once.
     if (!refused.has(key)) doubts.set(part, resumed);
   }
 
