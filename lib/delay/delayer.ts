@@ -1,6 +1,8 @@
 import { hasReplyCode, ReplyCode } from '../broker/broker-error.js';
+import { systemClock, type Timer } from '../core/clock.js';
 import { notSent } from '../core/compose.js';
 import { quote, TopologyError, UnroutableError } from '../core/errors.js';
+import { ThrottledLog } from '../core/logger.js';
 import type { WireMessage } from '../core/message.js';
 import { realNow } from '../core/real-time.js';
 import { ignore } from '../core/waiting.js';
@@ -8,6 +10,7 @@ import type { Staged } from '../publishing/commit.js';
 import type { SendTerms } from '../publishing/publisher.js';
 import { refusalOf } from '../publishing/refusals.js';
 import type { TopologyNeed } from '../topology/plan-topology.js';
+import { RETRY_AFTER } from '../topology/topology-keeper.js';
 import { mergeTopologies, type Topology } from '../topology/topology.js';
 import { ALL_RUNGS, Ladder, rungsOf, type Rung } from './ladder.js';
 import type { RelayServices } from './relay.js';
@@ -35,12 +38,16 @@ export class Delayer {
   private readonly seen = new Map<Part, number>();
   /** Every part that has been made, on any connection: messages may still be on their way through it. */
   private readonly used = new Set<Part>();
+  private readonly warnings: ThrottledLog;
+  private retry?: Timer;
   readonly relays: Relays;
 
   constructor(private readonly services: RelayServices) {
     this.ladder = new Ladder(services.topology.names);
     this.relays = new Relays(services, this.ladder);
+    this.warnings = new ThrottledLog(services.logger);
     services.link.events.on('status', (status) => {
+      if (!services.link.session) this.retry?.cancel();
       if (status === 'disconnected') this.seen.clear();
     });
     services.link.events.on('connect', () => void this.restore());
@@ -136,11 +143,14 @@ export class Delayer {
   /** A broker that was killed can come back without its newest binding, and no later delay may come to mend that. */
   private async restore(): Promise<void> {
     if (this.used.size === 0) return;
-    const { link, topology, logger } = this.services;
+    const { link, topology } = this.services;
+    const { session } = link;
     await link
       .withSession('restore the delay queues', () => topology.ensure(this.topologyOf([...this.used])))
       .catch((error: unknown) => {
-        if (error instanceof TopologyError) logger.warn(error.message);
+        if (!(error instanceof TopologyError) || link.session !== session) return;
+        this.warnings.report(error.message);
+        this.retry = systemClock.setTimer(RETRY_AFTER, () => void this.restore());
       });
   }
 

@@ -30,25 +30,29 @@ export function downstreamOf(known: KnownTopology, exchange: string): Set<string
   return downstream;
 }
 
-/** A test of whether the message may travel along a binding. */
-export function mayFollow(
+/** The exchanges that a message passes through, and the bindings that it follows. */
+export function routeOf(
   known: KnownTopology,
   { exchange, routingKey, properties }: WireMessage,
-): (binding: BindingDefinition) => boolean {
+): { exchanges: Set<string>; bindings: BindingDefinition[] } {
   const wireHeaders = properties.headers ?? {};
   const cc = [wireHeaders.CC, wireHeaders.BCC].flatMap((keys) => asTexts(keys) ?? []);
-  const exchanges = downstreamOf(known, exchange);
-  return (binding) => {
-    if (!exchanges.has(binding.source)) return false;
-    const matcher = new KeyMatcher<true>(known.exchange(binding.source)?.type ?? 'topic');
-    matcher.add(binding, true);
-    return matcher.match({ routingKey, wireHeaders, cc }) === true;
-  };
-}
-
-/** Whether bindings may lead the message to this queue or exchange. */
-export function mayReach(known: KnownTopology, message: WireMessage, part: string): boolean {
-  if ([...downstreamOf(known, message.exchange)].some((name) => partOf('exchange', name) === part)) return true;
-  const follows = mayFollow(known, message);
-  return known.plan.bindings.some((binding) => endOf(binding) === part && follows(binding));
+  const exchanges = new Set([exchange]);
+  const bindings: BindingDefinition[] = [];
+  for (const name of exchanges) {
+    const planned = known.exchange(name);
+    const followed = known.plan.bindings.filter((binding) => {
+      if (binding.source !== name) return false;
+      const matcher = new KeyMatcher<true>(planned?.type ?? 'topic');
+      matcher.add(binding, true);
+      return matcher.match({ routingKey, wireHeaders, cc });
+    });
+    bindings.push(...followed);
+    for (const { destination, destinationType } of followed) {
+      if (destinationType === 'exchange') exchanges.add(destination);
+    }
+    const alternate = asText(planned?.arguments[ALTERNATE_EXCHANGE]);
+    if (alternate && followed.length === 0) exchanges.add(alternate);
+  }
+  return { exchanges, bindings };
 }

@@ -9,11 +9,12 @@ import { ignore, settlesWithin } from '../core/waiting.js';
 import { Declarer, type TopologyMode } from './declarer.js';
 import { planTopology, type TopologyNeed } from './plan-topology.js';
 import { Progress } from './progress.js';
-import { mayFollow, mayReach } from './reach.js';
+import { endOf, partOf, routeOf } from './reach.js';
 import { keyOf, stepsOf, type Found, type Step } from './steps.js';
 import { mergeTopologies, type PlannedExchange, type PlannedQueue, type Topology } from './topology.js';
 
-const RETRY_AFTER = 5000;
+/** How long after a refusal the broker is asked again. */
+export const RETRY_AFTER = 5000;
 /** RabbitMQ 4 takes a minute to answer for a classic queue whose node is down, and nothing else should wait for that. */
 const PATIENCE = 500;
 
@@ -54,8 +55,8 @@ export class TopologyKeeper {
     this.plan = this.planWith([]);
     const { exchanges, queues, bindings } = this.plan;
     const kept = new Set([...exchanges, ...queues, ...bindings].map(keyOf));
-    for (const keys of [this.proven, this.progress.applied, this.progress.refused, this.progress.deadEnds])
-      for (const key of keys.keys()) if (!kept.has(key)) keys.delete(key);
+    for (const key of this.proven) if (!kept.has(key)) this.proven.delete(key);
+    this.progress.keepOnly(kept);
   }
 
   queue(name: string): PlannedQueue | undefined {
@@ -101,27 +102,33 @@ export class TopologyKeeper {
   awaitedBy(message: WireMessage): Promise<void> | undefined {
     const { doubts } = this.progress;
     if (doubts.size === 0 || message.exchange === '') return undefined;
-    return [...doubts].find(([part]) => mayReach(this, message, part))?.[1];
+    const { exchanges, bindings } = routeOf(this, message);
+    const parts = [...Array.from(exchanges, (name) => partOf('exchange', name)), ...bindings.map(endOf)];
+    return parts.map((part) => doubts.get(part)).find(Boolean);
   }
 
   /** Why a message must not be sent: its other queues would confirm it, and nobody would know that one had missed it. */
   obstacleTo(message: WireMessage): TopologyError | undefined {
-    const { deadEnds } = this.progress;
-    if (deadEnds.size === 0 || message.exchange === '') return undefined;
-    const follows = mayFollow(this, message);
-    const { binding, refusal } = [...deadEnds.values()].find((each) => follows(each.binding)) ?? {};
-    if (!binding || !refusal) return undefined;
-    return new TopologyError(
-      `The message for ${destinationOf(message)} was not sent: it is bound for ${quote(binding.destination)}, which is out of reach. ${refusal.message}`,
-      { cause: refusal },
-    );
+    const { progress } = this;
+    // A delayed message has one way to go: it is returned, or kept by the broker, if that is broken.
+    if (!progress.mayHaveDeadEnds || this.exchange(message.exchange)?.generated) return undefined;
+    for (const binding of routeOf(this, message).bindings) {
+      const refusal = progress.deadEndOf(binding);
+      // An exclusive queue misses what is sent during an outage anyway, and the lost connection may still hold it.
+      if (!refusal || (binding.destinationType === 'queue' && this.queue(binding.destination)?.exclusive)) continue;
+      return new TopologyError(
+        `The message for ${destinationOf(message)} was not sent: it is bound for ${quote(binding.destination)}, which is out of reach. ${refusal.message}`,
+        { cause: refusal },
+      );
+    }
+    return undefined;
   }
 
   /** Declares everything again, after a sign that something was deleted. Callers share one pass. Never rejects. */
   repair(): Promise<void> {
     return (this.nextRepair ??= this.inTurn(() => {
       this.nextRepair = undefined;
-      this.progress.applied.clear();
+      this.progress.repeatAll();
       return this.restore();
     }).catch(ignore));
   }
@@ -161,18 +168,18 @@ export class TopologyKeeper {
     return stepsOf(this.plan, this.mode, this.found);
   }
 
-  private succeeded(key: string, progress: Progress): void {
-    this.proven.add(key);
-    progress.succeeded(key);
+  private succeeded(step: Step, progress: Progress): void {
+    this.proven.add(step.key);
+    progress.record(step);
   }
 
   /** Stops at the first problem. */
   private async apply(steps: Step[], progress?: Progress, mode?: TopologyMode): Promise<void> {
     const declarer = this.newDeclarer(mode);
     try {
-      for (const { key, run } of steps) {
-        await run(declarer);
-        if (progress) this.succeeded(key, progress);
+      for (const step of steps) {
+        await step.run(declarer);
+        if (progress) this.succeeded(step, progress);
       }
     } finally {
       await declarer.close();
@@ -185,7 +192,7 @@ export class TopologyKeeper {
     let declarer = this.newDeclarer();
     try {
       for (const step of this.steps()) {
-        if (progress.applied.has(step.key) || progress.stallOf(step)) continue;
+        if (!progress.isDue(step)) continue;
         const attempt = this.attempt(step, declarer, progress);
         if (await settlesWithin(PATIENCE, attempt)) {
           await attempt;
@@ -207,36 +214,37 @@ export class TopologyKeeper {
   private async attempt(step: Step, declarer: Declarer, progress: Progress): Promise<void> {
     try {
       await step.run(declarer);
-      this.succeeded(step.key, progress);
+      this.succeeded(step, progress);
     } catch (error) {
       if (!(error instanceof TopologyError)) throw error;
-      progress.wasRefused(step, error);
+      progress.record(step, error);
       this.warnings.report(error.message);
       this.restoreLater();
     }
   }
 
-  private comeBackTo(
-    { key, part }: Step,
-    answered: Promise<void>,
-    { applied, refused, stalled, doubts }: Progress,
-  ): void {
+  private comeBackTo(step: Step, answered: Promise<void>, progress: Progress): void {
+    const { part } = step;
+    const { stalled, doubts } = progress;
     const resumed: Promise<void> = answered.then(async () => {
       stalled.delete(part);
-      if (applied.has(key)) await this.inTurn(() => this.restore()).catch(ignore);
-      else this.restoreLater();
+      // Whatever the answer, its bindings were passed over meanwhile.
+      await this.inTurn(() => this.restore()).catch(ignore);
       if (doubts.get(part) === resumed) doubts.delete(part);
     });
     stalled.set(part, resumed);
     // Once refused, it is known to be out of reach, and publishers hear that at once.
-    if (!refused.has(key)) doubts.set(part, resumed);
+    if (!progress.isRefused(step)) doubts.set(part, resumed);
   }
 
   private restoreLater(): void {
     if (!this.connection) return;
     this.retry ??= systemClock.setTimer(RETRY_AFTER, () => {
       this.retry = undefined;
-      this.inTurn(() => this.restore()).catch(ignore);
+      this.inTurn(() => {
+        this.progress.repeatRefused();
+        return this.restore();
+      }).catch(ignore);
     });
   }
 }

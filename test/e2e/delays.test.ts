@@ -1,7 +1,9 @@
-import { expect, test } from '@jest/globals';
+import { expect, jest, test } from '@jest/globals';
 import { Controller, Get, Injectable, Param, Scope, SetMetadata } from '@nestjs/common';
 import { DelayedPublish, PublishError, QueueConsumer, TopologyError } from 'nestjs-warren';
 import { lastValueFrom, of, toArray } from 'rxjs';
+import { AmqpChannel } from '../../lib/amqp/amqp-channel.js';
+import { MemoryChannel } from '../../lib/memory/memory-channel.js';
 import { controllerWith, range, recorder } from '../support/handlers.js';
 import { failureOf } from '../support/waiting.js';
 import { describeOnBrokers } from '../support/world.js';
@@ -156,20 +158,32 @@ describeOnBrokers('delays', (world) => {
   });
 
   test.each([
-    ['warren.v1.due', 'warren.v1.due.e', 'queue', { 'warren-delay-to': 'e' }],
-    ['warren.v1.place.1', 'warren.v1.place.0', 'exchange', { 'warren-delay-1': '0' }],
+    ['warren.v1.due', 'warren.v1.due.e', 'queue', { 'warren-delay-to': 'e' }, 0],
+    ['warren.v1.place.1', 'warren.v1.place.0', 'exchange', { 'warren-delay-1': '0' }, 1],
   ] as const)(
-    'a binding of %s that was made on first use is made again after a reconnect',
-    async (source, destination, destinationType, match) => {
+    'a binding from %s to %s that was made on first use is made again after a reconnect',
+    async (source, destination, destinationType, match, refusals) => {
       const { client } = await publisher({ queues: [{ name: 'q', type: 'classic', bindings: [{ exchange: 'e' }] }] });
-      await client.publish('k', 1, { exchange: 'e', delay: 3000 });
+      await client.publish('k', 1, { exchange: 'e', delay: 1_000_000 });
       const lost = { source, destination, destinationType, routingKey: '', arguments: { 'x-match': 'all', ...match } };
       await world.raw((channel) => channel.unbind(lost));
+      const { prototype } = world.memory ? MemoryChannel : AmqpChannel;
+      const { bind } = prototype;
+      let refused = 0;
+      const spy = jest.spyOn(prototype, 'bind').mockImplementation(function (this: never, binding) {
+        const isRefused = binding.source === source && refused++ < refusals;
+        return bind.call(this, isRefused ? { ...binding, source: 'missing' } : binding);
+      });
+      world.onClose(() => spy.mockRestore());
 
       world.dropConnections();
-      await world.pass(3000);
 
-      await world.expectDepth('q', 1);
+      const headers = { 'warren-delay-1': '0', 'warren-delay-0': '0', 'warren-delay-to': 'e' };
+      await world.until(async () => {
+        await world.send('k', '2', { headers }, source);
+        return (await world.depth('q')) > 0;
+      }, 20_000);
+      expect(world.logger.problems.filter((line) => line.includes('cannot be bound'))).toHaveLength(refusals);
     },
   );
 

@@ -1,9 +1,9 @@
 import { expect, jest, test } from '@jest/globals';
-import { QueueConsumer, RpcHandler, TopologyError } from 'nestjs-warren';
+import { QueueConsumer, RpcHandler } from 'nestjs-warren';
 import { AmqpChannel } from '../../lib/amqp/amqp-channel.js';
 import { MemoryChannel } from '../../lib/memory/memory-channel.js';
 import { controllerOf, controllerWith, fail, range, recorder } from '../support/handlers.js';
-import { deferred, failureOf, sleep } from '../support/waiting.js';
+import { deferred, sleep } from '../support/waiting.js';
 import { describeOnBrokers } from '../support/world.js';
 
 describeOnBrokers('recovery', (world) => {
@@ -185,97 +185,6 @@ describeOnBrokers('recovery', (world) => {
     await Promise.all([behind, transact('one')]);
 
     await world.expectDepth('quick', 2);
-  });
-
-  /** Reconnects to a broker that refuses to declare the queue `slow` until it is told to relent. */
-  async function reconnectRefused(client, { delay = 0, isDeleted = true } = {}) {
-    const { prototype } = world.memory ? MemoryChannel : AmqpChannel;
-    const { declareQueue } = prototype;
-    let refusals = 0;
-    const spy = jest.spyOn(prototype, 'declareQueue').mockImplementation(async function (this: any, queue) {
-      if (queue.name !== 'slow') return declareQueue.call(this, queue);
-      await sleep(delay);
-      // The broker's own 404, as for a classic queue whose node is down.
-      refusals++;
-      return this.checkQueue('missing');
-    });
-    world.onClose(() => spy.mockRestore());
-    if (isDeleted) await world.raw((channel) => channel.deleteQueue('slow'));
-    const connected = next(client, 'connect');
-    world.dropConnections();
-    await connected;
-    return { relent: () => spy.mockRestore(), refusals: () => refusals };
-  }
-
-  test.each([
-    ['at once', 'declare', 0],
-    ['after a wait', 'declare', 800],
-    ['when it is only verified', 'verify', 0],
-  ] as const)(
-    'what is bound for a queue that is refused %s goes to no other either',
-    async (_name, topology, delay) => {
-      await (await world.start({ options: { queues } })).close();
-      const { client } = await world.start({ options: { queues, topology } });
-      await reconnectRefused(client, { delay });
-
-      const errors = await Promise.all([
-        failureOf(client.publish('both.of', 1, { exchange: 'e' })),
-        failureOf(client.transaction((tx) => tx.publish('both.of', 2, { exchange: 'e' }))),
-      ]);
-      await client.publish('one', 3, { exchange: 'e' });
-
-      expect(errors).toEqual([expect.any(TopologyError), expect.any(TopologyError)]);
-      expect(errors[0].message).toMatch(/was not sent: it is bound for "slow", which is out of reach/);
-      expect([await world.depth('quick'), (await world.take('quick'))[0].json]).toEqual([1, 3]);
-    },
-  );
-
-  test('a delayed message for a refused queue is parked, and replays to all its queues once that is back', async () => {
-    const { client } = await world.start({ options: { queues } });
-    const { relent } = await reconnectRefused(client);
-    await client.publish('both.of', 1, { exchange: 'e', delay: 10 });
-    await world.expectDepth('warren.parked', 1);
-
-    relent();
-    await world.until(() => client.publish('both.of', 2, { exchange: 'e' }), 20_000);
-    expect(await client.deadLetters('warren.parked').replay()).toBe(1);
-
-    for (const queue of ['slow', 'quick']) expect((await world.take(queue, 2)).map(({ json }) => json)).toEqual([2, 1]);
-  });
-
-  test("an instance's own queue that is refused does not keep its broadcasts from the others", async () => {
-    const { client } = await world.start({ options: { queues: [{ ...queues[0], exclusive: true }, queues[1]] } });
-    await reconnectRefused(client, { isDeleted: false });
-
-    await client.publish('both.of', 1, { exchange: 'e' });
-
-    await world.expectDepth('quick', 1);
-    expect(world.logger.text).toContain('"slow" cannot be declared');
-  });
-
-  test('a queue that was refused again after its binding had been taken is published to once it is back', async () => {
-    const { client } = await world.start({ options: { queues } });
-    const { relent, refusals } = await reconnectRefused(client, { isDeleted: false });
-    await world.until(() => refusals() === 2);
-    relent();
-    await sleep(100);
-
-    await world.until(() => client.publish('both.of', 1, { exchange: 'e' }));
-
-    await world.expectDepth('slow', 1);
-  });
-
-  test('a queue that came back with other options is bound again, and still published to', async () => {
-    const { client } = await world.start({ options: { queues: [{ ...queues[0], maxLength: 9 }] } });
-    await world.raw((channel) => channel.deleteQueue('slow'));
-    await world.declareQueue('slow');
-    const connected = next(client, 'connect');
-    world.dropConnections();
-    await connected;
-
-    await client.publish('both.of', 1, { exchange: 'e' });
-
-    await world.expectDepth('slow', 1);
   });
 
   test('subscribe waits for a new binding of a queue that is slow to come back', async () => {

@@ -1,0 +1,157 @@
+import { expect, jest, test } from '@jest/globals';
+import { TopologyError } from 'nestjs-warren';
+import { AmqpChannel } from '../../lib/amqp/amqp-channel.js';
+import { MemoryChannel } from '../../lib/memory/memory-channel.js';
+import { failureOf, sleep } from '../support/waiting.js';
+import { describeOnBrokers } from '../support/world.js';
+
+/** Longer than the library waits before it goes on with other queues. */
+const SLOW = 800;
+/** Refusals are tried again every five seconds. */
+const NEXT_TRY = 20_000;
+
+describeOnBrokers('a queue that the broker refuses after a reconnect', (world) => {
+  const billing = { name: 'billing', bindings: [{ exchange: 'e', routingKey: 'order.*' }] };
+  const mail = { name: 'mail', bindings: [{ exchange: 'e', routingKey: '#' }] };
+  const queues = [billing, mail];
+  const order = (client, payload = 1) => client.publish('order.made', payload, { exchange: 'e' });
+  const deleteBilling = () => world.raw((channel) => channel.deleteQueue('billing'));
+  const payloadsIn = async (queue: string) =>
+    (await world.take(queue, await world.depth(queue))).map(({ json }) => json);
+
+  /** Draws a refusal from the broker itself. */
+  const refusals = {
+    // As for a classic queue whose node is down.
+    missing: (channel) => channel.checkQueue('missing'),
+    forbidden: (channel, queue) => channel.declareQueue({ ...queue, name: 'amq.reserved' }),
+  };
+
+  /** Changes how `billing` is declared, until the result is called. */
+  function interfere({ refusal = undefined as keyof typeof refusals | undefined, delay = 0 }) {
+    const { prototype } = world.memory ? MemoryChannel : AmqpChannel;
+    const { declareQueue } = prototype;
+    const spy = jest.spyOn(prototype, 'declareQueue').mockImplementation(async function (this: never, queue) {
+      if (queue.name !== 'billing') return declareQueue.call(this, queue);
+      await sleep(delay);
+      return refusal ? refusals[refusal](this, queue) : declareQueue.call(this, queue);
+    });
+    world.onClose(() => spy.mockRestore());
+    return () => spy.mockRestore();
+  }
+
+  function reconnect(client) {
+    const connected = new Promise((resolve) => client.on('connect', resolve));
+    world.dropConnections();
+    return connected;
+  }
+
+  test.each([
+    { refusal: 'missing', delay: 0, topology: 'declare' },
+    { refusal: 'missing', delay: SLOW, topology: 'declare' },
+    { refusal: 'forbidden', delay: 0, topology: 'declare' },
+    { refusal: 'forbidden', delay: SLOW, topology: 'declare' },
+    { refusal: undefined, delay: 0, topology: 'verify' },
+  ] as const)('keeps its messages from the other queues too: %j', async ({ topology, ...interference }) => {
+    await (await world.start({ options: { queues } })).close();
+    const { client } = await world.start({ options: { queues, topology } });
+    interfere(interference);
+    await deleteBilling();
+    await reconnect(client);
+
+    const errors = await Promise.all([
+      failureOf(order(client)),
+      failureOf(client.transaction((tx) => tx.publish('order.made', 2, { exchange: 'e' }))),
+    ]);
+    await client.publish('other', 3, { exchange: 'e' });
+
+    expect(errors).toEqual([expect.any(TopologyError), expect.any(TopologyError)]);
+    expect(errors[0].message).toMatch(/was not sent: it is bound for "billing", which is out of reach/);
+    expect(await payloadsIn('mail')).toEqual([3]);
+  });
+
+  test('is out of reach although its binding is taken, and is bound again when it is made anew', async () => {
+    const { client } = await world.start({ options: { queues } });
+    const relent = interfere({ refusal: 'missing' });
+    await reconnect(client);
+    await expect(order(client)).rejects.toThrow('out of reach');
+
+    await deleteBilling();
+    relent();
+    await world.until(() => order(client, 2), NEXT_TRY);
+
+    expect([await payloadsIn('billing'), await payloadsIn('mail')]).toEqual([[2], [2]]);
+  });
+
+  test('has its delayed messages parked, which replay to all their queues once it is back', async () => {
+    const { client } = await world.start({ options: { queues } });
+    const relent = interfere({ refusal: 'missing' });
+    await deleteBilling();
+    await reconnect(client);
+    await client.publish('order.made', 1, { exchange: 'e', delay: 10 });
+    await world.expectDepth('warren.parked', 1);
+
+    relent();
+    await world.until(() => order(client, 2), NEXT_TRY);
+    expect(await client.deadLetters('warren.parked').replay()).toBe(1);
+
+    for (const queue of ['billing', 'mail']) expect(await payloadsIn(queue)).toEqual([2, 1]);
+  });
+
+  test.each([0, SLOW])('for its other options, after %i ms, is bound again and published to', async (delay) => {
+    const { client } = await world.start({ options: { queues: [{ ...billing, maxLength: 9 }, mail] } });
+    await deleteBilling();
+    await world.declareQueue('billing');
+    interfere({ delay });
+    await reconnect(client);
+
+    await order(client);
+
+    expect(await payloadsIn('billing')).toEqual([1]);
+  });
+
+  test('when only verified, is published to as soon as it exists, whatever its options', async () => {
+    const options = { queues: [{ ...billing, maxLength: 9 }, mail] };
+    await (await world.start({ options })).close();
+    const { client } = await world.start({ options: { ...options, topology: 'verify' } });
+    await deleteBilling();
+    await reconnect(client);
+
+    await world.declareQueue('billing', {}, { exchange: 'e' });
+    await world.until(() => order(client), NEXT_TRY);
+
+    expect(await payloadsIn('billing')).toEqual([1]);
+  });
+
+  test.each([
+    ['an alternate exchange', [{ name: 'e', alternateExchange: 'side' }, 'side']],
+    ['a binding between exchanges', ['e', { name: 'side', bindings: [{ exchange: 'e', routingKey: 'order.*' }] }]],
+  ])('behind %s stops only the messages that go that way', async (_name, exchanges) => {
+    const { client } = await world.start({
+      options: {
+        exchanges,
+        queues: [
+          { name: 'billing', bindings: [{ exchange: 'side' }] },
+          { name: 'mail', bindings: [{ exchange: 'e', routingKey: 'other' }] },
+        ],
+      },
+    });
+    interfere({ refusal: 'missing' });
+    await reconnect(client);
+
+    await expect(order(client)).rejects.toThrow('out of reach');
+    await client.publish('other', 2, { exchange: 'e' });
+
+    expect(await payloadsIn('mail')).toEqual([2]);
+  });
+
+  test("and that is one instance's own does not keep its broadcasts from the others", async () => {
+    const { client } = await world.start({ options: { queues: [{ ...billing, exclusive: true }, mail] } });
+    interfere({ refusal: 'missing' });
+    await reconnect(client);
+
+    await order(client);
+
+    expect(await payloadsIn('mail')).toEqual([1]);
+    expect(world.logger.text).toContain('"billing" cannot be declared');
+  });
+});
