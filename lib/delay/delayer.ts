@@ -50,7 +50,7 @@ export class Delayer {
       if (!services.link.session) this.retry?.cancel();
       if (status === 'disconnected') this.seen.clear();
     });
-    services.link.events.on('connect', () => void this.restore());
+    services.link.events.on('connect', () => void this.restore([...this.used]));
   }
 
   /** Puts delays that are known in advance into the plan: they fail at start-up if they must, and are not late the first time. */
@@ -94,6 +94,9 @@ export class Delayer {
   /** The publish that stands for a delayed one. */
   stage(message: WireMessage, delay: number, terms: DelayTerms): Staged {
     if (delay === 0) return { message, terms };
+    // The broker may have to deliver it unaided, and would not notice the queue that misses it.
+    const obstacle = this.services.topology.obstacleTo(message);
+    if (obstacle) throw obstacle;
     try {
       const { clock } = this.services.link;
       const { timeout, signal, isWanted, isAbsolute, mandatory } = terms;
@@ -141,17 +144,20 @@ export class Delayer {
   }
 
   /** A broker that was killed can come back without its newest binding, and no later delay may come to mend that. */
-  private async restore(): Promise<void> {
-    if (this.used.size === 0) return;
+  private async restore(parts: Part[]): Promise<void> {
     const { link, topology } = this.services;
     const { session } = link;
-    await link
-      .withSession('restore the delay queues', () => topology.ensure(this.topologyOf([...this.used])))
-      .catch((error: unknown) => {
-        if (!(error instanceof TopologyError) || link.session !== session) return;
-        this.warnings.report(error.message);
-        this.retry = systemClock.setTimer(RETRY_AFTER, () => void this.restore());
-      });
+    const failed: Part[] = [];
+    for (const part of parts) {
+      await link
+        .withSession('restore the delay queues', () => topology.ensure(this.topologyOf([part])))
+        .catch((error: unknown) => {
+          failed.push(part);
+          if (error instanceof TopologyError) this.warnings.report(error.message);
+        });
+      if (link.session !== session) return;
+    }
+    if (failed.length > 0) this.retry = systemClock.setTimer(RETRY_AFTER, () => void this.restore(failed));
   }
 
   private topologyOf(parts: Part[]): Topology {

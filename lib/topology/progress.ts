@@ -13,23 +13,23 @@ export class Progress {
   readonly stalled = new Map<string, Promise<void>>();
   /** For the parts that may still be missing or unbound, the end of that doubt. */
   readonly doubts = new Map<string, Promise<void>>();
-  /** The keys of the steps that have had their answer, and need not run again for now. */
+  /** The subjects of the steps that have had their answer, and need not run again for now. */
   private readonly answered = new Set<string>();
-  /** The steps that the broker last turned down, by key. */
-  private readonly refused = new Map<string, { step: Step; refusal: TopologyError }>();
-  /** The keys of the bindings that have not been made since something happened to one of their ends. */
-  private readonly unbound = new Map<string, TopologyError>();
+  /** The subjects of the steps that the broker last turned down. */
+  private readonly refused = new Map<string, TopologyError>();
+  /** The parts that are missing, and the bindings that are refused or not made since one of their ends changed. */
+  private readonly deadEnds = new Map<string, TopologyError>();
 
-  get mayHaveDeadEnds(): boolean {
-    return this.refused.size > 0 || this.unbound.size > 0;
+  get hasDeadEnds(): boolean {
+    return this.deadEnds.size > 0;
   }
 
   isDue(step: Step): boolean {
-    return !this.answered.has(step.key) && !this.stallOf(step);
+    return !this.answered.has(step.subject) && !this.stallOf(step);
   }
 
-  isRefused({ key }: Step): boolean {
-    return this.refused.has(key);
+  isRefused({ subject }: Step): boolean {
+    return this.refused.has(subject);
   }
 
   /** The answer that the step must wait for, if any. */
@@ -39,38 +39,37 @@ export class Progress {
 
   /** Why the binding may lead nowhere. One to a queue that merely differs from the plan still works. */
   deadEndOf(binding: BindingDefinition): TopologyError | undefined {
-    const [key, end] = [keyOf(binding), endOf(binding)];
-    const refused = [...this.refused.values()].find(({ step, refusal }) =>
-      step.source === undefined ? step.part === end && stateAfter(refusal) === 'absent' : step.key === key,
-    );
-    return refused?.refusal ?? this.unbound.get(key);
+    return this.deadEnds.get(endOf(binding)) ?? this.deadEnds.get(keyOf(binding));
   }
 
   record(step: Step, refusal?: TopologyError): void {
-    const earlier = this.refused.get(step.key)?.refusal;
-    this.answered.add(step.key);
-    this.unbound.delete(step.key);
-    if (refusal) this.refused.set(step.key, { step, refusal });
-    else this.refused.delete(step.key);
+    const { subject } = step;
+    const earlier = this.refused.get(subject);
+    this.answered.add(subject);
+    this.refused.delete(subject);
+    this.deadEnds.delete(subject);
+    if (refusal) this.refused.set(subject, refusal);
+    if (refusal && (step.source !== undefined || stateAfter(refusal) === 'absent')) this.deadEnds.set(subject, refusal);
 
     // Another kind of answer may mean that it was deleted meanwhile, and its bindings with it.
     if (stateAfter(refusal) === stateAfter(earlier)) return;
     for (const key of step.bindingKeys()) {
       this.answered.delete(key);
-      this.unbound.set(key, (refusal ?? earlier)!);
+      this.deadEnds.set(key, (refusal ?? earlier)!);
     }
   }
 
   repeatRefused(): void {
-    for (const key of this.refused.keys()) this.answered.delete(key);
+    for (const subject of this.refused.keys()) this.answered.delete(subject);
   }
 
   repeatAll(): void {
     this.answered.clear();
   }
 
-  keepOnly(kept: ReadonlySet<string>): void {
-    for (const known of [this.answered, this.refused, this.unbound])
-      for (const key of known.keys()) if (!kept.has(key)) known.delete(key);
+  keepOnly(steps: readonly Step[]): void {
+    const kept = new Set(steps.map(({ subject }) => subject));
+    for (const known of [this.answered, this.refused, this.deadEnds])
+      for (const subject of known.keys()) if (!kept.has(subject)) known.delete(subject);
   }
 }

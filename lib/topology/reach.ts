@@ -3,7 +3,7 @@ import type { BindingDefinition } from '../broker/port.js';
 import { asText, asTexts } from '../core/headers.js';
 import type { WireMessage } from '../core/message.js';
 import { KeyMatcher } from './key-matcher.js';
-import { ALTERNATE_EXCHANGE } from './plan-exchange.js';
+import { ALTERNATE_EXCHANGE, wouldMisread } from './plan-exchange.js';
 import type { PlannedExchange, Topology } from './topology.js';
 
 export interface KnownTopology {
@@ -30,6 +30,13 @@ export function downstreamOf(known: KnownTopology, exchange: string): Set<string
   return downstream;
 }
 
+/** A binding that the existing type of exchange would misread is never made, and stands for what the plan meant. */
+function typeFor(known: KnownTopology, binding: BindingDefinition): string {
+  const type = known.exchange(binding.source)?.type ?? 'topic';
+  if (!wouldMisread(type, binding)) return type;
+  return known.plan.exchanges.find(({ name }) => name === binding.source)?.type ?? type;
+}
+
 /** The exchanges that a message passes through, and the bindings that it follows. */
 export function routeOf(
   known: KnownTopology,
@@ -40,10 +47,9 @@ export function routeOf(
   const exchanges = new Set([exchange]);
   const bindings: BindingDefinition[] = [];
   for (const name of exchanges) {
-    const planned = known.exchange(name);
     const followed = known.plan.bindings.filter((binding) => {
       if (binding.source !== name) return false;
-      const matcher = new KeyMatcher<true>(planned?.type ?? 'topic');
+      const matcher = new KeyMatcher<true>(typeFor(known, binding));
       matcher.add(binding, true);
       return matcher.match({ routingKey, wireHeaders, cc });
     });
@@ -51,7 +57,7 @@ export function routeOf(
     for (const { destination, destinationType } of followed) {
       if (destinationType === 'exchange') exchanges.add(destination);
     }
-    const alternate = asText(planned?.arguments[ALTERNATE_EXCHANGE]);
+    const alternate = asText(known.exchange(name)?.arguments[ALTERNATE_EXCHANGE]);
     if (alternate && followed.length === 0) exchanges.add(alternate);
   }
   return { exchanges, bindings };

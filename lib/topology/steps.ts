@@ -13,6 +13,8 @@ export const keyOf = (item: PlannedQueue | PlannedExchange | BindingDefinition):
 
 /** One declaration or binding. */
 export interface Step {
+  /** What it is about. Unlike the key, this stays when the plan comes to state other options. */
+  subject: string;
   key: string;
   /** The queue or exchange that it makes, or binds. */
   part: string;
@@ -28,6 +30,7 @@ export function stepsOf(topology: Topology, mode: TopologyMode, found: Found): S
   const binds = topology.bindings
     .filter(({ destination }) => mode === 'declare' || exclusive.has(destination))
     .map((binding): Step => ({
+      subject: keyOf(binding),
       key: keyOf(binding),
       part: endOf(binding),
       source: partOf('exchange', binding.source),
@@ -39,6 +42,7 @@ export function stepsOf(topology: Topology, mode: TopologyMode, found: Found): S
     item: Item,
     known: Map<string, Item>,
   ): Step => ({
+    subject: part,
     key: keyOf(item),
     part,
     bindingKeys: () => binds.filter((bind) => bind.part === part || bind.source === part).map(({ key }) => key),

@@ -10,7 +10,7 @@ import { Declarer, type TopologyMode } from './declarer.js';
 import { planTopology, type TopologyNeed } from './plan-topology.js';
 import { Progress } from './progress.js';
 import { endOf, partOf, routeOf } from './reach.js';
-import { keyOf, stepsOf, type Found, type Step } from './steps.js';
+import { stepsOf, type Found, type Step } from './steps.js';
 import { mergeTopologies, type PlannedExchange, type PlannedQueue, type Topology } from './topology.js';
 
 /** How long after a refusal the broker is asked again. */
@@ -53,10 +53,10 @@ export class TopologyKeeper {
   remove(needs: readonly TopologyNeed[]): void {
     for (const need of needs) this.needs.delete(need);
     this.plan = this.planWith([]);
-    const { exchanges, queues, bindings } = this.plan;
-    const kept = new Set([...exchanges, ...queues, ...bindings].map(keyOf));
+    const steps = this.steps();
+    const kept = new Set(steps.map(({ key }) => key));
     for (const key of this.proven) if (!kept.has(key)) this.proven.delete(key);
-    this.progress.keepOnly(kept);
+    this.progress.keepOnly(steps);
   }
 
   queue(name: string): PlannedQueue | undefined {
@@ -111,8 +111,11 @@ export class TopologyKeeper {
   obstacleTo(message: WireMessage): TopologyError | undefined {
     const { progress } = this;
     // A delayed message has one way to go: it is returned, or kept by the broker, if that is broken.
-    if (!progress.mayHaveDeadEnds || this.exchange(message.exchange)?.generated) return undefined;
-    for (const binding of routeOf(this, message).bindings) {
+    if (!progress.hasDeadEnds || this.exchange(message.exchange)?.generated) return undefined;
+    const { bindings } = routeOf(this, message);
+    // Others' bindings may keep it from the alternate exchange. If not, it is returned, having no other queue there.
+    if (bindings.length === 1 && bindings[0]!.source !== message.exchange) return undefined;
+    for (const binding of bindings) {
       const refusal = progress.deadEndOf(binding);
       // An exclusive queue misses what is sent during an outage anyway, and the lost connection may still hold it.
       if (!refusal || (binding.destinationType === 'queue' && this.queue(binding.destination)?.exclusive)) continue;
@@ -126,11 +129,10 @@ export class TopologyKeeper {
 
   /** Declares everything again, after a sign that something was deleted. Callers share one pass. Never rejects. */
   repair(): Promise<void> {
-    return (this.nextRepair ??= this.inTurn(() => {
+    return (this.nextRepair ??= this.restoreInTurn(() => {
       this.nextRepair = undefined;
       this.progress.repeatAll();
-      return this.restore();
-    }).catch(ignore));
+    }));
   }
 
   /** Applies something that is made on first use, outside the plan. Even `none` checks it: a message is about to depend on it. */
@@ -229,7 +231,7 @@ export class TopologyKeeper {
     const resumed: Promise<void> = answered.then(async () => {
       stalled.delete(part);
       // Whatever the answer, its bindings were passed over meanwhile.
-      await this.inTurn(() => this.restore()).catch(ignore);
+      await this.restoreInTurn();
       if (doubts.get(part) === resumed) doubts.delete(part);
     });
     stalled.set(part, resumed);
@@ -237,14 +239,19 @@ export class TopologyKeeper {
     if (!progress.isRefused(step)) doubts.set(part, resumed);
   }
 
+  /** A pass can break off on a live connection, as when it has no channel to spare. */
+  private restoreInTurn(before?: () => void): Promise<void> {
+    return this.inTurn(() => {
+      before?.();
+      return this.restore();
+    }).catch(() => this.restoreLater());
+  }
+
   private restoreLater(): void {
     if (!this.connection) return;
     this.retry ??= systemClock.setTimer(RETRY_AFTER, () => {
       this.retry = undefined;
-      this.inTurn(() => {
-        this.progress.repeatRefused();
-        return this.restore();
-      }).catch(ignore);
+      void this.restoreInTurn(() => this.progress.repeatRefused());
     });
   }
 }

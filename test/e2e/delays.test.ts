@@ -187,6 +187,30 @@ describeOnBrokers('delays', (world) => {
     },
   );
 
+  test('a delay queue that the broker refuses after a reconnect does not keep the others from being restored', async () => {
+    const { client } = await publisher({ exchanges: ['old'], queues: [{ name: 'q', bindings: [{ exchange: 'e' }] }] });
+    for (const exchange of ['old', 'e']) await client.publish('k', 1, { exchange, delay: 1_000_000 });
+    const headers = { 'warren-delay-to': 'e' };
+    const lost = { source: 'warren.v1.due', destination: 'warren.v1.due.e', destinationType: 'queue' } as const;
+    await world.raw((channel) =>
+      channel.unbind({ ...lost, routingKey: '', arguments: { 'x-match': 'all', ...headers } }),
+    );
+    const { prototype } = world.memory ? MemoryChannel : AmqpChannel;
+    const { declareQueue } = prototype;
+    const spy = jest.spyOn(prototype, 'declareQueue').mockImplementation(function (this: never, queue) {
+      return declareQueue.call(this, queue.name === 'warren.v1.due.old' ? { ...queue, name: 'amq.reserved' } : queue);
+    });
+    world.onClose(() => spy.mockRestore());
+
+    world.dropConnections();
+
+    await world.until(async () => {
+      await world.send('k', '2', { headers }, lost.source);
+      return (await world.depth('q')) > 0;
+    });
+    expect(world.logger.text).toContain('"warren.v1.due.old" may not be declared');
+  });
+
   test('a later run relays what an earlier one left', async () => {
     const options = { exchanges: ['e'] };
     const first = await publisher(options);

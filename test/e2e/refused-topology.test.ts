@@ -1,5 +1,5 @@
 import { expect, jest, test } from '@jest/globals';
-import { TopologyError } from 'nestjs-warren';
+import { TopologyError, UnroutableError } from 'nestjs-warren';
 import { AmqpChannel } from '../../lib/amqp/amqp-channel.js';
 import { MemoryChannel } from '../../lib/memory/memory-channel.js';
 import { failureOf, sleep } from '../support/waiting.js';
@@ -82,12 +82,33 @@ describeOnBrokers('a queue that the broker refuses after a reconnect', (world) =
     expect([await payloadsIn('billing'), await payloadsIn('mail')]).toEqual([[2], [2]]);
   });
 
-  test('has its delayed messages parked, which replay to all their queues once it is back', async () => {
+  test('is tried again after a try that failed for another reason', async () => {
     const { client } = await world.start({ options: { queues } });
     const relent = interfere({ refusal: 'missing' });
     await deleteBilling();
     await reconnect(client);
-    await client.publish('order.made', 1, { exchange: 'e', delay: 10 });
+    relent();
+    const { prototype } = world.memory ? MemoryChannel : AmqpChannel;
+    const spy = jest.spyOn(prototype, 'declareQueue').mockRejectedValueOnce(new Error('No channels left to allocate'));
+    world.onClose(() => spy.mockRestore());
+
+    await world.until(() => order(client), NEXT_TRY);
+
+    expect(await payloadsIn('billing')).toEqual([1]);
+  });
+
+  test('fails new delayed messages, and has due ones parked, which replay to all their queues once it is back', async () => {
+    const { client } = await world.start({ options: { queues } });
+    await client.publish('other', 0, { exchange: 'e', delay: '10d' });
+    const relent = interfere({ refusal: 'missing' });
+    await deleteBilling();
+    await reconnect(client);
+
+    const later = { exchange: 'e', delay: 10 };
+    await expect(client.publish('order.made', 0, later)).rejects.toThrow('out of reach');
+    await expect(client.transaction((tx) => tx.publish('order.made', 0, later))).rejects.toThrow('out of reach');
+    await world.until(async () => (await world.raw((c) => c.checkQueue('warren.v1.due.e'))).consumers > 0);
+    await world.send('order.made', '1', { headers: { 'warren-delay-to': 'e' } }, 'warren.v1.due');
     await world.expectDepth('warren.parked', 1);
 
     relent();
@@ -131,6 +152,7 @@ describeOnBrokers('a queue that the broker refuses after a reconnect', (world) =
         exchanges,
         queues: [
           { name: 'billing', bindings: [{ exchange: 'side' }] },
+          { name: 'audit', bindings: [{ exchange: 'side' }] },
           { name: 'mail', bindings: [{ exchange: 'e', routingKey: 'other' }] },
         ],
       },
@@ -142,6 +164,47 @@ describeOnBrokers('a queue that the broker refuses after a reconnect', (world) =
     await client.publish('other', 2, { exchange: 'e' });
 
     expect(await payloadsIn('mail')).toEqual([2]);
+  });
+
+  test('and is the only one behind an alternate exchange leaves it to the broker to return what goes there', async () => {
+    const exchanges = [{ name: 'e', alternateExchange: 'side' }, 'side'];
+    const { client } = await world.start({
+      options: { exchanges, queues: [{ name: 'billing', bindings: [{ exchange: 'side' }] }] },
+    });
+    await world.declareQueue('foreign', {}, { exchange: 'e', routingKey: 'order.*' });
+    interfere({ refusal: 'missing' });
+    await deleteBilling();
+    await reconnect(client);
+
+    await order(client);
+    await expect(client.publish('other', 2, { exchange: 'e' })).rejects.toThrow(UnroutableError);
+
+    expect(await payloadsIn('foreign')).toEqual([1]);
+  });
+
+  test('for an exchange that would misread its binding stops the messages that the binding meant', async () => {
+    const exact = { name: 'mail', bindings: [{ exchange: 'e', routingKey: 'order.made' }] };
+    const { client } = await world.start({ options: { queues: [billing, exact] } });
+    await world.raw((channel) => channel.deleteExchange('e'));
+    await world.declareExchange('e', 'direct');
+    await reconnect(client);
+
+    await expect(order(client)).rejects.toThrow(/out of reach.*would misread/);
+    expect(await payloadsIn('mail')).toEqual([]);
+  });
+
+  test('is in reach again when a subscription that states other options finds it', async () => {
+    const { client, server } = await world.start({ options: { queues } });
+    const relent = interfere({ refusal: 'missing' });
+    await deleteBilling();
+    await reconnect(client);
+    relent();
+
+    const received: unknown[] = [];
+    await server.subscribe({ queue: { name: 'billing', type: 'quorum' } }, (payload) => void received.push(payload));
+    await world.until(() => order(client), NEXT_TRY);
+
+    await world.until(() => expect(received).toEqual([1]));
   });
 
   test("and that is one instance's own does not keep its broadcasts from the others", async () => {
