@@ -94,9 +94,6 @@ export class Delayer {
   /** The publish that stands for a delayed one. */
   stage(message: WireMessage, delay: number, terms: DelayTerms): Staged {
     if (delay === 0) return { message, terms };
-    // The broker may have to deliver it unaided, and would not notice the queue that misses it.
-    const obstacle = this.services.topology.obstacleTo(message);
-    if (obstacle) throw obstacle;
     try {
       const { clock } = this.services.link;
       const { timeout, signal, isWanted, isAbsolute, mandatory } = terms;
@@ -113,7 +110,10 @@ export class Delayer {
         }
         return this.prepare(message, rungs);
       };
-      return { message: entering, terms: { mandatory: true, timeout, signal, isWanted, prerequisite } };
+      return {
+        message: entering,
+        terms: { mandatory: true, timeout, signal, isWanted, prerequisite, standsFor: message },
+      };
     } catch (error) {
       throw notSent(message.routingKey, error);
     }

@@ -58,7 +58,9 @@ export class Committer {
       for (const { terms } of staged) for (let pending; (pending = terms.prerequisite?.());) await pending;
       await channel.enableTransactions();
       if (isLate || awaited()) return;
-      const obstacle = staged.map(({ message }) => topology.obstacleTo(message)).find(Boolean);
+      const obstacle = staged
+        .map(({ message, terms }) => topology.obstacleTo(terms.standsFor ?? message))
+        .find(Boolean);
       if (obstacle) throw obstacle;
       for (const { message, terms } of staged) {
         try {

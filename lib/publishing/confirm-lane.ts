@@ -15,6 +15,8 @@ export interface PublishTerms {
   prerequisite?: () => Promise<void> | undefined;
   /** Asked before each send. False fails the publish. */
   isWanted?: () => boolean;
+  /** What a delayed message becomes. Its route is checked now, as the broker may have to deliver it unaided. */
+  standsFor?: WireMessage;
 }
 
 export interface Publish {
@@ -158,7 +160,8 @@ export class ConfirmLane implements OutletOwner<Publish> {
   }
 
   private meetsObstacle(publish: Publish): boolean {
-    const { message, wasSent } = publish;
+    const { terms, wasSent } = publish;
+    const message = terms.standsFor ?? publish.message;
     const obstacle = this.topology.obstacleTo(message);
     if (obstacle)
       publish.settle(wasSent ? gaveUp(message, true, 'one of its queues is out of reach.', obstacle) : obstacle);

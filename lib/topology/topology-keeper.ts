@@ -110,8 +110,7 @@ export class TopologyKeeper {
   /** Why a message must not be sent: its other queues would confirm it, and nobody would know that one had missed it. */
   obstacleTo(message: WireMessage): TopologyError | undefined {
     const { progress } = this;
-    // A delayed message has one way to go: it is returned, or kept by the broker, if that is broken.
-    if (!progress.hasDeadEnds || this.exchange(message.exchange)?.generated) return undefined;
+    if (!progress.hasDeadEnds) return undefined;
     const { bindings } = routeOf(this, message);
     // Others' bindings may keep it from the alternate exchange. If not, it is returned, having no other queue there.
     if (bindings.length === 1 && bindings[0]!.source !== message.exchange) return undefined;

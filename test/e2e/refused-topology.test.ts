@@ -118,6 +118,23 @@ describeOnBrokers('a queue that the broker refuses after a reconnect', (world) =
     for (const queue of ['billing', 'mail']) expect(await payloadsIn(queue)).toEqual([2, 1]);
   });
 
+  test('fails the delayed messages that waited for the connection', async () => {
+    const { client } = await world.start({ options: { queues } });
+    interfere({ refusal: 'missing' });
+    await deleteBilling();
+    const disconnected = new Promise((resolve) => client.on('disconnect', resolve));
+    world.dropConnections();
+    await disconnected;
+
+    const later = { exchange: 'e', delay: 10 };
+    const outcomes = await Promise.allSettled([
+      client.publish('order.made', 1, later),
+      client.transaction((tx) => tx.publish('order.made', 2, later)),
+    ]);
+
+    expect(outcomes).toMatchObject(Array(2).fill({ reason: { message: expect.stringContaining('out of reach') } }));
+  });
+
   test.each([0, SLOW])('for its other options, after %i ms, is bound again and published to', async (delay) => {
     const { client } = await world.start({ options: { queues: [{ ...billing, maxLength: 9 }, mail] } });
     await deleteBilling();
