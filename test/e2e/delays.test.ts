@@ -1,9 +1,7 @@
-import { expect, jest, test } from '@jest/globals';
+import { expect, test } from '@jest/globals';
 import { Controller, Get, Injectable, Param, Scope, SetMetadata } from '@nestjs/common';
 import { DelayedPublish, PublishError, QueueConsumer, TopologyError } from 'nestjs-warren';
 import { lastValueFrom, of, toArray } from 'rxjs';
-import { AmqpChannel } from '../../lib/amqp/amqp-channel.js';
-import { MemoryChannel } from '../../lib/memory/memory-channel.js';
 import { controllerWith, range, recorder } from '../support/handlers.js';
 import { failureOf } from '../support/waiting.js';
 import { describeOnBrokers } from '../support/world.js';
@@ -167,14 +165,11 @@ describeOnBrokers('delays', (world) => {
       await client.publish('k', 1, { exchange: 'e', delay: 1_000_000 });
       const lost = { source, destination, destinationType, routingKey: '', arguments: { 'x-match': 'all', ...match } };
       await world.raw((channel) => channel.unbind(lost));
-      const { prototype } = world.memory ? MemoryChannel : AmqpChannel;
-      const { bind } = prototype;
       let refused = 0;
-      const spy = jest.spyOn(prototype, 'bind').mockImplementation(function (this: never, binding) {
+      world.intercept('bind', (binding, bind) => {
         const isRefused = binding.source === source && refused++ < refusals;
-        return bind.call(this, isRefused ? { ...binding, source: 'missing' } : binding);
+        return bind(isRefused ? { ...binding, source: 'missing' } : binding);
       });
-      world.onClose(() => spy.mockRestore());
 
       world.dropConnections();
 
@@ -195,12 +190,9 @@ describeOnBrokers('delays', (world) => {
     await world.raw((channel) =>
       channel.unbind({ ...lost, routingKey: '', arguments: { 'x-match': 'all', ...headers } }),
     );
-    const { prototype } = world.memory ? MemoryChannel : AmqpChannel;
-    const { declareQueue } = prototype;
-    const spy = jest.spyOn(prototype, 'declareQueue').mockImplementation(function (this: never, queue) {
-      return declareQueue.call(this, queue.name === 'warren.v1.due.old' ? { ...queue, name: 'amq.reserved' } : queue);
-    });
-    world.onClose(() => spy.mockRestore());
+    world.intercept('declareQueue', (queue, declare) =>
+      declare(queue.name === 'warren.v1.due.old' ? { ...queue, name: 'amq.reserved' } : queue),
+    );
 
     world.dropConnections();
 

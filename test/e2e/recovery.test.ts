@@ -1,7 +1,5 @@
-import { expect, jest, test } from '@jest/globals';
+import { expect, test } from '@jest/globals';
 import { QueueConsumer, RpcHandler } from 'nestjs-warren';
-import { AmqpChannel } from '../../lib/amqp/amqp-channel.js';
-import { MemoryChannel } from '../../lib/memory/memory-channel.js';
 import { controllerOf, controllerWith, fail, range, recorder } from '../support/handlers.js';
 import { deferred, sleep } from '../support/waiting.js';
 import { describeOnBrokers } from '../support/world.js';
@@ -135,13 +133,11 @@ describeOnBrokers('recovery', (world) => {
   /** Reconnects to a broker that has lost the queue `slow`, and that declares it only when the result is called. */
   async function reconnectWithout(client) {
     const gate = deferred();
-    const { prototype } = world.memory ? MemoryChannel : AmqpChannel;
-    const { declareQueue } = prototype;
-    const spy = jest.spyOn(prototype, 'declareQueue').mockImplementation(async function (this: never, queue) {
+    world.intercept('declareQueue', async (queue, declare) => {
       if (queue.name === 'slow') await gate.promise;
-      return declareQueue.call(this, queue);
+      return declare(queue);
     });
-    world.onClose(() => (gate.resolve(), spy.mockRestore()));
+    world.onClose(() => gate.resolve());
     await world.raw((channel) => channel.deleteQueue('slow'));
     const connected = next(client, 'connect');
     world.dropConnections();

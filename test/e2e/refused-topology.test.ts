@@ -1,7 +1,5 @@
-import { expect, jest, test } from '@jest/globals';
+import { expect, test } from '@jest/globals';
 import { TopologyError, UnroutableError } from 'nestjs-warren';
-import { AmqpChannel } from '../../lib/amqp/amqp-channel.js';
-import { MemoryChannel } from '../../lib/memory/memory-channel.js';
 import { failureOf, sleep } from '../support/waiting.js';
 import { describeOnBrokers } from '../support/world.js';
 
@@ -28,15 +26,11 @@ describeOnBrokers('a queue that the broker refuses after a reconnect', (world) =
 
   /** Changes how `billing` is declared, until the result is called. */
   function interfere({ refusal = undefined as keyof typeof refusals | undefined, delay = 0 }) {
-    const { prototype } = world.memory ? MemoryChannel : AmqpChannel;
-    const { declareQueue } = prototype;
-    const spy = jest.spyOn(prototype, 'declareQueue').mockImplementation(async function (this: never, queue) {
-      if (queue.name !== 'billing') return declareQueue.call(this, queue);
+    return world.intercept('declareQueue', async (queue, declare, channel) => {
+      if (queue.name !== 'billing') return declare(queue);
       await sleep(delay);
-      return refusal ? refusals[refusal](this, queue) : declareQueue.call(this, queue);
+      return refusal ? refusals[refusal](channel, queue) : declare(queue);
     });
-    world.onClose(() => spy.mockRestore());
-    return () => spy.mockRestore();
   }
 
   function reconnect(client) {
@@ -88,9 +82,10 @@ describeOnBrokers('a queue that the broker refuses after a reconnect', (world) =
     await deleteBilling();
     await reconnect(client);
     relent();
-    const { prototype } = world.memory ? MemoryChannel : AmqpChannel;
-    const spy = jest.spyOn(prototype, 'declareQueue').mockRejectedValueOnce(new Error('No channels left to allocate'));
-    world.onClose(() => spy.mockRestore());
+    const stopFailing = world.intercept('declareQueue', async () => {
+      stopFailing();
+      throw new Error('No channels left to allocate');
+    });
 
     await world.until(() => order(client), NEXT_TRY);
 

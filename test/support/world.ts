@@ -1,13 +1,15 @@
 // One broker, the applications on it, and a clock: a test that is written against this runs on every broker.
 import 'reflect-metadata';
-import { afterEach, beforeEach, describe, expect } from '@jest/globals';
+import { afterEach, beforeEach, describe, expect, jest } from '@jest/globals';
 import type { ModuleMetadata } from '@nestjs/common';
 import { Test } from '@nestjs/testing';
 import { RabbitClient, RabbitModule, RabbitServer, rabbitTransport, type RabbitModuleOptions } from 'nestjs-warren';
 import { MemoryBroker } from 'nestjs-warren/testing';
 import { AmqpBroker } from '../../lib/amqp/amqp-broker.js';
+import { AmqpChannel } from '../../lib/amqp/amqp-channel.js';
 import type { Broker, BrokerChannel, Delivery } from '../../lib/broker/port.js';
 import type { MessageProperties } from '../../lib/core/message.js';
+import { MemoryChannel } from '../../lib/memory/memory-channel.js';
 import { createVhost } from './rabbit/node.js';
 import { startProxy } from './rabbit/proxy.js';
 import { sharedNodes, usesMemory } from './rabbit/shared.js';
@@ -65,6 +67,18 @@ export class World {
 
   onClose(cleanUp: () => unknown) {
     this.#cleanUps.push(cleanUp);
+  }
+
+  /** Passes every channel's calls of `method` through `replacement`, until the result is called or the test ends. */
+  intercept(method: 'declareQueue' | 'bind', replacement: (argument, proceed, channel) => Promise<unknown>) {
+    const { prototype } = this.memory ? MemoryChannel : AmqpChannel;
+    const original = prototype[method];
+    const spy = jest.spyOn(prototype, method).mockImplementation(function (this: never, argument) {
+      return replacement(argument, (passed) => original.call(this, passed), this);
+    });
+    const restore = () => spy.mockRestore();
+    this.onClose(restore);
+    return restore;
   }
 
   async compile({ options, imports = [], controllers, providers }: AppDefinition = {}) {
