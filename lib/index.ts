@@ -43,9 +43,8 @@ export type {
 } from './runtime/handler-options.js';
 export { RabbitHealthIndicator, type OutboxHealth, type RabbitHealth } from './runtime/health.js';
 export type { DelayHealth } from './delay/backlog.js';
-export type { RabbitDatabase } from './runtime/database.js';
 export type { OutgoingMessage, RabbitMiddleware } from './runtime/middleware.js';
-export type { PatternOptions, RabbitModuleOptions } from './runtime/module-options.js';
+export type { PatternOptions, RabbitDatabase, RabbitModuleOptions } from './runtime/module-options.js';
 export {
   RabbitModule,
   type RabbitFeatureOptions,

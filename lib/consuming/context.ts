@@ -4,9 +4,31 @@ import { refuse } from '../util/checks.js';
 import type { Duration } from '../util/duration.js';
 import type { FieldTable, MessageProperties } from '../message/message.js';
 import type { DeadLetterInfo } from './death-record.js';
-import type { Job, Settlement } from './job.js';
 import type { ReceivedMessage } from './received-message.js';
 import type { StoredMessage } from './stored-message.js';
+
+/** What a handler asks for one of its messages. */
+export type Settlement =
+  | { kind: 'ack' }
+  | { kind: 'retry'; delay?: Duration }
+  | { kind: 'defer'; delay: Duration }
+  | { kind: 'reject'; reason?: unknown };
+
+/** A database transaction around the handler, whose end the handler's settlements wait for. */
+export interface TransactionScope {
+  transaction: unknown;
+  hold(kind: Settlement['kind'], settle: () => void): void;
+  ended(): void;
+  interrupt?(reason: Error): void;
+}
+
+/** The part of a `Job` that can be reached through its context. */
+export interface ContextJob {
+  readonly signal: AbortSignal;
+  readonly scope?: TransactionScope;
+  caught?: { error: unknown };
+  settle(message: ReceivedMessage, settlement: Settlement): void;
+}
 
 /** A message as its publisher sent it, whatever retries, delays and dead-letter queues it has been through. */
 export class MessageView {
@@ -70,7 +92,7 @@ export class MessageView {
 }
 
 /** @internal */
-export let jobOf: (context: unknown) => Job | undefined;
+export let jobOf: (context: unknown) => ContextJob | undefined;
 
 /** What `@Ctx()` gives a handler. The first settlement of a message wins; later ones do nothing. */
 export class RabbitContext<Transaction = unknown> extends MessageView {
@@ -79,13 +101,13 @@ export class RabbitContext<Transaction = unknown> extends MessageView {
       typeof context === 'object' && context !== null && #job in context ? context.#job : undefined;
   }
 
-  readonly #job: Job;
+  readonly #job: ContextJob;
   readonly #messages: readonly ReceivedMessage[];
   #contexts?: RabbitContext[];
   #shared?: MessageProperties & { headers: FieldTable };
 
   /** @internal */
-  constructor(job: Job, messages: readonly ReceivedMessage[]) {
+  constructor(job: ContextJob, messages: readonly ReceivedMessage[]) {
     super(messages[0]!);
     this.#job = job;
     this.#messages = messages;

@@ -3,7 +3,8 @@ import { formatDuration, type Duration } from '../util/duration.js';
 import { HandlerTimeoutError } from '../util/errors.js';
 import type { BatchRule } from './batches.js';
 import type { RabbitContext } from './context.js';
-import { Job, type Callable, type JobHost, type Settlement } from './job.js';
+import type { Settlement } from './context.js';
+import { Job, type Callable, type JobHost } from './job.js';
 import { failure, type Ending, type Failure } from './middleware-run.js';
 import type { ReceivedMessage } from './received-message.js';
 

@@ -2,8 +2,7 @@ import type { Unsubscribable } from 'rxjs';
 import type { Activity } from '../broker/port.js';
 import type { Operation, Telemetry } from '../telemetry/telemetry.js';
 import type { Clock, Timer } from '../util/clock.js';
-import type { Duration } from '../util/duration.js';
-import { RabbitContext } from './context.js';
+import { RabbitContext, type ContextJob, type Settlement, type TransactionScope } from './context.js';
 import { failure, MiddlewareRun, type Ending, type Next } from './middleware-run.js';
 import type { ReceivedMessage } from './received-message.js';
 import type { Schedulable } from './scheduler.js';
@@ -32,13 +31,6 @@ export interface JobHost {
   release(job: Job): void;
 }
 
-/** What a handler asks for one of its messages. */
-export type Settlement =
-  | { kind: 'ack' }
-  | { kind: 'retry'; delay?: Duration }
-  | { kind: 'defer'; delay: Duration }
-  | { kind: 'reject'; reason?: unknown };
-
 function guarded(teardown: () => void): void {
   try {
     teardown();
@@ -48,7 +40,7 @@ function guarded(teardown: () => void): void {
 }
 
 /** One run of a handler, for one message or one batch. It ends once, however many ways it is told to. */
-export abstract class Job implements Schedulable {
+export abstract class Job implements Schedulable, ContextJob {
   key?: string;
   notBefore = 0;
   isRepeat = false;
@@ -64,13 +56,7 @@ export abstract class Job implements Schedulable {
   isRefused = false;
   /** The method's own promise, where an interceptor hides it behind an Observable. */
   pending?: Promise<unknown>;
-  /** A database transaction around the handler, whose end the handler's settlements wait for. */
-  scope?: {
-    transaction: unknown;
-    hold(kind: Settlement['kind'], settle: () => void): void;
-    ended(): void;
-    interrupt?(reason: Error): void;
-  };
+  scope?: TransactionScope;
   /** Why its signal has aborted, for those who would rather not pay for the signal. */
   abortReason?: Error;
   onEnd?: () => void;

@@ -1,10 +1,31 @@
-import type { Timer } from '../util/clock.js';
+import type { Reconciler } from '../topology/reconcile/reconciler.js';
+import type { Clock, Timer } from '../util/clock.js';
 import { CONSUMING } from '../util/defaults.js';
 import { AckTimeout } from './ack-timeout.js';
-import type { Consumer } from './consumer.js';
+import type { Breaker } from './breaker.js';
 import { EventJob } from './event-job.js';
 import type { Intake } from './intake.js';
+import type { Job } from './job.js';
+import type { Reader } from './reader.js';
 import type { ReceivedMessage } from './received-message.js';
+import type { Returns } from './returns.js';
+import type { Scheduler } from './scheduler.js';
+
+/** What a watchdog needs of its consumer. */
+interface WatchedConsumer {
+  readonly services: { topology: Reconciler };
+  readonly settings: { sources: readonly { queue: string }[]; isKeyed: boolean; keyOf?: unknown };
+  readonly clock: Clock;
+  readonly intakes: ReadonlyMap<string, Intake>;
+  readonly reader: Reader;
+  readonly scheduler: Scheduler<Job>;
+  readonly returns: Returns;
+  readonly breaker?: Breaker;
+  readonly isPaused: boolean;
+  readonly isOrdered: boolean;
+  waitingOf(intake: Intake): ReceivedMessage[];
+  runningOf(intake: Intake): Job[];
+}
 
 const arrivalOf = (messages: readonly ReceivedMessage[]): number =>
   messages.reduce((first, { receivedAt }) => Math.min(first, receivedAt), Infinity);
@@ -18,7 +39,7 @@ export class Watchdog {
   private turn: Promise<unknown> = Promise.resolve();
   private isClosed = false;
 
-  constructor(private readonly consumer: Consumer) {
+  constructor(private readonly consumer: WatchedConsumer) {
     const { services, settings } = consumer;
     this.ackTimeout = new AckTimeout(() => services.topology.queue(settings.sources[0]!.queue));
   }

@@ -5,7 +5,7 @@ import { ignore } from '../util/waiting.js';
 import { PostgresDatabase, type DatabaseOptions } from './database.js';
 import { Abandoned, type Driver } from './driver.js';
 import { sql, Statement, type Row } from './sql.js';
-import type { RabbitDatabase } from '../runtime/database.js';
+import type { RabbitDatabase } from '../runtime/module-options.js';
 
 type Work<Transaction> = (transaction: Transaction) => Promise<unknown>;
 

@@ -1,4 +1,5 @@
-import type { AttachedDatabase, RabbitDatabase } from '../runtime/database.js';
+import type { AttachedDatabase } from '../runtime/database.js';
+import type { RabbitDatabase } from '../runtime/module-options.js';
 import type { Services } from '../runtime/services.js';
 import { aBoolean, anInteger, aPositiveDuration, options, within } from '../util/checks.js';
 import { OUTBOX } from '../util/defaults.js';

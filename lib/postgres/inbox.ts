@@ -1,6 +1,6 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
-import type { RabbitContext } from '../consuming/context.js';
-import type { Job, Settlement } from '../consuming/job.js';
+import type { RabbitContext, Settlement, TransactionScope } from '../consuming/context.js';
+import type { Job } from '../consuming/job.js';
 import { logicalQueueOf } from '../message/stored-format.js';
 import type { InboxOptions } from '../runtime/database.js';
 import { systemClock, type Clock } from '../util/clock.js';
@@ -25,7 +25,7 @@ interface Failure {
 const UNDO = new Error('The handler did not accept the message.');
 
 /** One handler's transaction. */
-export class Scope {
+export class Scope implements TransactionScope {
   /** `closing` is from the handler's end until the database has answered. */
   state: 'open' | 'closing' | 'committed' | 'undone' = 'open';
   /** The handler's first settlement. */

@@ -1,5 +1,6 @@
 import { DIRECT_REPLY_TO, type Activity } from '../broker/port.js';
-import { Job, type Callable, type JobHost, type Settlement } from '../consuming/job.js';
+import type { Settlement } from '../consuming/context.js';
+import { Job, type Callable, type JobHost } from '../consuming/job.js';
 import type { Ending, Failure } from '../consuming/middleware-run.js';
 import type { ReceivedMessage } from '../consuming/received-message.js';
 import type { Contract } from '../contracts/contract.js';

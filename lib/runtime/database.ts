@@ -2,17 +2,8 @@
 import type { RabbitContext } from '../consuming/context.js';
 import type { Callable } from '../consuming/job.js';
 import type { Composed } from '../message/compose.js';
-import { aFunction, layered, options, refuse, within } from '../util/checks.js';
+import { aFunction, options } from '../util/checks.js';
 import { ConfigurationError } from '../util/errors.js';
-import type { HandlingOptions } from './handler-options.js';
-import type { HandlerSpec } from './planned-handler.js';
-import type { Services } from './services.js';
-
-/** An adapter from `nestjs-warren/postgres`, such as `fromPg(pool)`. */
-export interface RabbitDatabase {
-  /** For the library. It touches no database yet. */
-  attach(services: Services, connection: string): AttachedDatabase;
-}
 
 /** The options of `@Inbox`. */
 export interface InboxOptions<Payload = unknown> {
@@ -43,16 +34,3 @@ export const noDatabase = (feature: string): ConfigurationError =>
   new ConfigurationError(
     `${feature} needs a database. Set database in RabbitModule's options to an adapter from nestjs-warren/postgres.`,
   );
-
-/** Puts the handler in a transaction, if it has `@Inbox`. */
-export function withInbox(spec: HandlerSpec, database?: AttachedDatabase, defaults?: HandlingOptions): HandlerSpec {
-  const { inbox } = spec;
-  if (!inbox) return spec;
-  return within(spec.name, () => {
-    if (!database) throw noDatabase('@Inbox');
-    const { batch, ack = 'on-success' } = layered<HandlingOptions>(defaults, spec.options);
-    if (batch) refuse('@Inbox excludes batch: each message has a transaction of its own.');
-    if (ack !== 'on-success') refuse(`@Inbox excludes ack: '${ack}'. It acks after the commit.`);
-    return { ...spec, around: database.inbox(inbox) };
-  });
-}

@@ -25,7 +25,7 @@ import type { Duration } from '../util/duration.js';
 import type { DeadLetterOptions } from '../dead-letter/options.js';
 import type { TopologyMode } from '../topology/reconcile/declarer.js';
 import { anExchange, aQueue, type ExchangeOptions, type QueueOptions } from '../topology/plan/options.js';
-import type { RabbitDatabase } from './database.js';
+import type { AttachedDatabase } from './database.js';
 import {
   checkDeadLetter,
   FLOW_CHECKS,
@@ -34,6 +34,13 @@ import {
   type HandlingOptions,
 } from './handler-options.js';
 import type { RabbitMiddleware } from './middleware.js';
+import type { Services } from './services.js';
+
+/** An adapter from `nestjs-warren/postgres`, such as `fromPg(pool)`. */
+export interface RabbitDatabase {
+  /** For the library. It touches no database yet. */
+  attach(services: Services, connection: string): AttachedDatabase;
+}
 
 /** Serves `@MessagePattern` and `@EventPattern` handlers in the wire format of Nest's own RMQ transport. */
 export interface PatternOptions extends FlowOptions {

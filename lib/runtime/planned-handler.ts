@@ -1,10 +1,10 @@
 import type { Callable } from '../consuming/job.js';
 import type { Contract } from '../contracts/contract.js';
-import { layered, refuse } from '../util/checks.js';
+import { layered, refuse, within } from '../util/checks.js';
 import type { DeadLetterOptions } from '../dead-letter/options.js';
 import { RetrySchedule } from '../dead-letter/retry-schedule.js';
 import type { RequestHandler } from '../rpc/request-job.js';
-import type { InboxOptions } from './database.js';
+import { noDatabase, type AttachedDatabase, type InboxOptions } from './database.js';
 import type { HandlingOptions, QueueConsumerOptions } from './handler-options.js';
 import { QUEUE_KINDS, retriesOnly, type QueueKindName } from './queue-kinds.js';
 
@@ -51,4 +51,17 @@ export function withDefaults(spec: HandlerSpec, defaults: PlanDefaults): Planned
   if (deadLetter.routingKey !== undefined && deadLetter.exchange === undefined)
     refuse("@DeadLetter's routingKey needs an exchange. To name a queue, use queue.");
   return { ...spec, options, stated: spec.options, deadLetter, schedule: new RetrySchedule(deadLetter.retry) };
+}
+
+/** Puts the handler in a transaction, if it has `@Inbox`. */
+export function withInbox(spec: HandlerSpec, database?: AttachedDatabase, defaults?: HandlingOptions): HandlerSpec {
+  const { inbox } = spec;
+  if (!inbox) return spec;
+  return within(spec.name, () => {
+    if (!database) throw noDatabase('@Inbox');
+    const { batch, ack = 'on-success' } = layered<HandlingOptions>(defaults, spec.options);
+    if (batch) refuse('@Inbox excludes batch: each message has a transaction of its own.');
+    if (ack !== 'on-success') refuse(`@Inbox excludes ack: '${ack}'. It acks after the commit.`);
+    return { ...spec, around: database.inbox(inbox) };
+  });
 }

@@ -13,11 +13,12 @@ import { Consumers } from './consumers.js';
 import type { QueuePlan } from './queue-plan.js';
 import type { Routing } from './routing.js';
 import { ContractRegistry } from './contract-registry.js';
-import { withInbox, type AttachedDatabase } from './database.js';
+import { createServices } from './create-services.js';
+import type { AttachedDatabase } from './database.js';
 import type { DelayedPublishOptions } from './handler-options.js';
 import type { RabbitModuleOptions } from './module-options.js';
-import type { HandlerSpec } from './planned-handler.js';
-import { createServices, type Services } from './services.js';
+import { withInbox, type HandlerSpec } from './planned-handler.js';
+import type { Services } from './services.js';
 
 /** What the application's decorators declare for one connection. */
 export interface Declared {

@@ -2,9 +2,9 @@ import { readdirSync, readFileSync } from 'node:fs';
 import { dirname, join } from 'node:path';
 import { expect, test } from '@jest/globals';
 
-/** The files that `path` loads. `import type` loads nothing. */
+/** The files that `path` imports, also for types alone. */
 function importsOf(path: string, source: string) {
-  const statements = source.matchAll(/^(?:import|export)\b(?! type )(?:[^;']*\bfrom)? '(\.[^']*)\.js'/gm);
+  const statements = source.matchAll(/^(?:import|export)\b(?:[^;']*\bfrom)? '(\.[^']*)\.js'/gm);
   return Array.from(statements, ([, specifier]) => join(dirname(path), `${specifier}.ts`));
 }
 
@@ -19,14 +19,15 @@ function circlesIn(sources: [path: string, source: string][]) {
   return sources.flatMap(([path]) => visit(path, []));
 }
 
-test('a circle is found through every kind of import that loads a file', () => {
+test('a circle is found through every kind of import statement', () => {
   expect(
     circlesIn([
       ['a.ts', "import {\n  b,\n} from './in/b.js';"],
       ['in/b.ts', "export { c } from '../c.js';"],
-      ['c.ts', "import type { B } from './in/b.js';\nimport './a.js';"],
+      ['c.ts', "import type { D } from './d.js';"],
+      ['d.ts', "import './a.js';"],
     ]),
-  ).toEqual(['a.ts -> in/b.ts -> c.ts -> a.ts']);
+  ).toEqual(['a.ts -> in/b.ts -> c.ts -> d.ts -> a.ts']);
 });
 
 test('no file of the library imports itself, by any detour', () => {

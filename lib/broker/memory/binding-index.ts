@@ -1,8 +1,14 @@
 import { headersCriteria, headersMatcher } from '../headers-match.js';
+import type { BindingDefinition } from '../port.js';
 import { TopicIndex } from '../topic-index.js';
 import type { FieldTable } from '../../message/message.js';
-import type { Binding } from './exchange.js';
 import type { StoredMessage } from './stored-message.js';
+
+/** Both of its ends exist for as long as it does. */
+export interface Binding extends BindingDefinition {
+  /** Equal for bindings of one source that RabbitMQ takes for the same. */
+  readonly id: string;
+}
 
 /** How one type of exchange finds a message's bindings without looking at the others. */
 export interface BindingIndex {

@@ -1,7 +1,7 @@
 import type { Timer } from '../../util/clock.js';
 import { Fifo } from './fifo.js';
+import type { QueueHost, Target } from './queue.js';
 import type { StoredMessage } from './stored-message.js';
-import type { Target, VirtualHost } from './virtual-host.js';
 
 const IN_FLIGHT = 32;
 const RETRY_INTERVAL = 180_000;
@@ -23,7 +23,7 @@ export class DeadLetterForwarder {
   private sourceTakes: boolean | undefined;
 
   constructor(
-    private readonly host: VirtualHost,
+    private readonly host: QueueHost,
     private readonly source: Target,
     private readonly bytesOf: (letter: StoredMessage) => number,
     private readonly forwarded: () => void,

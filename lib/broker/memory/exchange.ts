@@ -1,17 +1,6 @@
 import type { ExchangeDefinition } from '../port.js';
-import type { FieldTable } from '../../message/message.js';
-import { INDEX_BY_EXCHANGE_TYPE, type BindingIndex } from './binding-index.js';
+import { INDEX_BY_EXCHANGE_TYPE, type Binding, type BindingIndex } from './binding-index.js';
 import type { Arguments } from './encoding.js';
-import type { Queue } from './queue.js';
-
-export interface Binding {
-  /** Equal for bindings of one source that RabbitMQ takes for the same. */
-  readonly id: string;
-  readonly source: Exchange;
-  readonly destination: Exchange | Queue;
-  readonly routingKey: string;
-  readonly arguments: FieldTable;
-}
 
 export type ExchangeIdentity = Omit<ExchangeDefinition, 'arguments'> & { readonly arguments: Arguments };
 
@@ -39,16 +28,13 @@ export class Exchange {
     for (const binding of this.bindings.values()) this.index.add(binding);
   }
 
-  bind(binding: Binding): void {
-    if (this.bindings.has(binding.id)) return;
+  add(binding: Binding): void {
     this.bindings.set(binding.id, binding);
     this.index.add(binding);
-    binding.destination.inboundBindings.add(binding);
   }
 
-  unbind(binding: Binding): void {
+  remove(binding: Binding): void {
     this.bindings.delete(binding.id);
     this.index.remove(binding);
-    binding.destination.inboundBindings.delete(binding);
   }
 }

@@ -12,16 +12,33 @@ import type {
 import type { WireMessage } from '../../message/message.js';
 import { encodeArguments, encodeMessage, encodeName } from './encoding.js';
 import { Fifo } from './fifo.js';
-import type { MemoryConnection } from './memory-connection.js';
 import type { Outcome } from './queue.js';
 import { closesConnection } from './refusals.js';
 import { ServerChannel } from './server-channel.js';
 import type { Encoded } from './topology-methods.js';
-import type { Frame } from './wire.js';
+import type { VirtualHost } from './virtual-host.js';
+import type { Frame, Wire } from './wire.js';
 
 /** As many unwritten messages as amqplib takes before it asks the caller to wait. */
 const HIGH_WATER_MARK = 2047;
 const LARGEST_PREFETCH = 65_535;
+
+/** What the channels of all connections share. */
+export interface SharedBroker {
+  readonly host: VirtualHost;
+  readonly wire: Wire;
+  readonly published: ((message: WireMessage) => void) | undefined;
+}
+
+/** What a channel needs of its connection. */
+interface ChannelConnection {
+  readonly broker: SharedBroker;
+  readonly channels: Set<MemoryChannel>;
+  readonly isOpen: boolean;
+  toBroker(frame: Frame, isPublish: boolean): void;
+  toClient(frame: Frame): void;
+  closeAtBroker(error: Error): void;
+}
 
 interface Call {
   readonly request: Frame;
@@ -53,7 +70,7 @@ export class MemoryChannel implements BrokerChannel {
   private owesDrain = false;
 
   constructor(
-    private readonly connection: MemoryConnection,
+    private readonly connection: ChannelConnection,
     private readonly events: ChannelEvents,
   ) {
     const { host, wire, published } = connection.broker;

@@ -1,17 +1,12 @@
 import type { BrokerChannel, BrokerConnection, ChannelEvents, ConnectionEvents } from '../port.js';
-import type { WireMessage } from '../../message/message.js';
-import { MemoryChannel } from './memory-channel.js';
-import type { VirtualHost } from './virtual-host.js';
-import type { Frame, Wire } from './wire.js';
+import { MemoryChannel, type SharedBroker } from './memory-channel.js';
+import type { Frame } from './wire.js';
 
 /** RabbitMQ's default `channel_max`. */
 const MOST_CHANNELS = 2047;
 
 /** What connections share. */
-export interface BrokerState {
-  readonly host: VirtualHost;
-  readonly wire: Wire;
-  readonly published: ((message: WireMessage) => void) | undefined;
+export interface BrokerState extends SharedBroker {
   /** While it is set, a connection is no longer read from its next publish on. */
   hasAlarm: boolean;
   disconnected(connection: MemoryConnection): void;

@@ -1,12 +1,28 @@
 import type { Delivery } from '../port.js';
-import type { Timer } from '../../util/clock.js';
+import type { Clock, Timer } from '../../util/clock.js';
 import type { QueueSettings, QueueType } from './arguments.js';
+import type { Binding } from './binding-index.js';
 import { toDeadLetter, type DeathReason } from './deaths.js';
 import type { Arguments } from './encoding.js';
-import type { Binding } from './exchange.js';
 import { ReadyList, type Entry } from './ready-list.js';
 import type { StoredMessage } from './stored-message.js';
-import type { VirtualHost } from './virtual-host.js';
+import type { Traits } from './versions.js';
+
+/** Where routing ends: a queue, or a caller that waits for a direct reply. */
+export type Target = Pick<Queue, 'name' | 'isDeleted' | 'publish'>;
+
+/** What a queue needs of its virtual host. */
+export interface QueueHost {
+  readonly clock: Clock;
+  readonly traits: Traits;
+  readonly isRunning: boolean;
+  readonly routeWatchers: Set<() => void>;
+  afterwards(task: () => void): void;
+  setTimer(delay: number, operation: () => void): Timer;
+  routesChanged(): void;
+  routeDeadLetter(letter: StoredMessage): Target[];
+  deleteQueue(queue: Queue): void;
+}
 
 /** A subscription, or the holder of one message that `get` took. */
 export interface Consumer {
@@ -84,7 +100,7 @@ export abstract class Queue {
   private unusedTimer: Timer | undefined;
 
   constructor(
-    protected readonly host: VirtualHost,
+    protected readonly host: QueueHost,
     readonly identity: QueueIdentity,
     readonly settings: QueueSettings,
   ) {

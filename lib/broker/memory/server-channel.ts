@@ -2,7 +2,7 @@ import { DIRECT_REPLY_TO, type ChannelEvents, type ConsumeOptions, type Delivery
 import type { WireMessage } from '../../message/message.js';
 import { knownArguments, parseConsumerArguments } from './arguments.js';
 import type { EncodedMessage } from './encoding.js';
-import type { Batch, Consumer, Outcome, Queue } from './queue.js';
+import type { Batch, Consumer, Outcome, Queue, Target } from './queue.js';
 import type { QuorumQueue } from './quorum-queue.js';
 import type { Entry } from './ready-list.js';
 import { preconditionFailed, refusal, resource } from './refusals.js';
@@ -10,7 +10,7 @@ import { storeMessage, toDelivery } from './stored-message.js';
 import { generatedName, TopologyMethods, type Encoded } from './topology-methods.js';
 import { Transaction, type Publication } from './transaction.js';
 import { inSettlingOrder, toBatches, Unacked, type Pending } from './unacked.js';
-import type { Target, VirtualHost } from './virtual-host.js';
+import type { VirtualHost } from './virtual-host.js';
 import type { Frame } from './wire.js';
 
 /** Every connection counts as this login. */

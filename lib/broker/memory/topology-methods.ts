@@ -9,10 +9,10 @@ import {
   parseQueueArguments,
   refuseUnmodelled,
 } from './arguments.js';
-import { INDEX_BY_EXCHANGE_TYPE } from './binding-index.js';
+import { INDEX_BY_EXCHANGE_TYPE, type Binding } from './binding-index.js';
 import { ClassicQueue } from './classic-queue.js';
 import type { Arguments } from './encoding.js';
-import { Exchange, type Binding, type ExchangeIdentity } from './exchange.js';
+import { Exchange, type ExchangeIdentity } from './exchange.js';
 import type { Queue } from './queue.js';
 import { QuorumQueue } from './quorum-queue.js';
 import { notModelled, preconditionFailed, refusal, resource } from './refusals.js';
@@ -174,17 +174,16 @@ export class TopologyMethods {
   bind(definition: Encoded<BindingDefinition>): void {
     const binding = this.resolve(definition);
     if (binding instanceof Error) throw binding;
-    if (!(binding.destination instanceof Exchange)) this.accessible(binding.destination);
+    this.checkAccess(binding);
     this.validate(binding, definition.arguments);
-    binding.source.bind(binding);
-    this.host.routesChanged();
+    this.host.bind(binding);
   }
 
   unbind(definition: Encoded<BindingDefinition>): void {
     const wanted = this.resolve(definition);
-    const binding = wanted instanceof Error ? undefined : wanted.source.bindings.get(wanted.id);
+    const binding = wanted instanceof Error ? undefined : this.host.sourceOf(wanted).bindings.get(wanted.id);
     if (!binding) return;
-    if (!(binding.destination instanceof Exchange)) this.accessible(binding.destination);
+    this.checkAccess(binding);
     this.host.unbind(binding);
   }
 
@@ -200,24 +199,28 @@ export class TopologyMethods {
     return queue;
   }
 
+  private checkAccess(binding: Binding): void {
+    const destination = this.host.destinationOf(binding);
+    if (!(destination instanceof Exchange)) this.accessible(destination);
+  }
+
   /** Returns the refusal for an end that is missing, since `unbind` does not mind that. */
   private resolve(definition: Encoded<BindingDefinition>): Binding | Error {
     const { destinationType: kind, destination: given, arguments: args } = definition;
     const name = kind === 'queue' ? withoutLineBreaks(this.queueName(given)) : namedExchange(given);
     const routingKey = given === '' && definition.routingKey === '' ? name : definition.routingKey;
-    const sourceName = namedExchange(definition.source);
-    const source = this.host.exchanges.get(sourceName);
-    const destination = kind === 'queue' ? this.host.queues.get(name) : this.host.exchanges.get(name);
-    if (!source) return notFound('exchange', sourceName);
-    if (!destination) return notFound(kind, name);
+    const source = namedExchange(definition.source);
+    if (!this.host.exchanges.has(source)) return notFound('exchange', source);
+    if (!(kind === 'queue' ? this.host.queues : this.host.exchanges).has(name)) return notFound(kind, name);
 
     const id = JSON.stringify([kind, name, routingKey, [...args].sort(([a], [b]) => (a < b ? -1 : 1))]);
     const values = Object.fromEntries([...args].map(([key, { value }]) => [key, value]));
-    return { id, source, destination, routingKey, arguments: values };
+    return { id, source, destination: name, destinationType: kind, routingKey, arguments: values };
   }
 
-  private validate({ source, routingKey }: Binding, args: Arguments): void {
-    const { type } = source.identity;
+  private validate(binding: Binding, args: Arguments): void {
+    const { routingKey } = binding;
+    const { type } = this.host.sourceOf(binding).identity;
     const mode = args.get('x-match');
     if (type === 'headers' && mode && !MATCH_MODES.includes(mode.value)) {
       const value = JSON.stringify(mode.value);

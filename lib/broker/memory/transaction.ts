@@ -1,11 +1,11 @@
 import { BrokerError } from '../broker-error.js';
 import { ClassicQueue } from './classic-queue.js';
 import type { EncodedMessage } from './encoding.js';
-import type { Outcome } from './queue.js';
+import type { Outcome, Target } from './queue.js';
 import { preconditionFailed } from './refusals.js';
 import type { StoredMessage } from './stored-message.js';
 import { byDeliveryTag, type Pending } from './unacked.js';
-import type { Target, VirtualHost } from './virtual-host.js';
+import type { VirtualHost } from './virtual-host.js';
 
 const RESOURCE_ERROR = 506;
 

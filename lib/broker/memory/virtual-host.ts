@@ -1,15 +1,13 @@
 import { DIRECT_REPLY_TO } from '../port.js';
 import type { Clock, Timer } from '../../util/clock.js';
+import type { Binding } from './binding-index.js';
 import { wouldCycle } from './deaths.js';
-import { Exchange, type Binding } from './exchange.js';
+import { Exchange } from './exchange.js';
 import { Fifo } from './fifo.js';
-import type { Queue } from './queue.js';
+import type { Queue, QueueHost, Target } from './queue.js';
 import type { StoredMessage } from './stored-message.js';
 import type { Traits } from './versions.js';
 import type { Wire } from './wire.js';
-
-/** Where routing ends: a queue, or a caller that waits for a direct reply. */
-export type Target = Pick<Queue, 'name' | 'isDeleted' | 'publish'>;
 
 const BUILT_IN_EXCHANGES = {
   '': 'direct',
@@ -24,7 +22,7 @@ const HOPS_PER_TURN = 100;
 const REPLY_ADDRESS_PREFIX = `${DIRECT_REPLY_TO}.`;
 
 /** The exchanges and queues, and the routes between them. */
-export class VirtualHost {
+export class VirtualHost implements QueueHost {
   readonly exchanges = new Map<string, Exchange>();
   readonly queues = new Map<string, Queue>();
   /** The consumers of direct replies, by their address. */
@@ -93,23 +91,40 @@ export class VirtualHost {
   }
 
   deleteQueue(queue: Queue): void {
+    for (const binding of queue.inboundBindings) this.unbind(binding);
     this.queues.delete(queue.name);
     queue.destroy();
-    for (const binding of queue.inboundBindings) this.unbind(binding);
     this.routesChanged();
   }
 
   deleteExchange(exchange: Exchange): void {
-    this.exchanges.delete(exchange.name);
-    for (const binding of exchange.bindings.values()) exchange.unbind(binding);
+    for (const binding of exchange.bindings.values()) this.detach(exchange, binding);
     for (const binding of exchange.inboundBindings) this.unbind(binding);
+    this.exchanges.delete(exchange.name);
+  }
+
+  bind(binding: Binding): void {
+    const source = this.sourceOf(binding);
+    if (!source.bindings.has(binding.id)) {
+      source.add(binding);
+      this.destinationOf(binding).inboundBindings.add(binding);
+    }
+    this.routesChanged();
   }
 
   unbind(binding: Binding): void {
-    const { source } = binding;
-    source.unbind(binding);
+    const source = this.sourceOf(binding);
+    this.detach(source, binding);
     if (source.identity.autoDelete && source.bindings.size === 0) this.deleteExchange(source);
     this.routesChanged();
+  }
+
+  sourceOf({ source }: Binding): Exchange {
+    return this.exchanges.get(source)!;
+  }
+
+  destinationOf({ destination, destinationType }: Binding): Exchange | Queue {
+    return (destinationType === 'queue' ? this.queues : this.exchanges).get(destination)!;
   }
 
   /** Keeps what RabbitMQ has on disk. Every connection is closed by now. */
@@ -120,6 +135,11 @@ export class VirtualHost {
     }
     if (this.traits.keepsTransientExchanges) return;
     for (const exchange of this.exchanges.values()) if (!exchange.identity.durable) this.deleteExchange(exchange);
+  }
+
+  private detach(source: Exchange, binding: Binding): void {
+    source.remove(binding);
+    this.destinationOf(binding).inboundBindings.delete(binding);
   }
 
   private continueLater(): void {
@@ -140,7 +160,8 @@ export class VirtualHost {
       const matched: Binding[] = [];
       exchange.index.match(message, matched);
       if (matched.length === 0 && exchange.alternate !== undefined) reach(this.exchanges.get(exchange.alternate));
-      for (const { destination } of matched) {
+      for (const binding of matched) {
+        const destination = this.destinationOf(binding);
         if (destination instanceof Exchange) reach(destination);
         else targets.push(destination);
       }
