@@ -21,6 +21,8 @@ export class ReceivedMessage extends StoredMessage {
   budget?: { charge(message: ReceivedMessage): void; release(messages: readonly ReceivedMessage[]): void };
   /** Ends when the copy that replaces it is safe in the broker. */
   moved?: Promise<void>;
+  /** When its delay or retry is due, on the broker's clock. */
+  dueAt?: number;
   /** Set where a retry keeps its place: runs it again here, as that attempt, after the delay. */
   repeatInPlace?: (attempt: number, delay: number) => void;
 

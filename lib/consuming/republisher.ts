@@ -120,7 +120,10 @@ export class Republisher {
         this.warnings.report(`A message stays in ${quote(message.queue)} until it can be moved on. ${reason}`);
         if (this.isClosing && failures > 0) break;
         if (failures % CONSUMING.repairEvery === 0) await topology.repair();
-        await this.state.until(() => this.isClosing || !isWanted(), backoff(failures, CONSUMING.longestCopyBackoff));
+        // Once it is due it needs no queue to wait in, so a full one must not make it late.
+        const left = (message.dueAt ?? 0) - connector.clock.now();
+        const pause = Math.min(backoff(failures, CONSUMING.longestCopyBackoff), left > 0 ? left : Infinity);
+        await this.state.until(() => this.isClosing || !isWanted(), pause);
       }
     }
     this.moving.delete(message);

@@ -138,15 +138,19 @@ export class FailurePolicy implements FailurePath {
     after?: Promise<void>,
     further?: FieldTable,
   ): string {
-    const { republisher, delayer } = this.services;
+    const { republisher, delayer, connector } = this.services;
     const attempt = outcome === 'retried' ? message.attempt + 1 : message.attempt;
     const added = { ...keptDeath(message), ...returnAddress(message, attempt), ...further };
     if (!message.repeatInPlace && !republisher.fits(message, added)) {
       return `${this.park(message, stated('A retry could not carry all its headers and properties.'))}, as a retry could not carry all its headers and properties`;
     }
     if (!message.claim(outcome)) return unchanged(message);
-    const send = (terms: SendTerms): Promise<void> =>
-      delayer.send(republisher.copy(message, queueAddress(message.queue), added), delay, terms);
+    const send = (terms: SendTerms): Promise<void> => {
+      // The time for which its copy was refused counts as waited.
+      const left = message.dueAt === undefined ? delay : Math.max(1, message.dueAt - connector.clock.now());
+      if (delay > 0) message.dueAt ??= connector.clock.after(delay);
+      return delayer.send(republisher.copy(message, queueAddress(message.queue), added), left, terms);
+    };
     if (message.repeatInPlace) message.repeatInPlace(attempt, delay);
     else if (after) void after.then(() => republisher.move(message, send));
     else void republisher.move(message, send);

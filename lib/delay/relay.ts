@@ -168,6 +168,7 @@ export class Relay {
       const error = new Error('It lacks the headers of a delayed message.');
       return this.move(received, (terms) => this.hops.park(received, received.delivery, error, terms));
     }
+    received.dueAt = delayed.dueAt;
     // Half of the room is kept for those that are due, so that none waits behind what is held.
     const isCrowded = this.hold.size * 2 >= this.prefetch || bytes * 2 >= DELAYS.bytesInHand;
     const choose = (): number => this.ladder.choose(delayed.dueAt - this.services.connector.clock.now(), isCrowded);

@@ -76,6 +76,22 @@ describeOnBrokers(
       }, 25_000);
     });
 
+    test('of max-length, retries that their wait has no room for do not queue up for it, and are not early', async () => {
+      // It takes one a second, which would be two minutes for all.
+      await setPolicy({ 'max-length': 0 }, '\\.delay\\.');
+      const failedAt = new Map<number, number>();
+      const waits: number[] = [];
+      const handle = (number, { attempt }) =>
+        attempt === 1 ? (failedAt.set(number, Date.now()), fail()) : waits.push(Date.now() - failedAt.get(number)!);
+      const { client } = await world.start({
+        controllers: [controllerWith([QueueConsumer('q'), DeadLetter({ retry: ['1s'] })], handle)],
+      });
+      for (const number of range(120)) await client.publish('q', number);
+
+      await world.until(() => expect(waits).toHaveLength(120), 20_000);
+      expect(Math.min(...waits)).toBeGreaterThanOrEqual(1000);
+    });
+
     test.each(
       [
         ['delivery-limit', { 'delivery-limit': 1 }],
