@@ -10,6 +10,7 @@ import {
   PIPES_METADATA,
 } from '@nestjs/common/constants.js';
 import { ModuleRef, type ApplicationConfig, type ModulesContainer } from '@nestjs/core';
+import { UnknownDependenciesException } from '@nestjs/core/errors/exceptions/unknown-dependencies.exception.js';
 import { Server } from '@nestjs/microservices';
 import {
   PARAM_ARGS_METADATA,
@@ -46,6 +47,9 @@ export const injectorsOf = (modules: ModulesContainer, token: Type): { injector:
     injector: providers.get(ModuleRef)!.instance as ModuleRef,
     provides: providers.has(token),
   }));
+
+/** Whether `ModuleRef.create` failed for want of a provider, and so before it ran the constructor. */
+export const isMissingDependency = (error: unknown): boolean => error instanceof UnknownDependenciesException;
 
 export const asksForRequestScope = (modules: ModulesContainer, token: Type): boolean =>
   [...modules.values()].some(({ providers }) => providers.get(token)?.scope === Scope.REQUEST);

@@ -121,6 +121,26 @@ describeOnBrokers('the module', (world) => {
     expect(await world.depth('q')).toBe(0);
   });
 
+  test('a middleware class whose constructor throws is built once, and start-up gives its error', async () => {
+    let built = 0;
+    @Injectable()
+    class Broken {
+      constructor(@Inject('NAME') name: string) {
+        built++;
+        throw new Error(`No key for ${name}`);
+      }
+      send() {}
+    }
+    @Module({ providers: [{ provide: 'NAME', useValue: 'acme' }], exports: ['NAME'] })
+    class NameModule {}
+
+    const error = await failureOf(
+      boot({ imports: [NameModule, RabbitModule.forRoot({ ...world.connection, middleware: [Broken] })] }),
+    );
+
+    expect([built, error.message]).toEqual([1, 'RabbitModule: cannot build the middleware Broken. No key for acme']);
+  });
+
   @Injectable()
   class Needy {
     constructor(@Inject('MISSING') readonly missing) {}

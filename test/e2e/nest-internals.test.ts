@@ -21,6 +21,7 @@ import {
   APP_INTERCEPTOR,
   APP_PIPE,
   ApplicationConfig,
+  ModuleRef,
   ModulesContainer,
   NestApplicationContext,
   NestFactory,
@@ -195,3 +196,18 @@ describeOnBrokers(
   },
   { only: (world) => !world.node },
 );
+
+test('a class that lacks a provider is told from one whose constructor throws', async () => {
+  class Needy {
+    constructor(@Inject('MISSING') readonly missing) {}
+  }
+  class Broken {
+    constructor() {
+      throw new Error('Broken');
+    }
+  }
+  const injector = (await Test.createTestingModule({}).compile()).get(ModuleRef);
+
+  expect(await injector.create(Needy).catch(nest.isMissingDependency)).toBe(true);
+  expect(await injector.create(Broken).catch(nest.isMissingDependency)).toBe(false);
+});

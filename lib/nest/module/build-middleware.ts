@@ -4,7 +4,7 @@ import type { RabbitMiddleware } from '../../runtime/middleware.js';
 import { aMiddlewareObject, type RabbitModuleOptions } from '../../runtime/module-options.js';
 import { refuse } from '../../util/checks.js';
 import { ConfigurationError, messageOf } from '../../util/errors.js';
-import { asksForRequestScope, injectorsOf, isRequestScoped } from '../internals.js';
+import { asksForRequestScope, injectorsOf, isMissingDependency, isRequestScoped } from '../internals.js';
 
 /** Unlike `get`, injection waits for a provider that Nest is still building. */
 async function provided(type: Type<RabbitMiddleware>, injector: ModuleRef): Promise<RabbitMiddleware> {
@@ -12,6 +12,20 @@ async function provided(type: Type<RabbitMiddleware>, injector: ModuleRef): Prom
     constructor(@Inject(type) readonly middleware: RabbitMiddleware) {}
   }
   return (await injector.create(Holder)).middleware;
+}
+
+/** Only a missing dependency is a reason to try the next module: any other failure is the class's own. */
+async function createInFirst(injectors: ModuleRef[], type: Type<RabbitMiddleware>): Promise<RabbitMiddleware> {
+  let firstError: unknown;
+  for (const injector of injectors) {
+    try {
+      return await injector.create(type);
+    } catch (error) {
+      if (!isMissingDependency(error)) throw error;
+      firstError ??= error;
+    }
+  }
+  throw firstError;
 }
 
 /** The application's own instance if it has one. Otherwise it is built in the first module that has its dependencies. */
@@ -22,17 +36,14 @@ async function build(
 ): Promise<RabbitMiddleware> {
   const all = injectorsOf(modules, type);
   const provider = all.find(({ provides }) => provides)?.injector;
-  let cause: unknown;
-  for (const injector of provider ? [provider] : [own, ...all.map(({ injector }) => injector)]) {
-    try {
-      return await (provider ? provided(type, injector) : injector.create(type));
-    } catch (error) {
-      cause ??= error;
-    }
+  const injectors = [own, ...all.map(({ injector }) => injector)];
+  try {
+    return await (provider ? provided(type, provider) : createInFirst(injectors, type));
+  } catch (cause) {
+    throw new ConfigurationError(`RabbitModule: cannot build the middleware ${type.name}. ${messageOf(cause)}`, {
+      cause,
+    });
   }
-  throw new ConfigurationError(`RabbitModule: cannot build the middleware ${type.name}. ${messageOf(cause)}`, {
-    cause,
-  });
 }
 
 const unbuilt = ({ name }: Type): RabbitMiddleware => ({
