@@ -97,7 +97,9 @@ export class Management {
 
   /** By its id, since JSON does not tell the types of its arguments. */
   async unbind({ source, destinationType, destination, id }: ListedBinding): Promise<void> {
-    await this.call('DELETE', ['bindings', this.vhost, 'e', source, destinationType[0]!, destination, id]);
+    // In a path, "." and ".." are steps. The broker decodes an id once more than the path, so its dots can be escaped.
+    const escaped = id.replaceAll('.', '%2E');
+    await this.call('DELETE', ['bindings', this.vhost, 'e', source, destinationType[0]!, destination, escaped]);
   }
 
   async get<Item>(...path: string[]): Promise<Item[]> {
@@ -107,7 +109,7 @@ export class Management {
   }
 
   private async call(method: string, path: string[]): Promise<string> {
-    const { status, body } = await this.exchange(method, path).catch((cause: unknown) => {
+    const { status, body } = await this.send(method, path).catch((cause: unknown) => {
       throw new ConnectionError(`Cannot reach the management API at ${this.base}: ${messageOf(cause)}.`, { cause });
     });
     if (status < 300) return body;
@@ -119,7 +121,7 @@ export class Management {
   }
 
   /** Not `fetch`, which takes no certificates. No redirect is followed, so the login goes nowhere else. */
-  private async exchange(method: string, path: string[]): Promise<{ status: number; body: string }> {
+  private async send(method: string, path: string[]): Promise<{ status: number; body: string }> {
     const { ca, cert, key } = this.broker.tls ?? {};
     const { request } = this.base.startsWith('https:') ? https : http;
     const url = `${this.base}/api/${path.map(encodeURIComponent).join('/')}`;

@@ -137,4 +137,13 @@ describeOnNodes('warren queue', (world) => {
     expect(await run('queue', 'unbind', 'old', '--all', ...managed())).toMatchObject({ code: 0 });
     expect(await left()).toEqual(['order.*']);
   });
+
+  test.each(['..', '.'])('unbind removes the key "%s", which a URL would take for a step in its path', async (key) => {
+    await world.declareQueue('old', {}, { exchange: 'amq.direct', routingKey: key });
+    await world.declareQueue('old', {}, { exchange: 'amq.direct', routingKey: 'kept' });
+
+    expect(await run('queue', 'unbind', 'old', '--key', key, ...managed())).toMatchObject({ code: 0, stderr: '' });
+    const left = (await listBindings(world.vhost)).filter(({ source }) => source === 'amq.direct');
+    expect(left.map(({ routing_key }) => routing_key)).toEqual(['kept']);
+  });
 });
