@@ -42,8 +42,11 @@ export async function brokerOptions(
   const pem = async (flag: 'tls-ca' | 'tls-cert' | 'tls-key'): Promise<Buffer | undefined> =>
     flags[flag] === undefined ? undefined : readGivenFile(flags[flag], flag);
   const files = { ca: await pem('tls-ca'), cert: await pem('tls-cert'), key: await pem('tls-key') };
+  // A login that the person gives wins over the module's.
+  const hasOwnLogin = url !== base.url && urls.some((each) => each.includes('@'));
   return {
     ...base,
+    credentials: hasOwnLogin ? undefined : base.credentials,
     url: urls.length === 0 ? undefined : url,
     tls: Object.values(files).some(Boolean) ? layered(base.tls, files) : base.tls,
     connectionName: 'warren',

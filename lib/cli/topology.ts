@@ -48,9 +48,9 @@ async function check(invocation: Invocation<typeof FLAGS>, application: Runtime,
   const { topology } = application.services;
   const makesTheRest = topology.mode === 'declare' && delays === undefined;
   const plan = makesTheRest ? topology.plan : wholePlan(application, delays ?? 'all');
-  const { url, tls } = application.options;
+  const { url, tls, credentials } = application.options;
 
-  return withClient(invocation, { url, tls }, async (_client, { services }) => {
+  return withClient(invocation, { url, tls, credentials }, async (_client, { services }) => {
     const errors = await services.connector.withConnection('compare the topology', ({ consuming }) =>
       services.topology.compare(plan, consuming),
     );

@@ -159,6 +159,21 @@ describeOnBrokers(
       expect(namesIn(await listExchanges(world.vhost))).toEqual(before);
     });
 
+    test("--check logs in with the module's credentials, unless it is given a login", async () => {
+      const url = new URL(world.vhost.url);
+      const env = { LOGIN_NAME: url.username, LOGIN_PASSWORD: url.password };
+      url.password = 'wrong';
+      const argv = ['topology', 'test/cli/fixtures/with-credentials.js', '--check', '--wait', '1s'];
+
+      expect(await warrenProcess(argv, { ...env, AMQP_URL: '', BROKER_URL: url.href })).toMatchObject({
+        code: 4,
+        stdout: expect.stringContaining('Queue "orders" does not exist'),
+      });
+      expect(
+        await warrenProcess([...argv, '--url', world.vhost.url], { ...env, LOGIN_PASSWORD: 'wrong' }),
+      ).toMatchObject({ code: 4 });
+    });
+
     test('--check does not pass an empty broker for a user who may not look', async () => {
       const user = await createUser(world.node, { vhost: world.vhost, configure: '^$', read: '^$', write: '^$' });
       world.onClose(() => user.delete());
