@@ -48,13 +48,15 @@ export const checkPayload = (contract: Contract, decoded: unknown, original?: un
 export const checkReply = (contract: RpcContract, decoded: unknown, original?: unknown): unknown =>
   check(contract, 'reply from', contract.response, decoded, original);
 
+const isKey = (key: unknown): key is string | number => typeof key === 'string' || typeof key === 'number';
+
 /** What the handler's side found wrong is the same kind of error as what the caller's side finds. */
 export function reviveContractError(error: unknown): unknown {
   const details = error instanceof RpcRemoteError && error.details;
   if (!isRecord(details) || details.code !== 'CONTRACT' || !Array.isArray(details.issues)) return error;
   const issues = details.issues.map((issue: unknown) => {
-    const path = isRecord(issue) && Array.isArray(issue.path) ? issue.path.filter((key) => key !== null) : [];
-    return toIssue({ path, message: "Refused by the handler's contract" });
+    const path = isRecord(issue) && Array.isArray(issue.path) ? issue.path.filter(isKey) : [];
+    return { path, message: "Refused by the handler's contract" };
   });
   return new ContractError((error as Error).message, issues);
 }

@@ -2,13 +2,14 @@ import type { Callable } from '../consuming/job.js';
 import { notSent, type Composed } from '../message/compose.js';
 import { gaveUp } from '../publishing/refusals.js';
 import type { AttachedDatabase, InboxOptions, OutboxSink } from '../runtime/database.js';
+import { inTime } from '../runtime/in-time.js';
 import type { Services } from '../runtime/services.js';
 import { refuse } from '../util/checks.js';
 import { OUTBOX } from '../util/defaults.js';
 import { formatDuration } from '../util/duration.js';
 import { ConfigurationError, ConnectionError, quote } from '../util/errors.js';
 import { ThrottledLog } from '../util/logger.js';
-import { ignore, onAbort, settlesWithin } from '../util/waiting.js';
+import { ignore, settlesWithin } from '../util/waiting.js';
 import { describeFailure, type Driver } from './driver.js';
 import { Housekeeper } from './housekeeper.js';
 import type { Inbox } from './inbox.js';
@@ -124,17 +125,14 @@ export class Attachment implements AttachedDatabase {
 
   private inTime(message: Composed, written: Promise<unknown>): Promise<unknown> {
     const { timeout, signal } = message;
-    return new Promise((resolve, reject) => {
-      const giveUp = (reason: string, cause?: unknown): void =>
-        reject(gaveUp(message, true, `${reason} Roll the transaction back.`, cause));
-      const timer = this.services.connector.clock.setTimer(timeout, () =>
-        giveUp(`it was not checked and written within ${formatDuration(timeout)}.`),
-      );
-      const stopListening = signal && onAbort(signal, () => giveUp('the call was aborted.', signal.reason));
-      void written.then(resolve, reject).finally(() => {
-        timer.cancel();
-        stopListening?.();
-      });
+    const failure = (reason: string, cause?: unknown): Error =>
+      gaveUp(message, true, `${reason} Roll the transaction back.`, cause);
+    return inTime(written, {
+      clock: this.services.connector.clock,
+      timeout,
+      signal,
+      timedOut: () => failure(`it was not checked and written within ${formatDuration(timeout)}.`),
+      aborted: (reason) => failure('the call was aborted.', reason),
     });
   }
 

@@ -1,13 +1,14 @@
+import { types } from 'node:util';
 import type { Observable } from 'rxjs';
 import type { RabbitEvents, RabbitStatus } from '../connection/events.js';
 import { checkReply, reviveContractError } from '../contracts/check.js';
 import { isContract, type EventContract, type InputOf, type ReplyOf, type RpcContract } from '../contracts/contract.js';
 import { draftOf } from '../contracts/draft.js';
 import { aBoolean, aName, aPositiveDuration, aShortString, options } from '../util/checks.js';
-import { PUBLISH_CHECKS, type MessageOptions, type PublishOptions } from '../message/compose.js';
+import { destinationOf, PUBLISH_CHECKS, type MessageOptions, type PublishOptions } from '../message/compose.js';
 import { DEFAULTS } from '../util/defaults.js';
-import { toMilliseconds, type Duration } from '../util/duration.js';
-import { quote } from '../util/errors.js';
+import { formatDuration, toMilliseconds, type Duration } from '../util/duration.js';
+import { quote, RpcTimeoutError } from '../util/errors.js';
 import { DeadLetters } from '../dead-letter/dead-letters.js';
 import type { PulledMessage } from '../dead-letter/puller.js';
 import type { Call, CallObserver } from '../rpc/call.js';
@@ -17,6 +18,7 @@ import { readStream } from '../rpc/read-stream.js';
 import { partitionsOf } from '../topology/plan/partitions.js';
 import { ignore } from '../util/waiting.js';
 import { noDatabase } from './database.js';
+import { inTime } from './in-time.js';
 import type { Runtime } from './runtime.js';
 import { statusOf } from './status.js';
 
@@ -91,12 +93,13 @@ export class RabbitClient {
   /** Resolves to the reply. From a handler that streams, that is its last value. */
   request<T = unknown>(routingKey: string, payload?: unknown, options?: RequestOptions): Promise<T>;
   request(to: string | RpcContract, payload?: unknown, options?: RequestOptions): Promise<unknown> {
+    let call: Call;
     const reply = new Promise((resolve, reject) => {
       const observer = { result: resolve, error: reject, next: ignore, complete: resolve as () => void };
-      this.#call(to, payload, options, ONE_REPLY, observer);
+      call = this.#call(to, payload, options, ONE_REPLY, observer);
     });
     if (!isContract(to)) return reply;
-    return reply.then((value) => checkReply(to, value), throwRevived);
+    return reply.then((value) => this.#checkReply(to, value, call, call.deadline), throwRevived);
   }
 
   /** The replies of a streaming handler, each checked against the contract's `response`. */
@@ -108,11 +111,12 @@ export class RabbitClient {
   /** The replies of a streaming handler. `timeout` bounds the wait for each; leaving the loop stops the handler. */
   stream<T = unknown>(routingKey: string, payload?: unknown, options?: RequestOptions): AsyncIterableIterator<T>;
   stream(to: string | RpcContract, payload?: unknown, options?: RequestOptions): AsyncIterableIterator<unknown> {
-    const begin = (observer: CallObserver): Call => this.#call(to, payload, options, STREAM, observer);
+    let call: Call;
+    const begin = (observer: CallObserver): Call => (call = this.#call(to, payload, options, STREAM, observer));
     if (!isContract(to)) return readStream(begin);
     return readStream(
       (observer) => begin({ ...observer, error: (error) => observer.error(reviveContractError(error)) }),
-      (item) => checkReply(to, item),
+      (item) => this.#checkReply(to, item, call),
     );
   }
 
@@ -174,6 +178,24 @@ export class RabbitClient {
         consumers = Math.max(consumers, status.consumers);
       }
       return { messages, consumers };
+    });
+  }
+
+  /** An asynchronous schema has until `deadline`. For an item of a stream there is none, and it has the whole timeout. */
+  #checkReply(contract: RpcContract, reply: unknown, { message }: Call, deadline?: number): unknown {
+    const output = checkReply(contract, reply);
+    if (!types.isPromise(output)) return output;
+    const { clock } = this.#runtime.services.connector;
+    return inTime(output, {
+      clock,
+      timeout: deadline === undefined ? message.timeout : Math.max(0, deadline - clock.now()),
+      signal: message.signal,
+      timedOut: () =>
+        new RpcTimeoutError(
+          `The reply from ${destinationOf(message)} was not checked within ${formatDuration(message.timeout)}. Its schema has not settled.`,
+          message,
+        ),
+      aborted: (reason) => reason as Error,
     });
   }
 

@@ -145,6 +145,47 @@ describeOnBrokers('a contract', (world) => {
     await ended.promise;
   });
 
+  describe.each([
+    ['a request', (client, contract, options) => client.request(contract, 1, options)],
+    ['a stream', (client, contract, options) => collect(client.stream(contract, 1, options))],
+  ])('on the replies to %s', (_kind, call) => {
+    async function callWithStuckSchema(options) {
+      const checking = deferred();
+      const stuck = z.any().refine(() => (checking.resolve(), new Promise(() => {})));
+      const { client } = await world.start({ controllers: [controllerWith(RpcHandler('quote'), () => 1)] });
+      const failure = failureOf(call(client, rpc(z.int(), stuck), options));
+      await checking.promise;
+      return { failure };
+    }
+
+    test('a schema that never settles ends at the timeout', async () => {
+      const { failure } = await callWithStuckSchema({ timeout: 500 });
+      await world.pass(500);
+
+      expect(await failure).toMatchObject({
+        code: 'RPC_TIMEOUT',
+        message: 'The reply from queue "quote" was not checked within 500ms. Its schema has not settled.',
+        timeout: 500,
+      });
+    }, 5000);
+
+    test('a schema that never settles ends at an abort', async () => {
+      const controller = new AbortController();
+      const { failure } = await callWithStuckSchema({ signal: controller.signal });
+      controller.abort(new Error('Enough'));
+
+      expect(await failure).toBe(controller.signal.reason);
+    }, 5000);
+
+    test('a breach whose path holds no keys is still a ContractError', async () => {
+      const breach = { code: 'CONTRACT', issues: [{ path: ['cents', { key: { toString: 1 } }] }] };
+      const handler = () => Promise.reject(new RpcException(breach));
+      const { client } = await world.start({ controllers: [controllerWith(RpcHandler('quote'), handler)] });
+
+      expect(pathsOf(await failureOf(call(client, rpc(z.int()), {})))).toEqual([['cents']]);
+    }, 5000);
+  });
+
   test('judges a payload as it travels, so that a receiver accepts what a sender does', async () => {
     const at = new Date('2030-01-02T03:04:05.678Z');
     const Coerced = event(z.object({ at: z.coerce.date() }), 'coerced');
