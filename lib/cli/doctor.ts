@@ -43,13 +43,13 @@ const policies: Check = async ({ management, application, census, overview }) =>
   const existing = census.flatMap(({ listed }) => listed ?? []);
   const known = new Set(existing.map(({ name }) => name));
   const queues = [...existing, ...toCome.filter(({ name }) => !known.has(name) && known.add(name))];
-  const holders = new Set(application?.consumers.queues.map((queue) => application.consumers.deadLetterQueueOf(queue)));
+  const deadLetterQueues = application?.consumers.deadLetterQueues ?? new Set<string>();
 
   const reports: (Finding | string)[] = [];
   for (const kind of ['policies', 'operator-policies'] as const) {
     const listed = await management.list<Policy>(kind);
     reports.push(
-      ...policyFindings(listed, kind === 'operator-policies', queues, holders),
+      ...policyFindings(listed, kind === 'operator-policies', queues, deadLetterQueues),
       ...listed
         .filter((policy) => !patternOf(policy))
         .map(({ name }) => `which queues the policy ${quote(name)} will match: JavaScript cannot read its pattern.`),

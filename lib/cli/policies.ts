@@ -59,15 +59,15 @@ function loweredBy({ definition }: Policy, { arguments: args }: ListedQueue): st
   );
 }
 
-/** `holders` are the dead-letter queues whose names do not show it. */
+/** `deadLetterQueues` is needed for those whose names do not show what they are. */
 export function policyFindings(
   policies: Policy[],
   areOperators: boolean,
   queues: ListedQueue[],
-  holders: ReadonlySet<string>,
+  deadLetterQueues: ReadonlySet<string>,
 ): Finding[] {
   const isGenerated = ({ name }: ListedQueue): boolean =>
-    isDeadLetterQueue(name) || namespaceOf(name) !== undefined || holders.has(name);
+    isDeadLetterQueue(name) || namespaceOf(name) !== undefined || deadLetterQueues.has(name);
   const byPolicy = groupBy(queues, (queue) => applying(policies, queue, areOperators ? undefined : queue.policy));
 
   return [...byPolicy].flatMap(([policy, matched]): Finding[] => {

@@ -31,8 +31,7 @@ function wholePlan({ services: { topology } }: Runtime, delays: Delays): Topolog
 function printDefinitions(terminal: Terminal, runtime: Runtime, delays: Delays, vhost: string): void {
   const { consumers, services } = runtime;
   const plan = wholePlan(runtime, delays);
-  const deadLetterQueues = new Set(consumers.queues.map((queue) => consumers.deadLetterQueueOf(queue)));
-  const shields = shieldsOf(plan, services.topology.names, deadLetterQueues);
+  const shields = shieldsOf(plan, services.topology.names, consumers.deadLetterQueues);
   terminal.printJson({ ...toDefinitions(plan, vhost), policies: shields.map((shield) => ({ vhost, ...shield })) });
   if (plan.queues.some(({ exclusive }) => exclusive))
     terminal.note(

@@ -28,7 +28,7 @@ const IS_OVER = 'the transaction of its @Inbox handler is over.';
 
 /** One connection's outbox and inbox. */
 export class Attachment implements AttachedDatabase {
-  private readonly store: OutboxStore<unknown>;
+  private readonly store: OutboxStore;
   private readonly relay: OutboxRelay;
   private readonly housekeeper: Housekeeper;
   private prepared?: Promise<void>;

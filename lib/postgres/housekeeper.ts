@@ -3,7 +3,7 @@ import { OUTBOX } from '../util/defaults.js';
 import { ThrottledLog } from '../util/logger.js';
 import { realNow } from '../util/real-time.js';
 import { describeFailure, type Driver } from './driver.js';
-import type { OutboxStore } from './outbox-store.js';
+import type { Measurement, OutboxStore } from './outbox-store.js';
 import { Repeater } from './repeater.js';
 import { sql } from './sql.js';
 import type { Tables } from './tables.js';
@@ -12,7 +12,7 @@ import type { OutboxHealth } from '../runtime/health.js';
 /** Measures the backlog, forgets old inbox records, and keeps the outbox table small. */
 export class Housekeeper {
   readonly repeater: Repeater;
-  private measured: Awaited<ReturnType<OutboxStore<unknown>['measure']>> = { backlog: 0, oldest: undefined, stuck: 0 };
+  private measured: Measurement = { backlog: 0, oldest: undefined, stuck: 0 };
   private measureAt = 0;
   private deadRows = 0;
 
@@ -20,7 +20,7 @@ export class Housekeeper {
     private readonly services: Services,
     private readonly driver: Driver<unknown>,
     private readonly tables: Tables,
-    private readonly store: OutboxStore<unknown>,
+    private readonly store: OutboxStore,
   ) {
     const warnings = new ThrottledLog(services.logger);
     this.repeater = new Repeater(

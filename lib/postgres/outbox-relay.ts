@@ -42,7 +42,7 @@ export class OutboxRelay {
 
   constructor(
     private readonly services: Services,
-    private readonly store: OutboxStore<unknown>,
+    private readonly store: OutboxStore,
     private readonly removed: (count: number) => void,
   ) {
     this.refusals = new Refusals(services.connector.clock);

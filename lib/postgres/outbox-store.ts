@@ -27,6 +27,13 @@ export interface Survey {
   nextDue: number | undefined;
 }
 
+export interface Measurement {
+  backlog: number;
+  /** When the oldest of the backlog was due. */
+  oldest: number | undefined;
+  stuck: number;
+}
+
 const RETURNING_ID = new Verbatim('returning id::text');
 const NULL = new Verbatim('null');
 const NOTHING = new Verbatim('');
@@ -37,11 +44,11 @@ const numberIn = (column: unknown): number | undefined => (column === null ? und
  * The statements on one connection's rows. Each of the relay's stands alone, with no transaction or session behind it.
  * A delete whose rows matter is wrapped in a select, as some libraries answer a bare one in another shape.
  */
-export class OutboxStore<Transaction> {
+export class OutboxStore {
   private readonly connection: string;
 
   constructor(
-    private readonly driver: Driver<Transaction>,
+    private readonly driver: Driver<unknown>,
     private readonly tables: Tables,
     connection: string,
   ) {
@@ -49,7 +56,7 @@ export class OutboxStore<Transaction> {
   }
 
   /** With `wantsId`, which costs a little, it resolves to the row's id. */
-  insert({ message, dueAt, isDelayed }: Entry, transaction: Transaction, wantsId: boolean): Promise<Row[]> {
+  insert({ message, dueAt, isDelayed }: Entry, transaction: unknown, wantsId: boolean): Promise<Row[]> {
     const { connection, tables } = this;
     const { content, properties } = message;
     const partitionKey = asText(properties.headers?.[Header.partitionKey]);
@@ -64,14 +71,14 @@ export class OutboxStore<Transaction> {
   }
 
   /** Undoes an insert, in its own transaction. */
-  async withdraw({ dueAt, isDelayed }: Entry, id: string, transaction: Transaction): Promise<void> {
+  async withdraw({ dueAt, isDelayed }: Entry, id: string, transaction: unknown): Promise<void> {
     const statement = sql`delete from ${isDelayed ? this.tables.delayed : this.tables.outbox}
       where connection = ${this.connection} and due_at = ${String(dueAt)} and id = ${id}`;
     await this.driver.query(statement, transaction);
   }
 
   /** A row is either deleted here or moved by `releaseDue`: the row's lock admits only one of them. */
-  async cancel(messageId: string, transaction?: Transaction): Promise<boolean> {
+  async cancel(messageId: string, transaction?: unknown): Promise<boolean> {
     const statement = sql`with gone as (
         delete from ${this.tables.delayed}
         where message_id = ${storable(messageId)} and connection = ${this.connection} returning 1
@@ -153,7 +160,7 @@ export class OutboxStore<Transaction> {
       select connection, ${String(dueAt)}, partition_key, envelope, body from stuck order by id`);
   }
 
-  async measure(): Promise<{ backlog: number; oldest: number | undefined; stuck: number }> {
+  async measure(): Promise<Measurement> {
     const { connection, tables } = this;
     const row = await this.one(sql`select count(*)::text as backlog, min(due_at)::text as oldest,
         (select count(*) from ${tables.delayed} where message_id is null and connection = ${connection})::text as stuck

@@ -4,6 +4,7 @@ import type { WireMessage } from '../message/message.js';
 import type { Clock } from '../util/clock.js';
 import { OUTBOX } from '../util/defaults.js';
 import { PublishError, TopologyError, UnroutableError } from '../util/errors.js';
+import { RecentMap } from '../util/recent-map.js';
 
 export const isNack = (error: unknown): boolean =>
   error instanceof PublishError && error.outcome === 'refused' && error.cause === undefined;
@@ -15,7 +16,7 @@ export const isUnroutable = (error: unknown): boolean =>
 export class Refusals {
   private reconnectedAt = -Infinity;
   /** By destination, so that a queue that stays full costs one wait, and not one for each message. */
-  private readonly nacks = new Map<string, { first: number; last: number }>();
+  private readonly nacks = new RecentMap<string, { first: number; last: number }>(OUTBOX.window);
 
   constructor(private readonly clock: Clock) {}
 
@@ -38,10 +39,9 @@ export class Refusals {
   private nackedFor(destination: string, now: number): number {
     const run = this.nacks.get(destination);
     const first = run && now - run.last < OUTBOX.refusalGrace ? run.first : now;
-    // Reinserted, so that the first in the map is the one that was quiet longest.
+    // Reinserted, so that the map forgets the one that was quiet longest.
     this.nacks.delete(destination);
     this.nacks.set(destination, { first, last: now });
-    if (this.nacks.size > OUTBOX.window) this.nacks.delete(this.nacks.keys().next().value!);
     return now - first;
   }
 }

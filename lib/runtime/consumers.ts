@@ -7,9 +7,10 @@ import { deadLetterQueueOf } from '../message/stored-format.js';
 import { ignore, settlesWithin } from '../util/waiting.js';
 import { Parking, type DeadLetterTarget } from '../dead-letter/parking.js';
 import { brokerDeadLetterQueue, type TopologyNeed } from '../topology/plan/plan-topology.js';
+import { hasSingleActiveConsumer } from '../topology/plan/topology.js';
 import { checkPlans } from './check-plans.js';
 import { rateQueue } from '../consuming/rate-limit.js';
-import { ConsumedQueue } from './consumed-queue.js';
+import { ConsumedQueue, type ConsumedQueueParts } from './consumed-queue.js';
 import { planFlow } from './plan-flow.js';
 import { routingByAddress, type Routing } from './routing.js';
 import type { HandlerSpec, PlanDefaults } from './planned-handler.js';
@@ -28,29 +29,7 @@ export class Consumers {
     private readonly defaults: PlanDefaults,
     private readonly drainTimeout: number,
   ) {
-    const consumers = (): Consumer[] => Array.from(this.entries.values(), ({ consumer }) => consumer);
-    const breakers = (): [string, boolean][] =>
-      consumers().flatMap(({ queue, breaker }) => (breaker ? [[queue, breaker.isOpen]] : []));
-    services.health.add(() => {
-      const states = breakers().map(([queue, isOpen]) => [queue, isOpen ? 'open' : 'closed'] as const);
-      return {
-        problem: consumers().find(({ rateLimit }) => rateLimit?.problem)?.rateLimit?.problem,
-        fields: states.length > 0 ? { breakers: Object.fromEntries(states) } : {},
-      };
-    });
-    services.health.add(() => ({
-      problem: [...this.entries.values()].find(({ state, problem }) => state === 'recovering' && problem)?.problem
-        ?.message,
-    }));
-    services.health.add(() => ({ problem: consumers().map(blockageOf).find(Boolean) }));
-    services.telemetry.gauge({
-      name: 'warren.breaker.open',
-      unit: '1',
-      description: "1 while a queue's breaker is open.",
-      observe: (record) => {
-        for (const [queue, isOpen] of breakers()) record(Number(isOpen), { 'messaging.destination.name': queue });
-      },
-    });
+    this.reportHealth();
   }
 
   get plans(): QueuePlan[] {
@@ -66,33 +45,32 @@ export class Consumers {
     const { services, defaults } = this;
     const { topology } = services;
     const plans = planQueues(specs, defaults, topology.names);
-    const drafts = plans.map((plan) => ({ plan, needs: plan.needs() }));
-    const added = drafts.flatMap(({ needs }) => needs);
+    const stated = plans.map((plan) => ({ plan, needs: plan.needs() }));
+    const added = stated.flatMap(({ needs }) => needs);
     topology.add(added);
-    let flows: ConsumerSettings[];
+    let planned: Pick<ConsumedQueueParts, 'plan' | 'flow' | 'needs'>[];
     try {
       checkPlans(plans, (queue) => this.entries.get(queue)?.parts.plan, topology.planned);
-      flows = plans.map((plan) =>
-        planFlow(plan, topology.sourcesOf(plan.queue), defaults.consumer ?? {}, topology.names),
-      );
-      const further = plans.map((plan, index) => this.furtherNeeds(plan, flows[index]!));
-      topology.add(further.flat());
-      drafts.forEach(({ needs }, index) => needs.push(...further[index]!));
+      planned = stated.map(({ plan, needs }) => {
+        const flow = planFlow(plan, topology.sourcesOf(plan.queue), defaults.consumer ?? {}, topology.names);
+        return { plan, flow, needs: [...needs, ...this.furtherNeeds(plan, flow)] };
+      });
+      topology.add(planned.flatMap(({ needs }) => needs));
     } catch (error) {
       topology.remove(added);
       throw error;
     }
 
-    for (const [index, { plan, needs }] of drafts.entries()) {
+    for (const { plan, needs, flow } of planned) {
       const parking = new Parking(services, plan.queue, () => this.targetOf(plan.queue, plan));
       const routing = plan.kind.routesByPattern ? byPattern!(plan) : routingByAddress(plan, topology);
-      this.entries.set(plan.queue, new ConsumedQueue(services, { plan, needs, flow: flows[index]!, parking, routing }));
+      this.entries.set(plan.queue, new ConsumedQueue(services, { plan, needs, flow, parking, routing }));
     }
     return plans.map(({ queue }) => queue);
   }
 
   needsOf(queues: readonly string[]): TopologyNeed[] {
-    return queues.flatMap((queue) => this.consumer(queue).parts.needs);
+    return queues.flatMap((queue) => this.get(queue).parts.needs);
   }
 
   /** Rejects if the broker turns a consumer down. One that lacks only a connection, or its queue's node, starts later. */
@@ -100,7 +78,7 @@ export class Consumers {
     const { topology } = this.services;
     await Promise.all(
       queues.map(async (queue) => {
-        const entry = this.consumer(queue);
+        const entry = this.get(queue);
         const isLandingRead = this.entries.has(brokerDeadLetterQueue(queue, topology.names));
         await entry.start(() => this.replacementFor(queue, entry), isLandingRead);
         const isAway = topology.sourcesOf(queue).some((source) => topology.outageOf(source));
@@ -117,7 +95,7 @@ export class Consumers {
     await Promise.all(this.unconsumed.map((replacement) => replacement.start()));
   }
 
-  consumer(queue: string): ConsumedQueue {
+  get(queue: string): ConsumedQueue {
     return (
       this.entries.get(queue) ??
       refuse(
@@ -145,7 +123,12 @@ export class Consumers {
     );
   }
 
-  /** With no `queues`, all of them. So it is for `close`. */
+  /** Those of every queue that is consumed here. */
+  get deadLetterQueues(): Set<string> {
+    return new Set(this.queues.map((queue) => this.deadLetterQueueOf(queue)));
+  }
+
+  /** This and `close` take all of them if no `queues` are given. */
   async drain(queues: readonly string[] | undefined, timeout: number): Promise<void> {
     this.isDraining ||= queues === undefined;
     const late = await Promise.all(this.running(queues).map((each) => each.drain(timeout)));
@@ -168,8 +151,35 @@ export class Consumers {
       await connector.withChannel('delete a queue', (channel) => channel.deleteQueue(queue)).catch(ignore);
   }
 
+  private reportHealth(): void {
+    const { services } = this;
+    const consumers = (): Consumer[] => Array.from(this.entries.values(), ({ consumer }) => consumer);
+    const breakers = (): [string, boolean][] =>
+      consumers().flatMap(({ queue, breaker }) => (breaker ? [[queue, breaker.isOpen]] : []));
+    services.health.add(() => {
+      const states = breakers().map(([queue, isOpen]) => [queue, isOpen ? 'open' : 'closed'] as const);
+      return {
+        problem: consumers().find(({ rateLimit }) => rateLimit?.problem)?.rateLimit?.problem,
+        fields: states.length > 0 ? { breakers: Object.fromEntries(states) } : {},
+      };
+    });
+    services.health.add(() => ({
+      problem: [...this.entries.values()].find(({ state, problem }) => state === 'recovering' && problem)?.problem
+        ?.message,
+    }));
+    services.health.add(() => ({ problem: consumers().map(blockageOf).find(Boolean) }));
+    services.telemetry.gauge({
+      name: 'warren.breaker.open',
+      unit: '1',
+      description: "1 while a queue's breaker is open.",
+      observe: (record) => {
+        for (const [queue, isOpen] of breakers()) record(Number(isOpen), { 'messaging.destination.name': queue });
+      },
+    });
+  }
+
   private running(queues?: readonly string[]): (ConsumedQueue | Replacement)[] {
-    return queues?.map((queue) => this.consumer(queue)) ?? [...this.entries.values(), ...(this.unconsumed ?? [])];
+    return queues?.map((queue) => this.get(queue)) ?? [...this.entries.values(), ...(this.unconsumed ?? [])];
   }
 
   /** What its failures and its rate limit need. */
@@ -208,7 +218,7 @@ export class Consumers {
       old,
       deadLetterQueue: () => this.deadLetterQueueOf(queue),
       handover: entry?.newHandover(this.drainTimeout),
-      movesMessages: entry !== undefined || planned?.arguments['x-single-active-consumer'] !== true,
+      movesMessages: entry !== undefined || !hasSingleActiveConsumer(planned),
     });
   }
 }

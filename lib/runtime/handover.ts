@@ -1,5 +1,6 @@
 import type { QueueStatus } from '../broker/port.js';
 import type { Consumer } from '../consuming/consumer.js';
+import { hasSingleActiveConsumer } from '../topology/plan/topology.js';
 import { DEFAULTS } from '../util/defaults.js';
 import { quote } from '../util/errors.js';
 import type { Services } from './services.js';
@@ -89,8 +90,7 @@ export class Handover {
       return false;
     }
     // The broker does not tell what other consumers hold, and without a single active one, no order is promised.
-    const isSingleActive = topology.queue(consumer.queue)?.arguments['x-single-active-consumer'] === true;
-    if (!this.hasCompany || !isSingleActive) return true;
+    if (!this.hasCompany || !hasSingleActiveConsumer(topology.queue(consumer.queue))) return true;
     this.emptySince ??= connector.clock.now();
     if (connector.clock.now() - this.emptySince < this.grace) return false;
     logger.warn(

@@ -8,6 +8,7 @@ import { Header } from '../message/stored-format.js';
 import type { RpcProtocol } from '../rpc/protocol.js';
 import { timeLeft } from '../rpc/request-job.js';
 import { refuseRequest } from '../rpc/send-reply.js';
+import { hasSingleActiveConsumer } from '../topology/plan/topology.js';
 import { CONSUMING, DEFAULTS, UNCLAIMED } from '../util/defaults.js';
 import { formatDuration } from '../util/duration.js';
 import { quote } from '../util/errors.js';
@@ -55,23 +56,19 @@ export class Unclaimed {
     });
   }
 
-  private isSingleActive({ source }: ReceivedMessage): boolean {
-    return this.services.topology.queue(source)?.arguments['x-single-active-consumer'] === true;
-  }
-
   /**
    * No other instance gets a message while this is the single active consumer, and a quorum queue does not tell whether
    * any waits. Each return counts against the messages that are held, so it is tried rarely. True if they go back.
    */
   private makeWay(message: ReceivedMessage): boolean {
-    if (!this.isSingleActive(message)) return false;
     const { consumer } = this;
     const { source } = message;
+    const queue = this.services.topology.queue(source);
+    if (!hasSingleActiveConsumer(queue)) return false;
     const now = consumer.clock.now();
     if (now - (this.madeWayAt.get(source) ?? -Infinity) < UNCLAIMED.makeWayEvery) return false;
     const intake = consumer.intakes.get(source)!;
-    const limit =
-      asCount(this.services.topology.queue(source)?.arguments['x-delivery-limit']) ?? DEFAULTS.deliveryLimit;
+    const limit = asCount(queue?.arguments['x-delivery-limit']) ?? DEFAULTS.deliveryLimit;
     if ([message, ...consumer.waitingOf(intake)].some(({ deliveryCount }) => (deliveryCount + 1) * 2 > limit))
       return false;
     this.madeWayAt.set(source, now);

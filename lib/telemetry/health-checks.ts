@@ -8,15 +8,14 @@ export interface HealthFinding {
 
 /** The parts that have a say in a connection's health. */
 export class HealthChecks {
-  private readonly checks = new Set<() => HealthFinding>();
+  private readonly checks: (() => HealthFinding)[] = [];
 
-  /** `check` runs at each probe, so it only reads what is already known. Returns a function that removes it. */
-  add(check: () => HealthFinding): () => void {
-    this.checks.add(check);
-    return () => this.checks.delete(check);
+  /** `check` runs at each probe, so it only reads what is already known. */
+  add(check: () => HealthFinding): void {
+    this.checks.push(check);
   }
 
   findings(): HealthFinding[] {
-    return Array.from(this.checks, (check) => check());
+    return this.checks.map((check) => check());
   }
 }

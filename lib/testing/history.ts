@@ -1,3 +1,4 @@
+import { Fifo } from '../broker/memory/fifo.js';
 import { DIRECT_REPLY_TO } from '../broker/port.js';
 import type { DeadLetterInfo } from '../consuming/death-record.js';
 import { StoredMessage } from '../consuming/stored-message.js';
@@ -59,8 +60,7 @@ function isPlumbing({ exchange, routingKey, properties: { headers } }: WireMessa
 
 /** The latest messages that applications published. */
 export class History {
-  private messages: (WireMessage | undefined)[] = [];
-  private oldest = 0;
+  private messages = new Fifo<WireMessage>();
   private bytes = 0;
 
   constructor(private readonly capacity: number) {}
@@ -69,22 +69,16 @@ export class History {
     if (isPlumbing(message)) return;
     this.messages.push(message);
     this.bytes += message.content.length;
-    while (this.messages.length - this.oldest > this.capacity || this.bytes > TEST_KIT.historyBytes) {
-      this.bytes -= this.messages[this.oldest]!.content.length;
-      this.messages[this.oldest++] = undefined;
-    }
-    if (this.oldest > this.messages.length / 2) {
-      this.messages = this.messages.slice(this.oldest);
-      this.oldest = 0;
-    }
+    while (this.messages.length > this.capacity || this.bytes > TEST_KIT.historyBytes)
+      this.bytes -= this.messages.shift()!.content.length;
   }
 
   list(): WireMessage[] {
-    return this.messages.slice(this.oldest) as WireMessage[];
+    return this.messages.toArray();
   }
 
   clear(): void {
-    this.messages = [];
-    this.oldest = this.bytes = 0;
+    this.messages = new Fifo();
+    this.bytes = 0;
   }
 }

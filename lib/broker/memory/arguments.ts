@@ -1,8 +1,8 @@
 import { isDeepStrictEqual } from 'node:util';
+import { LONGEST_TTL } from '../../util/defaults.js';
 import type { DeadLetterRoute } from './deaths.js';
 import type { Argument, Arguments } from './encoding.js';
 import { notModelled, preconditionFailed, resource } from './refusals.js';
-import { LONGEST_TTL } from './stored-message.js';
 import type { Traits } from './versions.js';
 
 export type QueueType = 'classic' | 'quorum';

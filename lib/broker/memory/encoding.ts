@@ -185,7 +185,7 @@ function optionalNumber(name: string, type: NumberType, value: number | undefine
   return surelyFits ? value : type.roundTrip(value);
 }
 
-export function encodeTable(source: FieldTable | undefined): FieldTable {
+function encodeTable(source: FieldTable | undefined): FieldTable {
   size = 0;
   return table(source ?? {});
 }

@@ -1,9 +1,8 @@
 import type { Delivery } from '../port.js';
 import type { FieldTable, MessageProperties } from '../../message/message.js';
+import { LONGEST_TTL } from '../../util/defaults.js';
 import { copyTable, encodeMessage, typeName, type EncodedMessage } from './encoding.js';
 import { preconditionFailed } from './refusals.js';
-
-export const LONGEST_TTL = 315_360_000_000;
 
 const NONE: readonly never[] = [];
 

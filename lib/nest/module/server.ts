@@ -85,12 +85,12 @@ export class RabbitServer extends Server<RabbitEvents, RabbitStatus> implements 
 
   /** Stops taking a queue's messages, and returns those that have not started. Running handlers finish. */
   async pause(queue: string): Promise<void> {
-    await this.#runtime.consumers.consumer(queue).pause();
+    await this.#runtime.consumers.get(queue).pause();
   }
 
   /** Undoes `pause`. */
   async resume(queue: string): Promise<void> {
-    await this.#runtime.consumers.consumer(queue).resume();
+    await this.#runtime.consumers.get(queue).resume();
   }
 
   /** Handles a contract's events with a plain function. */

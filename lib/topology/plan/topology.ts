@@ -28,8 +28,10 @@ export interface Topology {
   bindings: BindingDefinition[];
 }
 
+export type QueueOrExchange = PlannedQueue | PlannedExchange;
+
 /** One thing to declare. */
-export type Item = PlannedExchange | PlannedQueue | BindingDefinition;
+export type Item = QueueOrExchange | BindingDefinition;
 
 export const isBinding = (item: Item): item is BindingDefinition => 'source' in item;
 export const isQueue = (item: Item): item is PlannedQueue => 'exclusive' in item;
@@ -94,3 +96,6 @@ export const isBuiltInExchange = (name: string): boolean => name.startsWith('amq
 
 export const livesOnOneNode = ({ exclusive, arguments: args }: PlannedQueue): boolean =>
   !exclusive && (args['x-queue-type'] ?? 'classic') === 'classic';
+
+export const hasSingleActiveConsumer = (queue: PlannedQueue | undefined): boolean =>
+  queue?.arguments['x-single-active-consumer'] === true;

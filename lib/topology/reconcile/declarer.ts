@@ -6,17 +6,15 @@ import { omitHeaders } from '../../message/headers.js';
 import { adopt, mismatchIn, type Mismatch } from './mismatch.js';
 import { partitionCountIn } from '../plan/partitions.js';
 import { DELAYED_EXCHANGE, DELAYED_TYPE, isPluginType, wouldMisread } from '../plan/plan-exchange.js';
-import { isBuiltInExchange, isQueue, type PlannedExchange, type PlannedQueue } from '../plan/topology.js';
+import { isBuiltInExchange, isQueue, type PlannedExchange, type QueueOrExchange } from '../plan/topology.js';
 
 /** `declare` creates what is missing; `verify` checks and creates nothing; `none` does neither. */
 export type TopologyMode = 'declare' | 'verify' | 'none';
 
-type Item = PlannedQueue | PlannedExchange;
-
 /** More than a queue has arguments. */
 const MOST_DIFFERENCES = 24;
 
-const describe = (item: Item): string => `${isQueue(item) ? 'Queue' : 'Exchange'} ${quote(item.name)}`;
+const describe = (item: QueueOrExchange): string => `${isQueue(item) ? 'Queue' : 'Exchange'} ${quote(item.name)}`;
 const show = (value: unknown): string => (value === undefined ? 'none' : inspect(value));
 
 /** Keys would move to other partitions, where they could overtake their own earlier messages. */
@@ -31,7 +29,7 @@ export function otherPartitions(
   );
 }
 
-function differs(item: Item, { argument, wanted, current }: Mismatch, cause: unknown): TopologyError {
+function differs(item: QueueOrExchange, { argument, wanted, current }: Mismatch, cause: unknown): TopologyError {
   if (isQueue(item) && item.partitions) {
     const count = current === 'unknown' ? undefined : partitionCountIn(current.value);
     // A queue without partitions differs in one of these.
@@ -71,7 +69,7 @@ export class Declarer {
   constructor(private readonly connection: BrokerConnection) {}
 
   /** Resolves to what exists, as far as it is known: the same object if that is what was planned. */
-  async ensure<Planned extends Item>(item: Planned, mode: TopologyMode): Promise<Planned> {
+  async ensure<Planned extends QueueOrExchange>(item: Planned, mode: TopologyMode): Promise<Planned> {
     if (mode === 'none') return item;
     try {
       const builtIn = !isQueue(item) && isBuiltInExchange(item.name);
@@ -86,7 +84,7 @@ export class Declarer {
   }
 
   /** Every way in which the broker falls short of these. What the user may not look at is not taken on trust. */
-  async audit(items: readonly Item[]): Promise<TopologyError[]> {
+  async audit(items: readonly QueueOrExchange[]): Promise<TopologyError[]> {
     const problems: TopologyError[] = [];
     for (const item of items) {
       try {
@@ -118,7 +116,7 @@ export class Declarer {
   }
 
   /** False also where the user may not look. */
-  exists(item: Item): Promise<boolean> {
+  exists(item: QueueOrExchange): Promise<boolean> {
     return this.mustExist(item).then(
       () => true,
       (error: unknown) => {
@@ -133,7 +131,7 @@ export class Declarer {
   }
 
   /** Where what exists differs only in options that nobody stated, it is used as it is. */
-  private async reconcile<Planned extends Item>(planned: Planned): Promise<Planned> {
+  private async reconcile<Planned extends QueueOrExchange>(planned: Planned): Promise<Planned> {
     let item = planned;
     for (let differences = 0; ; differences++) {
       try {
@@ -166,7 +164,7 @@ export class Declarer {
     }
   }
 
-  private async mustExist(item: Item): Promise<void> {
+  private async mustExist(item: QueueOrExchange): Promise<void> {
     try {
       const channel = await this.open();
       await (isQueue(item) ? channel.checkQueue(item.name) : channel.checkExchange(item.name));

@@ -1,6 +1,6 @@
 import { hasReplyCode, ReplyCode } from '../../broker/broker-error.js';
 import type { FieldTable, FieldValue } from '../../message/message.js';
-import type { PlannedExchange, PlannedQueue } from '../plan/topology.js';
+import type { QueueOrExchange } from '../plan/topology.js';
 
 /** One way in which what exists differs from a declaration. `undefined` means that the argument is absent. */
 export interface Mismatch {
@@ -25,7 +25,7 @@ function parseValue(argument: string, text: string): FieldValue {
 }
 
 /** AMQP cannot describe an existing queue or exchange, but a refused declaration names one difference. */
-export function mismatchIn(error: unknown, item: PlannedQueue | PlannedExchange): Mismatch | undefined {
+export function mismatchIn(error: unknown, item: QueueOrExchange): Mismatch | undefined {
   if (!hasReplyCode(error, ReplyCode.preconditionFailed)) return undefined;
   const argument = /inequivalent arg '([^']+)'/.exec(error.message)?.[1];
   if (argument === undefined) return undefined;
@@ -37,11 +37,11 @@ export function mismatchIn(error: unknown, item: PlannedQueue | PlannedExchange)
 }
 
 /** The declaration with one flag or argument changed to the value that exists. */
-export function adopt<Item extends PlannedQueue | PlannedExchange>(
-  item: Item,
+export function adopt<Planned extends QueueOrExchange>(
+  item: Planned,
   argument: string,
   value: FieldValue | undefined,
-): Item {
+): Planned {
   const flag = FLAGS[argument];
   return flag ? { ...item, [flag]: value } : { ...item, arguments: { ...item.arguments, [argument]: value } };
 }

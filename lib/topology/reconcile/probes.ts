@@ -3,14 +3,18 @@ import { DEFAULTS } from '../../util/defaults.js';
 import { realNow } from '../../util/real-time.js';
 import { RecentMap } from '../../util/recent-map.js';
 import { planExchange } from '../plan/plan-exchange.js';
-import { generatedQueue, idOf, type PlannedExchange, type PlannedQueue } from '../plan/topology.js';
+import {
+  generatedQueue,
+  idOf,
+  type PlannedExchange,
+  type PlannedQueue,
+  type QueueOrExchange,
+} from '../plan/topology.js';
 import type { Declarer } from './declarer.js';
-
-type Probed = PlannedQueue | PlannedExchange;
 
 /** Learns what other applications have made, and changes nothing. A user who may not configure learns nothing. */
 export class Probes {
-  private readonly answers = new RecentMap<string, { found: Promise<Probed | undefined>; at: number }>(
+  private readonly answers = new RecentMap<string, { found: Promise<QueueOrExchange | undefined>; at: number }>(
     DEFAULTS.probesKept,
   );
 
@@ -25,12 +29,13 @@ export class Probes {
     return this.probe(generatedQueue(name), planExchange({ name: partitionNames(name).exchange }, false));
   }
 
-  private probe<Item extends Probed>(item: Item, sign?: Probed): Promise<Item | undefined> {
+  /** With a `sign`, the item is looked into only if that exists too. */
+  private probe<Probed extends QueueOrExchange>(item: Probed, sign?: QueueOrExchange): Promise<Probed | undefined> {
     const id = idOf(item);
     const answer = this.answers.get(id);
-    if (answer && realNow() - answer.at < DEFAULTS.topologyRefresh) return answer.found as Promise<Item | undefined>;
+    if (answer && realNow() - answer.at < DEFAULTS.topologyRefresh) return answer.found as Promise<Probed | undefined>;
     const declarer = this.newDeclarer();
-    const ask = async (): Promise<Item | undefined> => {
+    const ask = async (): Promise<Probed | undefined> => {
       // It may be made at any moment, so that answer is not kept.
       if (!(await declarer.exists(item))) return void this.answers.delete(id);
       const isWorthIt = !sign || (Buffer.byteLength(sign.name) <= 255 && (await declarer.exists(sign)));

@@ -91,10 +91,6 @@ export class Reconciler {
     return this.planned.bindingsTo(queue);
   }
 
-  bindingsFrom(exchange: string): BindingDefinition[] {
-    return this.planned.bindingsFrom(exchange);
-  }
-
   /** The queues that hold the messages of this one name. */
   sourcesOf(queue: string): string[] {
     const count = this.planned.queue(queue)?.partitions;
