@@ -15,7 +15,7 @@ import { misuse } from './command.js';
 import { shellWord, type Terminal } from './terminal.js';
 
 /** Has every member, and gives itself for every call. As an option's value it is refused, so it cannot enter a plan. */
-function standIn(name: string): unknown {
+function stub(name: string): unknown {
   const refuseAsText = (): never => misuse(`The options need a value from ${name}, so it cannot be left out.`);
   const self: unknown = new Proxy(() => undefined, {
     get: (_target, key) => (key === 'then' ? undefined : key === Symbol.toPrimitive ? refuseAsText : self),
@@ -55,7 +55,7 @@ function fillersOf(provider: PreviewedProvider, all: PreviewedProvider[]): Previ
   );
 }
 
-/** `without` names providers to replace by a stand-in. */
+/** `without` names providers to replace by a stub. */
 export async function buildPlanners(modules: ModulesContainer, without: string[], terminal: Terminal): Promise<void> {
   const all = previewedProvidersOf(modules);
   const unknown = without.find((name) => !all.some((provider) => provider.name === name));
@@ -69,7 +69,7 @@ export async function buildPlanners(modules: ModulesContainer, without: string[]
   const build = async (provider: PreviewedProvider): Promise<void> => {
     if (started.has(provider)) return;
     started.add(provider);
-    if (without.includes(provider.name)) return provider.replace(standIn(provider.name));
+    if (without.includes(provider.name)) return provider.replace(stub(provider.name));
     for (const dependency of provider.dependencies())
       if (dependency) await (dependency.module === provider.module ? build(dependency) : buildForOthers(dependency));
     const advice = `If the topology does not depend on it, add --without ${shellWord(provider.name)}.`;

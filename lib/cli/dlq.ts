@@ -31,8 +31,8 @@ function withDeadLetters<T>(
     onProgress: terminal.progress,
   };
   // People name the queue that they see filling up as often as its source.
-  const namesHolder = flags.in === undefined && isDeadLetterQueue(subject);
-  const source = namesHolder ? subject.slice(0, -deadLetterQueueOf('').length) : subject;
+  const namesDeadLetterQueue = flags.in === undefined && isDeadLetterQueue(subject);
+  const source = namesDeadLetterQueue ? subject.slice(0, -deadLetterQueueOf('').length) : subject;
   return withClient(invocation, { namespace: flags.namespace }, (client) =>
     work(client.deadLetters(source, { queue: flags.in }), selection),
   );

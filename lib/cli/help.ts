@@ -5,7 +5,7 @@ import { table } from './terminal.js';
 const usageOf = ({ name, operands }: Command): string => [name, ...operands].join(' ');
 const indented = (rows: string[][]): string[] => table(rows.map((row) => ['', ...row]));
 
-export function overview(commands: Command[]): string[] {
+export function generalHelp(commands: Command[]): string[] {
   return [
     'Usage: warren <command> [options]',
     '',

@@ -9,7 +9,7 @@ import type { Finding } from './finding.js';
 import type { Management } from './management.js';
 import type { Census } from './survey.js';
 
-interface Limits {
+interface ListedLimits {
   value: Record<string, number>;
 }
 
@@ -59,8 +59,8 @@ export async function quotaFindings(
     'max-queues': [census.length + 1, 'queues, with room for a delay queue, which is made on first use'],
   };
   const owners = {
-    vhost: await management.list<Limits>('vhost-limits'),
-    user: await management.get<Limits>('user-limits', management.user),
+    vhost: await management.list<ListedLimits>('vhost-limits'),
+    user: await management.get<ListedLimits>('user-limits', management.user),
   };
   return Object.entries(owners).flatMap(([owner, [limits]]) =>
     Object.entries(needs).flatMap(([key, [count, what]]): Finding[] => {

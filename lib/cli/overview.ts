@@ -53,7 +53,7 @@ export function namespaceOf(queue: string): string | undefined {
 }
 
 /** Where a queue's dead letters would be. Without the module, only its name and arguments tell. */
-function holderOf({ name, listed }: Census, application?: Runtime): string {
+function deadLetterQueueFor({ name, listed }: Census, application?: Runtime): string {
   const source = logicalQueueOf(name);
   if (application) return application.consumers.deadLetterQueueOf(source);
   const { 'x-dead-letter-exchange': exchange, 'x-dead-letter-routing-key': key } = listed?.arguments ?? {};
@@ -62,23 +62,24 @@ function holderOf({ name, listed }: Census, application?: Runtime): string {
 
 function queuesOf(census: Census[], application?: Runtime): QueueOverview[] {
   const byName = groupBy(census, ({ name }) => logicalQueueOf(name));
-  const holders = new Map(Array.from(byName, ([name, [first]]) => [name, holderOf(first!, application)]));
-  const isHolder = new Set(holders.values());
-  const shownBeside = new Set(Array.from(holders, ([name, holder]) => !isHolder.has(name) && holder));
+  const targets = new Map(Array.from(byName, ([name, [first]]) => [name, deadLetterQueueFor(first!, application)]));
+  const allTargets = new Set(targets.values());
+  // A dead-letter queue is shown in the line of its source.
+  const shownBeside = new Set(Array.from(targets, ([name, target]) => !allTargets.has(name) && target));
 
   return [...byName].flatMap(([name, parts]): QueueOverview[] => {
     if (shownBeside.has(name)) return [];
     const missing = parts.some(({ isMissing }) => isMissing);
     // Its source is gone, or is itself a dead-letter queue.
-    if (isDeadLetterQueue(name) || isHolder.has(name)) {
+    if (isDeadLetterQueue(name) || allTargets.has(name)) {
       const deadLetters = total(parts, 'ready');
       const unknown = { ready: null, unacked: null, consumers: null };
       return deadLetters ? [{ name, missing, ...unknown, deadLetters, deadLetterQueue: name }] : [];
     }
-    const holder = byName.get(holders.get(name)!)?.filter(({ isMissing }) => !isMissing) ?? [];
+    const target = byName.get(targets.get(name)!)?.filter(({ isMissing }) => !isMissing) ?? [];
     // Those that follow the queue's own exchange are not counted here, so none does not mean none.
     const hasOwnRoute = Boolean(parts[0]!.listed?.arguments['x-dead-letter-exchange']);
-    const letters = total(holder, 'ready');
+    const letters = total(target, 'ready');
     const consumers = Math.min(...parts.map((part) => part.consumers ?? NaN));
     return [
       {
@@ -88,7 +89,7 @@ function queuesOf(census: Census[], application?: Runtime): QueueOverview[] {
         unacked: total(parts, 'unacked'),
         consumers: Number.isNaN(consumers) ? null : consumers,
         deadLetters: hasOwnRoute && letters === 0 ? null : letters,
-        deadLetterQueue: holder[0]?.name ?? null,
+        deadLetterQueue: target[0]?.name ?? null,
       },
     ];
   });

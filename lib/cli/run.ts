@@ -5,7 +5,7 @@ import { misuse, parse, UsageError, type Command } from './command.js';
 import { DLQ_COMMANDS } from './dlq.js';
 import { doctor } from './doctor.js';
 import { Exit, exitCodeOf } from './exit-codes.js';
-import { helpOn, overview } from './help.js';
+import { helpOn, generalHelp } from './help.js';
 import { QUEUE_COMMANDS } from './queue.js';
 import { relay } from './relay.js';
 import { call, publish } from './send.js';
@@ -25,7 +25,7 @@ function runWithoutCommand(words: string[], flags: Record<string, unknown>, term
     const { version } = createRequire(import.meta.url)('nestjs-warren/package.json') as { version: string };
     terminal.result({ version }, () => [version]);
   } else if (words[0] === 'help' || (isIncomplete && flags.help)) {
-    terminal.print(overview(COMMANDS));
+    terminal.print(generalHelp(COMMANDS));
   } else {
     const problem = isIncomplete ? 'Name a command' : `There is no command ${quote(words.slice(0, 2).join(' '))}`;
     misuse(`${problem}. The commands are ${COMMANDS.map(({ name }) => name).join(', ')}.`);

@@ -14,7 +14,7 @@ import { Management, MANAGEMENT_FLAGS, type ListedQueue } from './management.js'
 
 export const SURVEY_FLAGS = { ...MANAGEMENT_FLAGS, ...MODULE_FLAGS, ...CONNECTION_FLAGS } satisfies Flags;
 
-/** Each has something that the others lack. There is always a module or the management API. */
+/** Where queues and their counts come from. There is always a module or the management API. */
 export interface Sources {
   application?: Runtime;
   management?: Management;

@@ -4,7 +4,7 @@ import type { Services } from '../runtime/services.js';
 import { aBoolean, anInteger, aPositiveDuration, options, within } from '../util/checks.js';
 import { OUTBOX } from '../util/defaults.js';
 import { toMilliseconds, type Duration } from '../util/duration.js';
-import { Attachment } from './attachment.js';
+import { AttachedPostgres } from './attached-postgres.js';
 import type { Driver } from './driver.js';
 import { Inbox } from './inbox.js';
 import { aSchema, Tables } from './tables.js';
@@ -46,6 +46,6 @@ export class PostgresDatabase implements RabbitDatabase {
   }
 
   attach(services: Services, connection: string): AttachedDatabase {
-    return new Attachment(this, services, connection);
+    return new AttachedPostgres(this, services, connection);
   }
 }

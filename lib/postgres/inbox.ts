@@ -21,7 +21,7 @@ interface Failure {
   error: unknown;
 }
 
-/** Thrown to roll back for a handler that has asked for another fate than an ack. */
+/** Thrown to roll back for a handler that has called `retry`, `defer` or `reject`. */
 const UNDO = new Error('The handler did not accept the message.');
 
 /** One handler's transaction. */

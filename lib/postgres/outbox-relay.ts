@@ -80,7 +80,7 @@ export class OutboxRelay {
   }
 
   async stop(): Promise<void> {
-    if (!this.stopWatching) return;
+    if (!this.isOn) return;
     const { connector } = this.services;
     // One look more sends what was just committed. A longer backlog is left to the next relay.
     this.catchUp();
@@ -89,12 +89,16 @@ export class OutboxRelay {
     const stopped = this.repeater.stop();
     const isSettled = (): boolean => !this.shipment || this.shipment.isAbandoned || this.shipment.bytes === 0;
     if (connector.status === 'connected') await this.progress.until(isSettled, OUTBOX.lastLook);
-    this.stopWatching();
+    this.stopWatching?.();
     this.stopWatching = undefined;
     this.due?.timer.cancel();
     this.shipment?.abandon();
     this.leaseEnd?.cancel();
     await settlesWithin(OUTBOX.lastLook, stopped.then(() => this.resign()).catch(ignore));
+  }
+
+  private get isOn(): boolean {
+    return this.stopWatching !== undefined;
   }
 
   private catchUp(): void {
@@ -129,14 +133,14 @@ export class OutboxRelay {
     const { connector } = this.services;
     const began = realNow();
     const { pair } = connector;
-    const { isHolder, hasRows, nextDue } = await this.store.survey(pair && this.stopWatching ? this.holder : null);
+    const { isHolder, hasRows, nextDue } = await this.store.survey(pair && this.isOn ? this.holder : null);
     this.surveyedAt = began;
     this.leaseEnd?.cancel();
     if (isHolder) {
       const shipment = (this.shipment ??= new Shipment(this.services, this.refusals, this.warnings, this.settled));
       // Counted from before the statement, so that it ends here no later than in the database.
       this.leaseEnd = systemClock.setTimer(Math.max(0, began + OUTBOX.lease - realNow()), () => shipment.abandon());
-      if (connector.pair !== pair || !this.stopWatching) shipment.abandon();
+      if (connector.pair !== pair || !this.isOn) shipment.abandon();
     } else {
       this.shipment?.abandon();
       this.shipment = undefined;
@@ -194,7 +198,7 @@ export class OutboxRelay {
 
   /** On the broker's clock, so that a test's `advance` stops there. */
   private wakeAt(at: number): void {
-    if (!this.stopWatching || (this.due && this.due.at <= at)) return;
+    if (!this.isOn || (this.due && this.due.at <= at)) return;
     const { clock } = this.services.connector;
     this.due?.timer.cancel();
     const timer = clock.setTimer(Math.max(0, at - clock.now()), () => {

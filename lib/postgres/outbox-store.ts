@@ -150,7 +150,7 @@ export class OutboxStore {
       where connection = ${this.connection} and id = any(string_to_array(${ids.join()}::text, ',')::bigint[])`);
   }
 
-  /** Out of the others' way until `dueAt`. It has no message id there, so `cancel` never claims to have stopped it. */
+  /** Moves rows to the delayed table until `dueAt`. They get no message id there, so `cancel` never claims to have stopped one. */
   async postpone(ids: string[], dueAt: number): Promise<void> {
     const { tables } = this;
     await this.run(sql`with stuck as (

@@ -45,7 +45,7 @@ export class ConsumedQueue {
   get problem(): Error | undefined {
     const own = this.consumer.problem ?? this.partitioner?.subscription.problem;
     return (
-      own ?? (this.handover?.isPending ? (this.replacement?.problem ?? this.handover.standIn?.problem) : undefined)
+      own ?? (this.handover?.isPending ? (this.replacement?.problem ?? this.handover.oldConsumer?.problem) : undefined)
     );
   }
 
@@ -53,9 +53,9 @@ export class ConsumedQueue {
   newHandover(grace: number): Handover | undefined {
     const { flow } = this.parts;
     if (!this.consumer.isOrdered && !flow.isKeyed) return undefined;
-    const standIn = (sources: string[]): Consumer =>
+    const consumerOf = (sources: string[]): Consumer =>
       this.newConsumer({ ...flow, sources: sources.map((queue) => ({ queue, options: flow.sources[0]!.options })) });
-    return new Handover(this.services, this.consumer, standIn, grace);
+    return new Handover(this.services, this.consumer, consumerOf, grace);
   }
 
   /** `isLandingRead` says whether the application itself consumes the queue that the broker's dead letters go to. */
@@ -71,11 +71,11 @@ export class ConsumedQueue {
   }
 
   async pause(): Promise<void> {
-    await Promise.all([this.consumer.pause(), this.handover?.standIn?.pause()]);
+    await Promise.all([this.consumer.pause(), this.handover?.oldConsumer?.pause()]);
   }
 
   async resume(): Promise<void> {
-    await Promise.all([this.consumer.resume(), this.handover?.standIn?.resume()]);
+    await Promise.all([this.consumer.resume(), this.handover?.oldConsumer?.resume()]);
   }
 
   /** Resolves to the names of the handlers that were still running after `timeout`. */
@@ -119,7 +119,7 @@ export class ConsumedQueue {
     return new Consumer(services, flow, (own) => new Inbound(services, plan, parking, routing, own).read);
   }
 
-  /** Not where something else is meant to feed the broker's dead-letter queue. */
+  /** Whether the broker's dead letters land elsewhere than the handlers' do, in a queue that nothing else feeds. */
   private needsDeadLetterForwarder(): boolean {
     const { topology } = this.services;
     const { plan, parking } = this.parts;

@@ -6,18 +6,19 @@ import { quote } from '../util/errors.js';
 import type { Services } from './services.js';
 
 /**
- * Keeps order while one queue replaces another. Messages that were moved would land behind newer ones, so a stand-in
- * handles them where they are, and the new queue's consumer starts after that.
+ * Keeps order while one queue replaces another. Messages that were moved would land behind newer ones, so they are
+ * handled where they are, and the new queue's consumer starts after that.
  */
 export class Handover {
   /** Whether the new queue's consumer is still held back. */
   isPending = true;
-  standIn?: Consumer;
+  /** Runs the new queue's handlers on the old queue. */
+  oldConsumer?: Consumer;
   /** Since when the old queue has had nothing left but what other consumers may hold. */
   private emptySince?: number;
-  /** How often the stand-in has worked the old queue off. */
+  /** How often the old queue has been emptied. */
   private clearances = 0;
-  private hasCompany = false;
+  private hasOtherConsumers = false;
   private isStopped = false;
   private readonly stopTracking: () => void;
 
@@ -29,7 +30,7 @@ export class Handover {
     private readonly grace: number,
   ) {
     this.stopTracking = services.connector.track(() =>
-      this.isPending && !this.hasCompany && !consumer.isPaused && this.isIdle && services.connector.pair
+      this.isPending && !this.hasOtherConsumers && !consumer.isPaused && this.isIdle && services.connector.pair
         ? [{ description: `handing over to ${quote(consumer.queue)}`, kind: 'running' }]
         : [],
     );
@@ -39,7 +40,7 @@ export class Handover {
   async advance(old: string, sources: string[]): Promise<boolean> {
     if (!this.isPending) return !this.isStopped;
     if (sources.length > 0 && !(await this.isWorkedOff(old, sources))) return false;
-    await this.endStandIn();
+    await this.closeOldConsumer();
     if (this.isStopped) return false;
     this.isPending = false;
     await this.consumer.start();
@@ -50,19 +51,19 @@ export class Handover {
     this.isStopped = true;
     this.isPending = false;
     this.stopTracking();
-    return (await this.standIn?.drain(timeout)) ?? [];
+    return (await this.oldConsumer?.drain(timeout)) ?? [];
   }
 
   async close(): Promise<void> {
-    await this.standIn?.close();
+    await this.oldConsumer?.close();
   }
 
   private get isIdle(): boolean {
-    const { standIn } = this;
+    const { oldConsumer } = this;
     return (
-      !standIn ||
-      [...standIn.intakes.values()].every(
-        (intake) => standIn.waitingOf(intake).length + standIn.runningOf(intake).length === 0,
+      !oldConsumer ||
+      [...oldConsumer.intakes.values()].every(
+        (intake) => oldConsumer.waitingOf(intake).length + oldConsumer.runningOf(intake).length === 0,
       )
     );
   }
@@ -76,21 +77,21 @@ export class Handover {
     // Another instance has completed it.
     if (own.consumers > 0) return this.isIdle;
 
-    this.hasCompany = statuses.slice(1).some(({ consumers }) => consumers > (this.standIn ? 1 : 0));
+    this.hasOtherConsumers = statuses.slice(1).some(({ consumers }) => consumers > (this.oldConsumer ? 1 : 0));
     const hasBacklog = statuses.some(({ messages }) => messages > 0);
-    if (hasBacklog || this.standIn) {
+    if (hasBacklog || this.oldConsumer) {
       this.emptySince = undefined;
       if (!hasBacklog && this.isIdle) {
-        await this.endStandIn();
+        await this.closeOldConsumer();
         // Steady traffic to the old name is no backlog, and would hold the new queue back for ever.
         return ++this.clearances >= DEFAULTS.handoverClearances;
       }
-      if (!this.standIn && !consumer.isPaused && !this.isStopped)
-        await (this.standIn = this.consumerOf(sources)).start();
+      if (!this.oldConsumer && !consumer.isPaused && !this.isStopped)
+        await (this.oldConsumer = this.consumerOf(sources)).start();
       return false;
     }
     // The broker does not tell what other consumers hold, and without a single active one, no order is promised.
-    if (!this.hasCompany || !hasSingleActiveConsumer(topology.queue(consumer.queue))) return true;
+    if (!this.hasOtherConsumers || !hasSingleActiveConsumer(topology.queue(consumer.queue))) return true;
     this.emptySince ??= connector.clock.now();
     if (connector.clock.now() - this.emptySince < this.grace) return false;
     logger.warn(
@@ -99,10 +100,10 @@ export class Handover {
     return true;
   }
 
-  private async endStandIn(): Promise<void> {
-    const { standIn } = this;
-    await standIn?.drain(this.grace);
-    await standIn?.close();
-    this.standIn = undefined;
+  private async closeOldConsumer(): Promise<void> {
+    const { oldConsumer } = this;
+    await oldConsumer?.drain(this.grace);
+    await oldConsumer?.close();
+    this.oldConsumer = undefined;
   }
 }

@@ -129,6 +129,7 @@ const aMiddleware = when((value) => typeof value === 'function' && 'prototype' i
 
 export const checkModuleOptions = options<RabbitModuleOptions>({
   url: aUrl,
+  // Like `url` and `tls`, it may hold a secret, so the error does not show the value.
   credentials: (value, what) => typeof value === 'function' || refuse(`${what} must be a function.`),
   broker: satisfies('a MemoryBroker', (value) => isRecord(value) && typeof value.connect === 'function'),
   database: satisfies(

@@ -116,7 +116,7 @@ export class Replacement {
     if (handover && !(await handover.advance(old, sources))) return DEFAULTS.handoverPoll;
     for (const source of this.settings.movesMessages ? sources : []) {
       const copyOf = (message: ReceivedMessage): WireMessage => {
-        // It may be bound again.
+        // It came through an exchange, so an old instance may have bound the queue again.
         if (message.delivery.exchange !== '') this.runWithin(DEFAULTS.topologyPatience);
         return forwarded(services.republisher, message, queue);
       };

@@ -15,7 +15,7 @@ function onSigterm(): void {
   if (endsProcess) void Promise.allSettled(stopping).then(endProcess);
 }
 
-/** Lets `stop` finish before SIGTERM ends the process, with or without `enableShutdownHooks()`. Returns its undoing. */
+/** Lets `stop` finish before SIGTERM ends the process, with or without `enableShutdownHooks()`. Returns a function that removes it. */
 export function beforeSigterm(stop: (endsProcess: boolean) => Promise<unknown>): () => void {
   if (stoppers.size === 0) process.prependOnceListener('SIGTERM', onSigterm);
   stoppers.add(stop);

@@ -34,10 +34,7 @@ export async function publishFromOutside(server: MemoryServer, message: Composed
   const error = await outcome;
   timer.cancel();
   connection.destroy();
-  if (error !== undefined)
-    throw error instanceof RabbitError
-      ? error
-      : error instanceof BrokerError
-        ? refusalOf(message, error)
-        : unreachable(error);
+  if (error === undefined) return;
+  if (error instanceof RabbitError) throw error;
+  throw error instanceof BrokerError ? refusalOf(message, error) : unreachable(error);
 }

@@ -20,7 +20,7 @@ function summary(activities: Activity[]): string {
 
 /** Tells when a memory broker and its applications have nothing under way, by asking them. */
 export class QuietWatch {
-  /** Each with its way to look for work that the broker cannot see coming. */
+  /** Each probe, with its `lookAround` for work that comes from elsewhere, such as a database. */
   private readonly probes = new Map<() => Activity[], (() => void) | undefined>();
 
   constructor(private readonly server: MemoryServer) {}

@@ -2,7 +2,7 @@ import { headersCriteria, headersMatcher } from '../headers-match.js';
 import type { BindingDefinition } from '../port.js';
 import { TopicIndex } from '../topic-index.js';
 import type { FieldTable } from '../../message/message.js';
-import type { StoredMessage } from './stored-message.js';
+import type { QueuedMessage } from './queued-message.js';
 
 /** Both of its ends exist for as long as it does. */
 export interface Binding extends BindingDefinition {
@@ -15,7 +15,7 @@ export interface BindingIndex {
   add(binding: Binding): void;
   remove(binding: Binding): void;
   /** Appends to `found`, perhaps more than once. */
-  match(message: StoredMessage, found: Binding[]): void;
+  match(message: QueuedMessage, found: Binding[]): void;
 }
 
 class Buckets<K> extends Map<K, Set<Binding>> {
@@ -112,7 +112,7 @@ class HeadersIndex implements BindingIndex {
     }
   }
 
-  match({ properties: { headers = {} } }: StoredMessage, found: Binding[]): void {
+  match({ properties: { headers = {} } }: QueuedMessage, found: Binding[]): void {
     collect(this.unconditional, found);
     const candidates: Binding[] = [];
     for (const name in headers) {

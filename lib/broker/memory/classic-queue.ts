@@ -3,7 +3,7 @@ import { PERSISTENT } from '../../message/message.js';
 import { Queue, type Batch, type Consumer, type Outcome } from './queue.js';
 import type { Entry } from './ready-list.js';
 import { refusal, resource } from './refusals.js';
-import { toDelivery, type StoredMessage } from './stored-message.js';
+import { toDelivery, type QueuedMessage } from './queued-message.js';
 
 const hasCredit = ({ prefetch, unacked }: Consumer): boolean => prefetch === 0 || unacked < prefetch;
 
@@ -14,7 +14,7 @@ export class ClassicQueue extends Queue {
     return this.consumers.size;
   }
 
-  publish(message: StoredMessage): boolean {
+  publish(message: QueuedMessage): boolean {
     if (this.isDeleted) return false;
     const { ready, settings } = this;
     const bytes = message.content.length;

@@ -1,13 +1,13 @@
 import type { Timer } from '../../util/clock.js';
 import { Fifo } from './fifo.js';
 import type { QueueHost, Target } from './queue.js';
-import type { StoredMessage } from './stored-message.js';
+import type { QueuedMessage } from './queued-message.js';
 
 const IN_FLIGHT = 32;
 const RETRY_INTERVAL = 180_000;
 
 interface Attempt {
-  readonly letter: StoredMessage;
+  readonly letter: QueuedMessage;
   /** The queues that have taken it already. */
   readonly reached: Set<string>;
 }
@@ -15,7 +15,7 @@ interface Attempt {
 /** At-least-once dead-lettering: a quorum queue keeps each dead letter until every target has taken it. */
 export class DeadLetterForwarder {
   bytes = 0;
-  private waiting = new Fifo<StoredMessage>();
+  private waiting = new Fifo<QueuedMessage>();
   private stuck: Attempt[] = [];
   private stuckSince = 0;
   private retryTimer: Timer | undefined;
@@ -25,7 +25,7 @@ export class DeadLetterForwarder {
   constructor(
     private readonly host: QueueHost,
     private readonly source: Target,
-    private readonly bytesOf: (letter: StoredMessage) => number,
+    private readonly bytesOf: (letter: QueuedMessage) => number,
     private readonly forwarded: () => void,
   ) {}
 
@@ -33,7 +33,7 @@ export class DeadLetterForwarder {
     return this.waiting.length + this.stuck.length;
   }
 
-  add(letter: StoredMessage): void {
+  add(letter: QueuedMessage): void {
     this.waiting.push(letter);
     this.bytes += this.bytesOf(letter);
     this.host.afterwards(() => this.forward());
@@ -84,7 +84,7 @@ export class DeadLetterForwarder {
   }
 
   /** True if the target confirms it. */
-  private send(letter: StoredMessage, target: Target): boolean {
+  private send(letter: QueuedMessage, target: Target): boolean {
     if (target !== this.source || this.host.traits.quorum.hearsItself) return target.publish(letter, this);
     if (this.sourceTakes) target.publish(letter, undefined);
     else this.sourceTakes ??= target.publish(letter, this);

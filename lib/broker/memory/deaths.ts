@@ -1,6 +1,6 @@
 import type { FieldTable } from '../../message/message.js';
 import { isTable } from './encoding.js';
-import { keysInHeader, withoutHeader, type StoredMessage } from './stored-message.js';
+import { keysInHeader, withoutHeader, type QueuedMessage } from './queued-message.js';
 import type { Traits } from './versions.js';
 
 export type DeathReason = 'rejected' | 'expired' | 'maxlen' | 'delivery_limit';
@@ -18,7 +18,7 @@ export interface Death {
   readonly time: number;
 }
 
-function historyOf(message: StoredMessage, traits: Traits): readonly FieldTable[] | undefined {
+function historyOf(message: QueuedMessage, traits: Traits): readonly FieldTable[] | undefined {
   if (traits.ownsDeathHistory) return message.deaths.length > 0 ? message.deaths : undefined;
   const header = message.properties.headers?.['x-death'];
   if (header === undefined) return undefined;
@@ -26,14 +26,14 @@ function historyOf(message: StoredMessage, traits: Traits): readonly FieldTable[
   return Array.isArray(header) ? header.filter(isTable).reverse() : [];
 }
 
-function visibleKeys({ routingKeys, blindKeys, properties }: StoredMessage, traits: Traits): string[] {
+function visibleKeys({ routingKeys, blindKeys, properties }: QueuedMessage, traits: Traits): string[] {
   if (!traits.ownsDeathHistory) return [routingKeys[0]!, ...keysInHeader(properties.headers, 'CC')];
   const keys = [...routingKeys];
   for (const blind of blindKeys) if (keys.includes(blind)) keys.splice(keys.indexOf(blind), 1);
   return keys;
 }
 
-function firstEntry(message: StoredMessage, { queue, reason, time }: Death, traits: Traits): FieldTable {
+function firstEntry(message: QueuedMessage, { queue, reason, time }: Death, traits: Traits): FieldTable {
   const { expiration } = message.properties;
   return {
     count: 1,
@@ -48,11 +48,11 @@ function firstEntry(message: StoredMessage, { queue, reason, time }: Death, trai
 
 /** The message as it leaves for the dead-letter exchange. */
 export function toDeadLetter(
-  message: StoredMessage,
+  message: QueuedMessage,
   death: Death,
   route: DeadLetterRoute,
   traits: Traits,
-): StoredMessage {
+): QueuedMessage {
   const history = historyOf(message, traits);
   const isRepeat = (entry: FieldTable): boolean => entry.queue === death.queue && entry.reason === death.reason;
   const earlier = history?.find(isRepeat);
@@ -84,7 +84,7 @@ export function toDeadLetter(
 }
 
 /** Whether the dead letter has been in the queue before, and no client has rejected it since. */
-export function wouldCycle({ deaths }: StoredMessage, queue: string): boolean {
+export function wouldCycle({ deaths }: QueuedMessage, queue: string): boolean {
   for (const death of deaths) {
     if (death.reason === 'rejected') return false;
     if (death.queue === queue) return true;

@@ -5,7 +5,7 @@ import type { Binding } from './binding-index.js';
 import { toDeadLetter, type DeathReason } from './deaths.js';
 import type { Arguments } from './encoding.js';
 import { ReadyList, type Entry } from './ready-list.js';
-import type { StoredMessage } from './stored-message.js';
+import type { QueuedMessage } from './queued-message.js';
 import type { Traits } from './versions.js';
 
 /** Where routing ends: a queue, or a caller that waits for a direct reply. */
@@ -20,7 +20,7 @@ export interface QueueHost {
   afterwards(task: () => void): void;
   setTimer(delay: number, operation: () => void): Timer;
   routesChanged(): void;
-  routeDeadLetter(letter: StoredMessage): Target[];
+  routeDeadLetter(letter: QueuedMessage): Target[];
   deleteQueue(queue: Queue): void;
 }
 
@@ -115,7 +115,7 @@ export abstract class Queue {
   abstract get consumerCount(): number;
 
   /** False is a nack. A `publisher` is a sender that waits for the answer. */
-  abstract publish(message: StoredMessage, publisher: object | undefined): boolean;
+  abstract publish(message: QueuedMessage, publisher: object | undefined): boolean;
   /** `started` runs once the consumer is accepted, before its first delivery. */
   abstract subscribe(consumer: Consumer, started: () => void): void;
   abstract unsubscribe(consumer: Consumer): void;
@@ -167,7 +167,7 @@ export abstract class Queue {
     this.consumers.clear();
   }
 
-  protected newEntry(message: StoredMessage, priority: number, bytes: number): Entry {
+  protected newEntry(message: QueuedMessage, priority: number, bytes: number): Entry {
     const ttl = Math.min(message.ttl, this.settings.messageTtl);
     const expiresAt = ttl === Infinity ? ttl : this.host.clock.now() + ttl;
     const { failures } = message;
@@ -233,7 +233,7 @@ export abstract class Queue {
   }
 
   /** At most once: nobody waits for the outcome. */
-  protected sendDeadLetter(letter: StoredMessage): void {
+  protected sendDeadLetter(letter: QueuedMessage): void {
     this.host.afterwards(() => {
       for (const target of this.host.routeDeadLetter(letter)) target.publish(letter, undefined);
     });

@@ -3,7 +3,7 @@ import { DeadLetterForwarder } from './dead-letter-forwarder.js';
 import { Queue, type Batch, type Consumer, type Outcome } from './queue.js';
 import type { Entry } from './ready-list.js';
 import { refusal, resource } from './refusals.js';
-import { toDelivery, type StoredMessage } from './stored-message.js';
+import { toDelivery, type QueuedMessage } from './queued-message.js';
 import { byAge, byTag } from './unacked.js';
 
 const DEFAULT_PRIORITY = 4;
@@ -43,13 +43,13 @@ export class QuorumQueue extends Queue {
   private publishersSeen = 0;
   private publishersStopped = 0;
   /** The dead letters of the change under way. */
-  private readonly dying: StoredMessage[] = [];
+  private readonly dying: QueuedMessage[] = [];
 
   get consumerCount(): number {
     return this.consumers.size - this.waiting.length + this.holders.size;
   }
 
-  publish(message: StoredMessage, publisher: object | undefined): boolean {
+  publish(message: QueuedMessage, publisher: object | undefined): boolean {
     if (publisher && this.isStopped(publisher)) return this.refuse();
     const priority = this.traits.hasPriorities ? message.properties.priority : undefined;
     const entry = this.newEntry(
@@ -177,13 +177,13 @@ export class QuorumQueue extends Queue {
     this.checkOut();
   }
 
-  protected override sendDeadLetter(letter: StoredMessage): void {
+  protected override sendDeadLetter(letter: QueuedMessage): void {
     if (this.forwarder) this.forwarder.add(letter);
     else if (this.traits.reversesOverflow && letter.deaths[0]!.reason === 'maxlen') this.dying.unshift(letter);
     else this.dying.push(letter);
   }
 
-  private bytesOf(message: StoredMessage): number {
+  private bytesOf(message: QueuedMessage): number {
     return message.content.length + (this.traits.countsPropertyBytes ? message.propertyBytes : 0);
   }
 
@@ -210,8 +210,8 @@ export class QuorumQueue extends Queue {
     }
     this.applyLimits();
     if (this.dying.length > 0) for (const letter of this.dying.splice(0)) super.sendDeadLetter(letter);
-    for (const channel of ready.channels) {
-      const head = channel.first;
+    for (const level of ready.levels) {
+      const head = level.first;
       if (this.hasExpired(head)) return this.expire();
       if (head) this.expireAt(head.expiresAt);
       if (head && !this.traits.hasPriorities) break;
@@ -219,9 +219,9 @@ export class QuorumQueue extends Queue {
   }
 
   private dropExpired(): void {
-    for (const channel of this.ready.channels) {
-      while (this.hasExpired(channel.first)) this.deadLetter(this.ready.take(channel)!, 'expired');
-      if (channel.first && !this.traits.hasPriorities) return;
+    for (const level of this.ready.levels) {
+      while (this.hasExpired(level.first)) this.deadLetter(this.ready.take(level)!, 'expired');
+      if (level.first && !this.traits.hasPriorities) return;
     }
   }
 

@@ -1,10 +1,10 @@
 import { Fifo } from './fifo.js';
 import { Heap } from './heap.js';
-import type { StoredMessage } from './stored-message.js';
+import type { QueuedMessage } from './queued-message.js';
 
 /** A message's stay in one queue. */
 export interface Entry {
-  readonly message: StoredMessage;
+  readonly message: QueuedMessage;
   /** The order of arrival. */
   readonly sequence: number;
   readonly priority: number;
@@ -18,7 +18,7 @@ export interface Entry {
 }
 
 /** The messages of one priority. */
-export class Channel {
+export class PriorityLevel {
   /** Whatever was delivered once is older than everything in `waiting`. */
   readonly restored = new Heap<Entry>((a, b) => a.sequence - b.sequence);
   readonly waiting = new Fifo<Entry>();
@@ -35,11 +35,11 @@ export class ReadyList {
   length = 0;
   bytes = 0;
   /** The highest priority first. */
-  channels: Channel[] = [];
+  levels: PriorityLevel[] = [];
 
-  /** The channel that holds the next message. */
-  get front(): Channel | undefined {
-    for (const channel of this.channels) if (channel.first) return channel;
+  /** The level that holds the next message. */
+  get front(): PriorityLevel | undefined {
+    for (const level of this.levels) if (level.first) return level;
     return undefined;
   }
 
@@ -52,31 +52,31 @@ export class ReadyList {
     this.admit(entry, entry.priority).restored.add(entry);
   }
 
-  take(channel = this.front): Entry | undefined {
-    const entry = channel?.first;
-    if (!channel || !entry) return undefined;
-    if (entry.heapIndex >= 0) channel.restored.remove(entry);
-    else channel.waiting.shift();
+  take(level = this.front): Entry | undefined {
+    const entry = level?.first;
+    if (!level || !entry) return undefined;
+    if (entry.heapIndex >= 0) level.restored.remove(entry);
+    else level.waiting.shift();
     this.length--;
     this.bytes -= entry.bytes;
     return entry;
   }
 
   clear(): void {
-    this.channels = [];
+    this.levels = [];
     this.length = this.bytes = 0;
   }
 
   toArray(): Entry[] {
-    return this.channels.flatMap((channel) => channel.restored.sorted().concat(channel.waiting.toArray()));
+    return this.levels.flatMap((level) => level.restored.sorted().concat(level.waiting.toArray()));
   }
 
-  private admit(entry: Entry, priority: number): Channel {
+  private admit(entry: Entry, priority: number): PriorityLevel {
     this.length++;
     this.bytes += entry.bytes;
     let index = 0;
-    while (index < this.channels.length && this.channels[index]!.priority > priority) index++;
-    if (this.channels[index]?.priority !== priority) this.channels.splice(index, 0, new Channel(priority));
-    return this.channels[index]!;
+    while (index < this.levels.length && this.levels[index]!.priority > priority) index++;
+    if (this.levels[index]?.priority !== priority) this.levels.splice(index, 0, new PriorityLevel(priority));
+    return this.levels[index]!;
   }
 }

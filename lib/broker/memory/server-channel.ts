@@ -6,7 +6,7 @@ import type { Batch, Consumer, Outcome, Queue, Target } from './queue.js';
 import type { QuorumQueue } from './quorum-queue.js';
 import type { Entry } from './ready-list.js';
 import { preconditionFailed, refusal, resource } from './refusals.js';
-import { storeMessage, toDelivery } from './stored-message.js';
+import { toQueuedMessage, toDelivery } from './queued-message.js';
 import { generatedName, TopologyMethods, type Encoded } from './topology-methods.js';
 import { Transaction, type Publication } from './transaction.js';
 import { inSettlingOrder, toBatches, Unacked, type Pending } from './unacked.js';
@@ -99,7 +99,7 @@ export class ServerChannel {
     if (exchange.identity.internal) {
       throw refusal('accessRefused', `cannot publish to internal ${resource('exchange', exchange.name)}`);
     }
-    const message = storeMessage(published, this.replyAddress(published.properties.replyTo));
+    const message = toQueuedMessage(published, this.replyAddress(published.properties.replyTo));
     const publication = { published, message, mandatory, targets: this.host.route(exchange, message) };
     if (this.transaction) return this.transaction.publish(publication);
     const refusers = this.enqueue(publication);

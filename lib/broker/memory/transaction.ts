@@ -3,7 +3,7 @@ import { ClassicQueue } from './classic-queue.js';
 import type { EncodedMessage } from './encoding.js';
 import type { Outcome, Target } from './queue.js';
 import { preconditionFailed } from './refusals.js';
-import type { StoredMessage } from './stored-message.js';
+import type { QueuedMessage } from './queued-message.js';
 import { byDeliveryTag, type Pending } from './unacked.js';
 import type { VirtualHost } from './virtual-host.js';
 
@@ -12,7 +12,7 @@ const RESOURCE_ERROR = 506;
 /** A message that has been checked and routed. */
 export interface Publication {
   readonly published: EncodedMessage;
-  readonly message: StoredMessage;
+  readonly message: QueuedMessage;
   readonly mandatory: boolean;
   readonly targets: Target[];
 }

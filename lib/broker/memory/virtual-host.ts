@@ -5,7 +5,7 @@ import { wouldCycle } from './deaths.js';
 import { Exchange } from './exchange.js';
 import { Fifo } from './fifo.js';
 import type { Queue, QueueHost, Target } from './queue.js';
-import type { StoredMessage } from './stored-message.js';
+import type { QueuedMessage } from './queued-message.js';
 import type { Traits } from './versions.js';
 import type { Wire } from './wire.js';
 
@@ -26,7 +26,7 @@ export class VirtualHost implements QueueHost {
   readonly exchanges = new Map<string, Exchange>();
   readonly queues = new Map<string, Queue>();
   /** The consumers of direct replies, by their address. */
-  readonly callers = new Map<string, (reply: StoredMessage) => void>();
+  readonly callers = new Map<string, (reply: QueuedMessage) => void>();
   /** Called once, when a message that found no taker might find one. */
   readonly routeWatchers = new Set<() => void>();
   /** Connections whose exchanges are only guesses, which another connection's declaration replaces. */
@@ -74,7 +74,7 @@ export class VirtualHost implements QueueHost {
     this.routeWatchers.clear();
   }
 
-  route(exchange: Exchange, message: StoredMessage): Target[] {
+  route(exchange: Exchange, message: QueuedMessage): Target[] {
     const targets: Target[] = [];
     if (exchange.name === '') {
       for (const key of message.routingKeys) {
@@ -85,7 +85,7 @@ export class VirtualHost implements QueueHost {
     return targets.length > 1 ? [...new Set(targets)] : targets;
   }
 
-  routeDeadLetter(letter: StoredMessage): Target[] {
+  routeDeadLetter(letter: QueuedMessage): Target[] {
     const exchange = this.exchanges.get(letter.exchange);
     return exchange ? this.route(exchange, letter).filter(({ name }) => !wouldCycle(letter, name)) : [];
   }
@@ -151,7 +151,7 @@ export class VirtualHost implements QueueHost {
     });
   }
 
-  private follow(start: Exchange, message: StoredMessage, targets: Target[]): void {
+  private follow(start: Exchange, message: QueuedMessage, targets: Target[]): void {
     const reached = [start];
     const reach = (exchange: Exchange | undefined): void => {
       if (exchange && !reached.includes(exchange)) reached.push(exchange);
@@ -168,7 +168,7 @@ export class VirtualHost implements QueueHost {
     }
   }
 
-  private replyTarget(name: string, message: StoredMessage): Target | undefined {
+  private replyTarget(name: string, message: QueuedMessage): Target | undefined {
     if (!name.startsWith(REPLY_ADDRESS_PREFIX)) return undefined;
     const publish = (): true => (this.callers.get(name)?.(message), true);
     if (this.traits.repliesAreRouted) return { name, isDeleted: false, publish };

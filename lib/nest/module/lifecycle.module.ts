@@ -15,16 +15,16 @@ import { bootLast, moduleInstancesOf } from '../internals.js';
 @Module({ providers: [Discovery], exports: [Discovery] })
 export class RabbitDiscoveryModule {}
 
-/** Calls `notice` if Nest still initialises one of these modules. Returns its undoing. */
+/** Calls `notice` if Nest still initialises one of these modules. Returns a function that stops watching. */
 function watchInit(modules: Partial<OnModuleInit>[], notice: () => void): () => void {
-  const undoings = modules.map((module) => {
+  const restorers = modules.map((module) => {
     const own = Object.getOwnPropertyDescriptor(module, 'onModuleInit');
     const hook = module.onModuleInit;
     Reflect.set(module, 'onModuleInit', (): unknown => (notice(), hook?.call(module)));
     return () =>
       own ? Reflect.defineProperty(module, 'onModuleInit', own) : Reflect.deleteProperty(module, 'onModuleInit');
   });
-  return () => undoings.forEach((undo) => undo());
+  return () => restorers.forEach((restore) => restore());
 }
 
 /**

@@ -68,8 +68,8 @@ function refuseUnsuited({ exclusive, autoDelete, durable, expires, maxPriority, 
 }
 
 /**
- * First the queue of the one name, which takes what is sent to that name or lacks the hash; a consumer moves that on.
- * What the queue is bound to feeds the exchange in its place.
+ * The first item is the queue under the user's name. It takes what is sent to that name or lacks the hash, and a
+ * consumer moves that to a partition. The user's bindings lead to the partitions' exchange instead of to that queue.
  */
 export function planPartitions(
   options: StatedQueue,

@@ -124,7 +124,7 @@ export class Plan {
     }
   }
 
-  /** Returns the subjects of which more or less is now stated. */
+  /** Returns the ids of the subjects that have gained or lost a statement. */
   private count(statements: readonly Statement[], change: 1 | -1): Set<string> {
     const touched = new Set<string>();
     for (const statement of statements) {
@@ -170,7 +170,7 @@ export class Plan {
   private apply(planned: Map<string, Item[]>): void {
     for (const [id, items] of planned) {
       const subject = this.subjects.get(id)!;
-      // In this order, so that what stays is never let go.
+      // The new items first, so that one which is in both lists never leaves the index.
       for (const item of items) this.index.hold(item, item === items[0]);
       for (const item of subject.items) this.index.release(item);
       subject.items = items;

@@ -9,7 +9,7 @@ import type { PlannedExchange, PlannedQueue } from './topology.js';
 
 export interface KnownTopology {
   planned: Plan;
-  /** As it was found on the broker, or else as it is planned. So is `queue`. */
+  /** This and `queue` give what was found on the broker, or else what is planned. */
   exchange(name: string): PlannedExchange | undefined;
   queue(name: string): PlannedQueue | undefined;
 }

@@ -29,7 +29,7 @@ export interface Statement {
   origin: string;
 }
 
-/** What no user writes, so that no error names a declaration for it. */
+/** The library adds these itself, so they do not make a declaration the origin in an error. */
 const INFERRED = ['role', 'isSharedWithNest', 'isBoundByHeaders'];
 const ALL_OF_IT = { sorted: true, depth: null, maxArrayLength: null, maxStringLength: null };
 

@@ -26,7 +26,7 @@ function rankOf(item: Item): number {
   return logicalQueueOf(item.name) === item.name ? 1 : 2;
 }
 
-/** One run through what is due on a connection. It goes past what stalls: nothing else should wait for that. */
+/** One run through what is due on a connection. It skips what the broker is slow to answer, and comes back to it. */
 export class Pass {
   private hasFailed = false;
 

@@ -14,7 +14,7 @@ export class Progress {
   readonly due: Set<string>;
   /** The queues and exchanges that the broker has yet to answer for. */
   readonly stalled = new Map<string, Promise<void>>();
-  /** For those that may still be missing or unbound, the end of that doubt. */
+  /** For each that has stalled and may still be missing or unbound, a promise that resolves once that is known. */
   readonly doubts = new Map<string, Promise<void>>();
   /** What the broker last turned down. */
   readonly refused = new Map<string, TopologyError>();

@@ -31,7 +31,7 @@ import { Progress } from './progress.js';
 export class Reconciler {
   readonly planned: Plan;
   private progress: Progress;
-  /** The ids of what is new to the plan, so that a refusal is still its author's to hear. */
+  /** The ids that have never been declared. A refusal of one rejects `update`; any other is logged and tried again. */
   private readonly unproven = new Set<string>();
   /** What exists in place of a planned queue or exchange, by id. */
   private readonly found = new Map<string, Item>();
@@ -78,7 +78,7 @@ export class Reconciler {
     this.planned.remove(needs);
   }
 
-  /** As it was found on the broker, or else as it is planned. So is `exchange`. */
+  /** This and `exchange` give what was found on the broker, or else what is planned. */
   queue(name: string): PlannedQueue | undefined {
     return (this.found.get(queueId(name)) as PlannedQueue | undefined) ?? this.planned.queue(name);
   }
@@ -238,7 +238,7 @@ export class Reconciler {
     return making;
   }
 
-  /** Waits outside the turn, so that repairs go on meanwhile. */
+  /** Runs `task` in turn once none of `items` is stalled. It waits for that outside the turn, so that repairs go on. */
   private async pastStalls(items: () => Item[], task: () => Promise<void>): Promise<void> {
     let stall: Promise<void> | undefined;
     do {

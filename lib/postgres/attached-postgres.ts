@@ -27,7 +27,7 @@ export interface Database {
 const IS_OVER = 'the transaction of its @Inbox handler is over.';
 
 /** One connection's outbox and inbox. */
-export class Attachment implements AttachedDatabase {
+export class AttachedPostgres implements AttachedDatabase {
   private readonly store: OutboxStore;
   private readonly relay: OutboxRelay;
   private readonly housekeeper: Housekeeper;

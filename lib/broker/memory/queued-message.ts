@@ -7,7 +7,7 @@ import { preconditionFailed } from './refusals.js';
 const NONE: readonly never[] = [];
 
 /** A message inside the broker. Queues share it, so it never changes. */
-export interface StoredMessage {
+export interface QueuedMessage {
   readonly exchange: string;
   /** The routing key, then those from `CC` and `BCC`. */
   readonly routingKeys: readonly string[];
@@ -47,7 +47,7 @@ export function withoutHeader(headers: FieldTable | undefined, name: string): Fi
   return Object.fromEntries(Object.entries(headers ?? {}).filter(([key]) => key !== name));
 }
 
-export function storeMessage(published: EncodedMessage, replyTo: string | undefined): StoredMessage {
+export function toQueuedMessage(published: EncodedMessage, replyTo: string | undefined): QueuedMessage {
   let { properties, propertyBytes } = published;
   const ttl = parseExpiration(properties.expiration);
   const copyKeys = keysInHeader(properties.headers, 'CC');
@@ -63,7 +63,7 @@ export function storeMessage(published: EncodedMessage, replyTo: string | undefi
 }
 
 /** A client's own copy, which it is free to change. */
-export function toDelivery(message: StoredMessage, tag: number, redelivered: boolean): Delivery {
+export function toDelivery(message: QueuedMessage, tag: number, redelivered: boolean): Delivery {
   const properties = { ...message.properties };
   properties.headers = copyTable(properties.headers!);
   const { exchange, routingKeys, content } = message;
