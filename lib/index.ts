@@ -51,7 +51,8 @@ export {
   type RabbitModuleAsyncOptions,
   type RabbitOptionsFactory,
 } from './nest/module/rabbit.module.js';
-export { RabbitServer, type RabbitSubscription } from './nest/module/server.js';
+export { RabbitServer } from './nest/module/server.js';
+export type { RabbitSubscription } from './runtime/subscribe.js';
 export {
   getRabbitClientToken,
   getRabbitHealthToken,

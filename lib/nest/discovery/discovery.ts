@@ -1,7 +1,6 @@
 import { Injectable } from '@nestjs/common';
 import { ModuleRef, ModulesContainer } from '@nestjs/core';
 import { checkUse, type Contract } from '../../contracts/contract.js';
-import { draftOf } from '../../contracts/draft.js';
 import { routedOptions } from '../../runtime/contract-options.js';
 import { refuse, within, type Check } from '../../util/checks.js';
 import { quote } from '../../util/errors.js';
@@ -21,9 +20,11 @@ import {
 } from '../../runtime/handler-options.js';
 import { checkInbox, type InboxOptions } from '../../runtime/database.js';
 import type { RabbitModuleOptions } from '../../runtime/module-options.js';
+import { publishResult } from '../../runtime/publish-result.js';
 import type { Declared, Runtime } from '../../runtime/runtime.js';
 import { serversOf } from '../internals.js';
-import { checkPlacement, checkWrappers, scanMethods, type FoundMethod } from './scan-methods.js';
+import { checkPlacement, checkWrappers } from './check-methods.js';
+import { scanMethods, type FoundMethod } from './scan-methods.js';
 
 interface OptionsByDecorator {
   QueueConsumer: QueueConsumerOptions;
@@ -125,23 +126,9 @@ export class Discovery {
 
   /** Publishes a result as the declaration says, and passes it on. */
   async delayedPublisher(declaration: Declaration, name: string): Promise<(result: unknown) => Promise<unknown>> {
-    const { routingKey, delay, connection, ...options } = await this.optionsOf<DelayedPublishOptions>(
-      declaration,
-      name,
-    );
-    return async (result) => {
-      if (result === undefined) return result;
-      const chosen =
-        typeof delay === 'function'
-          ? (delay(result) ?? refuse(`${name}: the delay function of @DelayedPublish returned nothing.`))
-          : delay;
-      const key = typeof routingKey === 'function' ? routingKey(result) : routingKey;
-      const { outbound, codecs } = this.connections.get(connection)!.services;
-      await outbound.publish(
-        draftOf('event', declaration.contract ?? key, result, { ...options, delay: chosen }, codecs),
-      );
-      return result;
-    };
+    const options = await this.optionsOf<DelayedPublishOptions>(declaration, name);
+    const { services } = this.connections.get(options.connection)!;
+    return (result) => publishResult(services, { name, options, contract: declaration.contract }, result);
   }
 
   private async resolveMethod(found: FoundMethod): Promise<ResolvedMethod> {

@@ -9,16 +9,14 @@ import {
 import type { Observable } from 'rxjs';
 import type { RabbitEvents, RabbitStatus } from '../../connection/events.js';
 import type { RabbitContext } from '../../consuming/context.js';
-import type { Invoke } from '../../consuming/job.js';
-import { observePromise } from '../../consuming/observe-result.js';
 import { isContract, type EventContract, type PayloadOf } from '../../contracts/contract.js';
-import { routedOptions, type Batched, type Single, type Unrouted } from '../../runtime/contract-options.js';
-import { aFunction, refuse, within } from '../../util/checks.js';
+import type { Batched, Single, Unrouted } from '../../runtime/contract-options.js';
+import { refuse } from '../../util/checks.js';
 import type { Topology } from '../../topology/plan/topology.js';
 import { isHandler } from '../discovery/declarations.js';
 import type { Discovery } from '../discovery/discovery.js';
 import { globalEnhancersOf, LateEnhancers, type GlobalEnhancers } from '../internals.js';
-import { checkSubscribe, type SubscribeOptions } from '../../runtime/handler-options.js';
+import type { SubscribeOptions } from '../../runtime/handler-options.js';
 import { handlerSpecs } from '../discovery/handler-specs.js';
 import { NestHandlers } from '../invocation/nest-handlers.js';
 import { routingByPattern } from '../compat/pattern-routing.js';
@@ -26,15 +24,8 @@ import { noteUnserved, PatternTable } from '../compat/pattern-table.js';
 import type { Runtime } from '../../runtime/runtime.js';
 import type { FoundMethod } from '../discovery/scan-methods.js';
 import { statusOf } from '../../runtime/status.js';
+import { subscribe, type PlainHandler, type RabbitSubscription } from '../../runtime/subscribe.js';
 import { RABBIT_TRANSPORT } from './tokens.js';
-
-/** A consumer that was made at run time. */
-export interface RabbitSubscription {
-  /** The queue's name, which is generated for a queue per instance. */
-  readonly queue: string;
-  /** Stops consuming, and resolves when the running handlers have finished. */
-  unsubscribe(): Promise<void>;
-}
 
 /** The transport strategy. `rabbitTransport()` hands it to Nest; inject it to control consumers. */
 export class RabbitServer extends Server<RabbitEvents, RabbitStatus> implements CustomTransportStrategy {
@@ -111,45 +102,9 @@ export class RabbitServer extends Server<RabbitEvents, RabbitStatus> implements 
     handler: (payload: Payload, context: RabbitContext) => unknown,
   ): Promise<RabbitSubscription>;
   async subscribe(...args: unknown[]): Promise<RabbitSubscription> {
-    const { consumers, contracts, services, drainTimeout } = this.#runtime;
     const contract = isContract(args[0]) ? args[0] : undefined;
-    const [queueOrOptions, handler] = args.slice(contract ? 1 : 0) as [unknown, (...parameters: unknown[]) => unknown];
-    const stated = typeof queueOrOptions === 'string' ? { queue: queueOrOptions } : queueOrOptions;
-    const given = contract ? within('subscribe', () => routedOptions(contract, 'event', stated)) : stated;
-    within('subscribe', () => [checkSubscribe(given, ''), aFunction(handler, 'The handler')]);
-    const { deadLetter, ...options } = given as SubscribeOptions;
-    const invoke: Invoke = (payload, context, job) =>
-      void observePromise(Promise.resolve(handler(payload, context)), job);
-    const spec = {
-      name: `subscribe(${handler.name || 'handler'})`,
-      kind: 'events',
-      options,
-      deadLetter,
-      invoke,
-      contract,
-    } as const;
-
-    await this.#runtime.plan();
-    let queue: string;
-    try {
-      [queue] = consumers.add([contracts.addHandler(spec)]) as [string];
-    } catch (error) {
-      contracts.removeHandler(spec);
-      throw error;
-    }
-    let ended: Promise<void> | undefined;
-    const end = async (): Promise<void> => {
-      await consumers.drain([queue], drainTimeout);
-      await services.republisher.finish(drainTimeout, queue);
-      await consumers.close([queue]);
-      await consumers.remove(queue);
-      contracts.removeHandler(spec);
-    };
-    await this.#runtime.activate([queue]).catch(async (error: unknown) => {
-      await end();
-      throw error;
-    });
-    return { queue, unsubscribe: () => (ended ??= end()) };
+    const [queueOrOptions, handler] = args.slice(contract ? 1 : 0);
+    return subscribe(this.#runtime, contract, queueOrOptions, handler as PlainHandler);
   }
 
   /** Every exchange, queue and binding that the application needs, once it has started. */
