@@ -124,6 +124,11 @@ export class Publisher {
     });
   }
 
+  /** As `Preflight.check`, for a message that is to go on a channel of its own. */
+  check(message: WireMessage): ReturnType<Preflight['check']> {
+    return this.preflight.check(message);
+  }
+
   /** A prerequisite that sends nothing, and rejects as a publish to this exchange would. */
   checkAddress({ exchange, routingKey }: Pick<WireMessage, 'exchange' | 'routingKey'>): Promise<void> | undefined {
     const blank = { exchange, routingKey, content: EMPTY_BODY, properties: {} };
