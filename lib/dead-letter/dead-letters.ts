@@ -134,44 +134,59 @@ export class DeadLetters<T = unknown> {
     checkSelection(selection, '');
     const { connector, codecs } = this.#services;
     const { limit = Infinity, dryRun } = selection;
-    const rotation = new Rotation(this.#services, this.queue);
+    const action = `${dryRun ? 'read' : verb} dead letters`;
     let seen = 0;
     let chosen = 0;
     let stranded = 0;
     let obstacle: UnroutableError | TopologyError | undefined;
+    /** It ends the choosing at once, but the scan only when every letter is safely back. */
+    let failure: { error: unknown } | undefined;
     const sources = [this.#source, this.#services.topology.planned.queue(this.#source ?? '')?.replaces];
     const isChosen = async (message: ReceivedMessage): Promise<boolean> =>
-      chosen < limit &&
-      !rotation.isOwnCopy(message) &&
       (!this.#isShared || sources.includes(message.death?.queue ?? '')) &&
       (!selection.filter || selection.filter(new DeadLetterMessage<T>(message, codecs)));
+    const actOn = async (message: ReceivedMessage): Promise<void> => {
+      try {
+        await act?.(message);
+      } catch (error) {
+        // One with nowhere to go must not keep the others back.
+        if (!(error instanceof UnroutableError || error instanceof TopologyError)) return void (failure ??= { error });
+        stranded++;
+        obstacle ??= error;
+      }
+    };
+    const unlessFailed = async (step: () => unknown): Promise<void> => {
+      try {
+        if (!failure) await step();
+      } catch (error) {
+        failure = { error };
+      }
+    };
 
-    await connector.withChannel(`${dryRun ? 'read' : verb} dead letters`, async (channel) => {
-      const wanted = (): number => (rotation.hasBegun ? Infinity : limit - chosen);
-      await scan(channel, connector.clock, this.queue, wanted, async (page, total) => {
-        const choices: boolean[] = [];
-        for (const message of page) {
-          choices.push(await isChosen(message));
-          if (choices.at(-1)) chosen++;
-        }
-        const steps = page.map(async (message, index) => {
-          try {
-            if (choices[index] && !dryRun) return await act?.(message);
-          } catch (error) {
-            // One with nowhere to go must not keep the others back.
-            if (!(error instanceof UnroutableError || error instanceof TopologyError)) throw error;
-            stranded++;
-            obstacle ??= error;
+    await connector.withChannel(action, async (channel, pair) => {
+      const rotation = new Rotation(this.#services, pair, this.queue);
+      const leavesNone = verb === 'purge' && !dryRun && !selection.filter && !this.#isShared;
+      if (limit === 0 || (await channel.checkQueue(this.queue)).messages === 0) return;
+      if (!leavesNone) await rotation.prepare(action);
+
+      const visit = async (page: ReceivedMessage[], total: number): Promise<number> => {
+        await unlessFailed(async () => {
+          const choices: ReceivedMessage[] = [];
+          for (const message of page) {
+            if (chosen + choices.length < limit && !rotation.isOwnCopy(message) && (await isChosen(message)))
+              choices.push(message);
           }
-          await rotation.putBack(message, total, limit === Infinity);
+          chosen += choices.length;
+          if (!dryRun) await Promise.all(choices.map(actOn));
         });
-        // Every copy that was confirmed is acked before a failure ends the scan.
-        const failure = (await Promise.allSettled(steps)).find((step) => step.status === 'rejected');
-        if (failure) throw failure.reason;
+        await rotation.putBack(page.filter(({ outcome }) => outcome === undefined));
         seen += page.filter((message) => !rotation.hasOvertaken(message)).length;
-        selection.onProgress?.({ seen, chosen, total });
+        await unlessFailed(() => selection.onProgress?.({ seen, chosen, total }));
         return seen;
-      });
+      };
+      const wanted = (): number => (rotation.hasBegun ? Infinity : failure ? 0 : limit - chosen);
+      await scan(channel, connector.clock, this.queue, wanted, visit, (takeMore) => rotation.finish(takeMore));
+      if (failure) throw failure.error;
     });
     if (!obstacle) return chosen;
     obstacle.message = `${chosen - stranded} were replayed, and ${stranded} stay where they are. ${obstacle.message}`;

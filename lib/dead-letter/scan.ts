@@ -6,6 +6,9 @@ import { DEAD_LETTERS } from '../util/defaults.js';
 import { realNow } from '../util/real-time.js';
 import { Condition, ignore } from '../util/waiting.js';
 
+/** Takes up to so many further messages, whenever they came. They are requeued unless they are settled. */
+export type TakeMore = (most: number) => Promise<ReceivedMessage[]>;
+
 async function takePage(channel: ConsumerChannel, queue: string, size: number): Promise<ReceivedMessage[]> {
   const { port } = channel;
   const page: ReceivedMessage[] = [];
@@ -33,23 +36,32 @@ async function takePage(channel: ConsumerChannel, queue: string, size: number): 
 /** Resolves when the queue shows them again: a quorum queue takes messages back a moment after the nack. */
 async function requeue(channel: ConsumerChannel, queue: string, pages: number[][]): Promise<void> {
   const count = async (): Promise<number> => (await channel.port.checkQueue(queue)).messages;
-  let expected = await count();
-  // Page by page: in one nack, a quorum queue would take its consumers' messages back in any order.
-  for (const tags of pages) expected += channel.requeue(tags);
   // Another consumer may take them, so the wait ends when the count stops rising.
-  for (
-    let highest = 0, since = realNow(), now;
-    (now = await count()) < expected && realNow() - since < DEAD_LETTERS.returnWait;
-  ) {
-    if (now > highest) [highest, since] = [now, realNow()];
-    await new Promise<void>((resolve) => systemClock.defer(resolve, 2));
+  const reaches = async (expected: number): Promise<boolean> => {
+    for (let highest = 0, since = realNow(), now; (now = await count()) < expected;) {
+      if (now > highest) [highest, since] = [now, realNow()];
+      if (realNow() - since >= DEAD_LETTERS.returnWait) return false;
+      await new Promise<void>((resolve) => systemClock.defer(resolve, 2));
+    }
+    return true;
+  };
+  let expected = await count();
+  let isShowing = true;
+  let nacks = 0;
+  // Page by page, and a few at a time: a quorum queue takes back in any order what comes in one nack or in a flood.
+  for (const tags of pages) {
+    const requeued = channel.requeue(tags);
+    expected += requeued;
+    if (requeued > 0 && ++nacks % DEAD_LETTERS.nacksAtOnce === 0) isShowing &&= await reaches(expected);
   }
+  if (isShowing) await reaches(expected);
 }
 
 /**
  * Goes once through the messages that a queue holds now, a page at a time; later arrivals are left alone.
  * What `visit` does not settle stays unacked, so it is not met twice, and goes back in order at the end.
  * `wanted` gives the most messages that could still be of use, and `visit` how many of them it has seen so far.
+ * `finish` runs after the last page.
  */
 export async function scan(
   port: BrokerChannel,
@@ -57,6 +69,7 @@ export async function scan(
   queue: string,
   wanted: () => number,
   visit: (page: ReceivedMessage[], total: number) => Promise<number>,
+  finish?: (takeMore: TakeMore) => Promise<void>,
 ): Promise<void> {
   const channel = new ConsumerChannel(port, 1, clock);
   const { messages: total } = await port.checkQueue(queue);
@@ -65,7 +78,7 @@ export async function scan(
   let size: number = DEAD_LETTERS.firstPage;
   let last: ReceivedMessage | undefined;
   const nextPage = async (most: number): Promise<ReceivedMessage[]> => {
-    const page = await takePage(channel, queue, Math.min(size, total - seen, most));
+    const page = await takePage(channel, queue, Math.min(size, most));
     const bytes = page.reduce((sum, { delivery }) => sum + delivery.content.length, 1);
     size = Math.max(
       1,
@@ -79,14 +92,25 @@ export async function scan(
 
   try {
     while (seen < total && wanted() > 0) {
-      const page = await nextPage(wanted());
+      const page = await nextPage(Math.min(total - seen, wanted()));
       const visited = await visit(page, total);
       if (page.length > 0) seen = visited;
       await channel.confirmSettlements();
     }
     // A quorum queue puts a returned message behind those returned before, so these must go round too.
     const isReturned = (): boolean => last?.delivery.redelivered === true && last.outcome === undefined;
-    while (seen < Math.min(total, DEAD_LETTERS.mostKeptInOrder) && isReturned()) await nextPage(Infinity);
+    while (seen < Math.min(total, DEAD_LETTERS.mostKeptInOrder) && isReturned()) await nextPage(total - seen);
+    await finish?.(async (most) => {
+      const { messages } = await port.checkQueue(queue);
+      const count = Math.min(most, messages, size);
+      const taken: ReceivedMessage[] = [];
+      while (taken.length < count) {
+        const page = await nextPage(Math.min(count - taken.length, DEAD_LETTERS.largestOrderedNack));
+        if (page.length === 0) break;
+        taken.push(...page);
+      }
+      return taken;
+    });
   } finally {
     await requeue(channel, queue, pages).catch(ignore);
   }

@@ -169,10 +169,16 @@ export const DEAD_LETTERS = {
   mostSilences: 50,
   /** How long a scan waits for the queue to show what it has requeued. */
   returnWait: 1000,
+  /** RabbitMQ 3 keeps the order of a nack of up to that many messages, and a quorum queue that of so many nacks. */
+  largestOrderedNack: 32,
+  nacksAtOnce: 16,
   /** How far a scan reads on to keep the order of messages that were returned before. */
   mostKeptInOrder: 10_000,
-  /** A look at a few dead letters turns their whole queue over, up to this length. */
-  largestRotation: 10_000,
+  /** What a look holds to make room in a full queue, with each letter's objects counted as that many bytes. */
+  mostHeldBytes: 256 * MiB,
+  overheadBytes: 2048,
+  /** How often in a row a queue may refuse every copy while a look makes room. */
+  mostRefusals: 20,
 } as const;
 
 /** Times are in milliseconds. */

@@ -293,6 +293,38 @@ describeOnBrokers('dead letters', (world) => {
     expect(await letters.count()).toBe(3);
   });
 
+  /** A dead-letter queue that holds these numbers, and drops one at its second return. */
+  async function withFragileLetters(count: number, args = {}) {
+    await world.declareQueue('q.dlq', { 'x-queue-type': 'quorum', 'x-delivery-limit': 1, ...args });
+    const { client } = await world.start();
+    await Promise.all(range(count).map((number) => client.publish('q.dlq', number)));
+    return client.deadLetters<number>('q');
+  }
+
+  test('a filter or progress report that throws, or a replay that is refused, uses up no delivery limit', async () => {
+    await world.declareQueue('q', { 'x-max-length': 0, 'x-overflow': 'reject-publish' });
+    const letters = await withFragileLetters(20);
+    for (let round = 0; round < 2; round++) {
+      await expect(letters.purge({ filter: () => fail() })).rejects.toThrow('boom');
+      await expect(letters.purge({ dryRun: true, onProgress: () => fail() })).rejects.toThrow('boom');
+      await expect(letters.replay()).rejects.toMatchObject({ outcome: 'refused' });
+    }
+    const left = await world.take('q.dlq', 20);
+    expect(left.map(({ json, redelivered }) => [json, redelivered])).toEqual(
+      range(20).map((number) => [number, false]),
+    );
+  });
+
+  test('peeking at a full queue returns no letter to it', async () => {
+    const full = { 'x-delivery-limit': 0, 'x-max-length': 49, 'x-overflow': 'reject-publish' };
+    const letters = await withFragileLetters(50, full);
+    for (const limit of [1, 5, 100])
+      expect((await letters.peek(limit)).map(({ payload }) => payload)).toEqual(range(Math.min(limit, 50)));
+    expect((await world.take('q.dlq', 50)).map(({ json, redelivered }) => [json, redelivered])).toEqual(
+      range(50).map((number) => [number, false]),
+    );
+  });
+
   test('peeking shows each letter once and keeps its priority, although copies of high priority overtake', async () => {
     const handle = recorder(() => fail());
     const { client } = await start(handle);

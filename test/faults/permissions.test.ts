@@ -237,13 +237,16 @@ describeOnBrokers(
       expect(world.logger.problems).toEqual([]);
     });
 
-    test('looks at dead letters with the right to read alone', async () => {
+    test('looks at dead letters with the right to read alone only where a requeue counts against no limit', async () => {
       await (await world.start({ options: { queues: ['q'] } })).close();
       for (const body of ['1', '2']) await world.send('q.dlq', body);
       const { client } = await world.start({ options: { url: await urlWith({ write: '^$' }) } });
 
-      expect(await client.deadLetters('q').peek()).toMatchObject([{ payload: 1 }, { payload: 2 }]);
+      const letters = client.deadLetters('q');
+      if (world.version >= '4.3') expect(await letters.peek()).toMatchObject([{ payload: 1 }, { payload: 2 }]);
+      else await expect(letters.peek()).rejects.toThrow(/may not write to "amq.default".*None was touched/);
       await world.expectDepth('q.dlq', 2);
+      expect(await letters.purge({ limit: 1 })).toBe(1);
     });
   },
   onRabbit,

@@ -1,8 +1,9 @@
 // An operator's policy on every queue, which no client can read or overrule.
-import { expect, test } from '@jest/globals';
-import { DeadLetter, QueueConsumer } from 'nestjs-warren';
+import { expect, jest, test } from '@jest/globals';
+import { DeadLetter, QueueConsumer, type DeadLetters } from 'nestjs-warren';
 import { shieldsOf } from '../../lib/cli/shields.js';
 import { GeneratedNames } from '../../lib/message/stored-format.js';
+import { DEAD_LETTERS } from '../../lib/util/defaults.js';
 import { controllerWith, fail, range, recorder } from '../support/handlers.js';
 import { callManagement, importDefinitions } from '../support/rabbit/node.js';
 import { sleep } from '../support/waiting.js';
@@ -108,6 +109,64 @@ describeOnBrokers(
         await world.expectDepth('q.dlq', 12);
       }
       expect(await letters.replay()).toBe(12);
+    });
+
+    /** Letters that were there before the policy was. */
+    async function withLettersUnder(policy: object, count: number) {
+      const { client } = await world.start({ options: { queues: ['q'] } });
+      await Promise.all(range(count).map((number) => client.publish('q.dlq', number)));
+      await setPolicy(policy);
+      return client.deadLetters<number>('q');
+    }
+
+    async function payloadsOf(letters: DeadLetters<number>) {
+      return (await letters.peek(Infinity)).map(({ payload }) => payload);
+    }
+
+    test.each([
+      [12, { 'max-length': 10 }],
+      [1500, { 'max-length': 10 }],
+      [1500, { 'max-length': 1000 }],
+      [1500, { 'max-length-bytes': 100 }],
+    ])('of delivery-limit, looking at %i letters over a %j keeps them all, in order', async (count, limit) => {
+      const letters = await withLettersUnder({ ...limit, 'delivery-limit': 1 }, count);
+      for (let round = 0; round < 3; round++) {
+        expect((await letters.peek(2)).map(({ payload }) => payload)).toEqual([0, 1]);
+        expect(await letters.count()).toBe(count);
+      }
+      expect(await letters.purge({ filter: ({ payload }) => payload === 0 })).toBe(1);
+      expect(await payloadsOf(letters)).toEqual(range(count).slice(1));
+    });
+
+    test('of delivery-limit and max-length, looking loses nothing while further letters press in', async () => {
+      await setPolicy({ 'max-length': 10, 'delivery-limit': 1 }, '\\.dlq$');
+      const { letters } = await withDeadLetters(60);
+      await world.until(async () => (await letters.peek(3)).length > 0 && (await letters.count()) >= 11);
+      for (let round = 0; round < 10; round++) await letters.peek(3);
+
+      const seen: number[] = [];
+      await world.until(async () => {
+        await letters.purge({ filter: ({ payload }) => seen.push(payload) > 0 });
+        return seen.length >= 60;
+      }, 25_000);
+      expect(seen.sort((a, b) => a - b)).toEqual(range(60));
+    });
+
+    test('that drops or hides at the first return, a glance at a long queue keeps every letter', async () => {
+      const hiding = world.version >= '4.3' && { 'delayed-retry-type': 'all', 'delayed-retry-min': 60_000 };
+      const letters = await withLettersUnder({ 'delivery-limit': 0, ...hiding }, 10_001);
+      expect(await letters.peek(1)).toMatchObject([{ payload: 0 }]);
+      await world.expectDepth('q.dlq', 10_001);
+    }, 60_000);
+
+    test('of max-length, a look that would have to hold too much says so, and the letters stay', async () => {
+      const letters = await withLettersUnder({ 'max-length': 10, 'delivery-limit': 1 }, 100);
+      const replaced = jest.replaceProperty(DEAD_LETTERS, 'mostHeldBytes', 20_000);
+      world.onClose(() => replaced.restore());
+      await expect(letters.peek()).rejects.toThrow('raise the length limit');
+      expect(await letters.count()).toBe(100);
+      // Where that return has counted, the next look cannot afford another.
+      if (world.version < '4.3') expect(await payloadsOf(letters)).toEqual(range(100));
     });
 
     test('of expires and message-ttl, the shields in the definitions keep delays and dead letters', async () => {

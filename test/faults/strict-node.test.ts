@@ -173,6 +173,20 @@ describeOnVersions('a strict node', (version) => {
     expect(world.logger.text).toMatch(/headers/);
   });
 
+  test('under a memory alarm looks at dead letters only where a requeue counts against no limit', async () => {
+    const { client } = await world.start({ options: { queues: ['jobs'] } });
+    await client.publish('jobs.dlq', 1);
+    const letters = client.deadLetters('jobs');
+    await world.node.setMemoryAlarm(true);
+    try {
+      if (world.version >= '4.3') expect(await letters.peek()).toMatchObject([{ payload: 1 }]);
+      else await expect(letters.peek()).rejects.toThrow(/blocking publishes.*None was touched/);
+    } finally {
+      await world.node.setMemoryAlarm(false);
+    }
+    await world.until(async () => expect(await letters.peek()).toMatchObject([{ payload: 1 }]));
+  }, 60_000);
+
   test('under a memory alarm shows as blocked, times publishes out, takes acks, and lets an application close', async () => {
     const { app, client, server } = await world.start({ options: { queues: ['jobs', 'outbox'] } });
     const leaving = await world.start({ options: { drainTimeout: '1h' } });
