@@ -32,6 +32,7 @@ export class Hops {
     private readonly backlog: Backlog,
   ) {
     this.shunned = new Shunned(services.connector.clock);
+    services.connector.events.on('disconnect', () => this.shunned.forget());
     this.warnings = new ThrottledLog(services.logger);
   }
 

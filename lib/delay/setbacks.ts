@@ -66,6 +66,11 @@ export class Shunned {
     return entry && entry.until > this.clock.now() ? entry.error : undefined;
   }
 
+  /** The fault may have been the lost connection's, which an error's stack would also keep in memory. */
+  forget(): void {
+    this.entries.clear();
+  }
+
   note({ exchange, routingKey }: WireMessage, error: unknown, wasSilent: boolean): void {
     const isExchange = isMissingExchange(error) || (isForbidden(error) && !String(error).includes('access to topic'));
     if (!isExchange && !isForbidden(error) && !wasSilent) return;

@@ -12,9 +12,9 @@ import { seededRandom } from './workload.js';
 const MiB = 2 ** 20;
 /** Room for compiled code, which keeps growing as recovery paths warm up. */
 const HEAP_ALLOWANCE = 4 * MiB;
-/** Room for one closed connection, which a long run keeps however often it reconnects. A leak exceeds both. */
+/** Room for channels that open on demand. One closed connection that is kept has over 50 listeners. */
 const CHANNEL_ALLOWANCE = 2;
-const LISTENER_ALLOWANCE = 54;
+const LISTENER_ALLOWANCE = 40;
 /** Enough to use every delay, retry and queue once. */
 const CALM_LOAD = 600;
 const LARGEST_BURST = 5000;

@@ -1,5 +1,8 @@
+import { setFlagsFromString } from 'node:v8';
+import { runInNewContext } from 'node:vm';
 import { expect, jest, test } from '@jest/globals';
 import { DeadLetter, QueueConsumer, RabbitHealthIndicator } from 'nestjs-warren';
+import { ConnectionPair } from '../../lib/connection/connection-pair.js';
 import { DELAYS } from '../../lib/util/defaults.js';
 import { controllerWith, fail, range, recorder } from '../support/handlers.js';
 import { describeOnBrokers } from '../support/world.js';
@@ -100,6 +103,33 @@ describeOnBrokers('the relay', (world) => {
     await world.declareQueue('q', {}, { exchange: 'e' });
 
     await world.expectDepth('q', 2);
+  });
+
+  test('a destination that failed does not keep the connection of that time in memory', async () => {
+    setFlagsFromString('--expose-gc');
+    const pairs: WeakRef<ConnectionPair>[] = [];
+    // A spy would keep them itself.
+    const { open } = ConnectionPair.prototype;
+    world.onClose(() => (ConnectionPair.prototype.open = open));
+    ConnectionPair.prototype.open = function (...args) {
+      pairs.push(new WeakRef(this));
+      return open.apply(this, args);
+    };
+    await world.declareExchange('e', 'topic');
+    const app = await publisher();
+    await app.client.publish('k', 1, { exchange: 'e', delay: 500 });
+    await world.raw((channel) => channel.deleteExchange('e'));
+    await world.pass(500);
+    await world.until(() => expect(world.logger.text).toContain('will be tried again'));
+    await world.declareExchange('e', 'topic');
+    await world.declareQueue('q', {}, { exchange: 'e' });
+    await skip('1s');
+    await world.expectDepth('q', 1);
+
+    world.dropConnections();
+
+    await world.until(() => pairs.length > 1 && healthOf(app).delays.relaying);
+    await world.until(() => (runInNewContext('gc')(), pairs[0].deref() === undefined));
   });
 
   test('while the parking queue is full, what cannot be parked waits on and holds up no other', async () => {
