@@ -1,3 +1,4 @@
+import { once } from 'node:events';
 import { gzipSync } from 'node:zlib';
 import { expect, test } from '@jest/globals';
 import { UseInterceptors } from '@nestjs/common';
@@ -193,12 +194,20 @@ describeOnBrokers(
     });
 
     test('a handler that outlasts it has failed, never runs beside itself, and is parked with the cure', async () => {
-      const handle = recorder(() => work(450));
-      const { client } = await start({ queue: timedOutAfter(300) }, handle, [DeadLetter({ retry: [0] })]);
+      const running = { now: 0, most: 0 };
+      const handle = recorder(async (_payload, { signal }) => {
+        running.most = Math.max(running.most, ++running.now);
+        await once(signal, 'abort');
+        await work(150);
+        running.now--;
+      });
+      // The retry comes after the last delivery's timer. On an idle queue, RabbitMQ 4.3 may set none for one that overlaps it.
+      const { client } = await start({ queue: timedOutAfter(300) }, handle, [DeadLetter({ retry: [400] })]);
       await client.publish('q', 1);
 
       await world.expectDepth('q.dlq', 1);
       expect(handle.calls.map(({ context }) => context.attempt)).toEqual([1, 2]);
+      expect(running.most).toBe(1);
       expect((await client.deadLetters('q').peek())[0].deadLetter!.error!.message).toMatch(
         /ack timeout.*consumer_timeout/,
       );
