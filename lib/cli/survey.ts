@@ -4,6 +4,7 @@ import type { BrokerChannel } from '../broker/port.js';
 import type { Connector } from '../connection/connector.js';
 import { ALL_RUNGS, queuesFor } from '../delay/ladder.js';
 import type { Runtime } from '../runtime/runtime.js';
+import { isOutage } from '../topology/reconcile/declarer.js';
 import { CLI } from '../util/defaults.js';
 import { realNow } from '../util/real-time.js';
 import { ignore } from '../util/waiting.js';
@@ -47,10 +48,10 @@ export function withSources(
   return invocation.subject === '' ? connect() : withApplication(invocation, connect);
 }
 
-/** Resolves to nothing if the queue or exchange is missing. */
+/** Resolves to nothing if the queue or exchange is missing. One whose node is down is not. */
 export const ifFound = <T>(asking: Promise<T>): Promise<T | undefined> =>
   asking.catch((error: unknown) => {
-    if (!hasReplyCode(error, ReplyCode.notFound)) throw error;
+    if (!hasReplyCode(error, ReplyCode.notFound) || isOutage(error)) throw error;
     return undefined;
   });
 
@@ -108,7 +109,7 @@ export class Survey {
             const status = await ifFound(channel.checkQueue(queue.name));
             Object.assign(queue, { isMissing: !status, ready: status?.messages, consumers: status?.consumers });
           } catch (error) {
-            if (!hasReplyCode(error, ReplyCode.accessRefused)) throw error;
+            if (!hasReplyCode(error, ReplyCode.accessRefused) && !isOutage(error)) throw error;
           }
         }
         await channel?.close();
