@@ -25,7 +25,7 @@ export const HELP = `npm run bench -- [flags]     Lists are separated by commas.
   -r, --repetitions N     5 by default, and fewer for the long rows that have no rival
       --full              every workload on every broker and Nest version
       --scale X           multiplies counts and durations; below 1, nothing is saved unless --results is given
-      --profile           writes a V8 CPU profile of each measured phase; one repetition by default, nothing saved
+      --profile           writes a V8 CPU profile of each trial, or of its last turn; one repetition by default, nothing saved
       --no-build          uses dist/ as it is
       --results FOLDER    .cache/bench/results by default
       --report            runs nothing: prints the tables and targets of the saved rows

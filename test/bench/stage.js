@@ -2,8 +2,17 @@
 import { once } from 'node:events';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { connect } from 'amqplib';
-import { startNode } from '../support/rabbit/node.js';
-import { Arrivals, eventProperties, EXCHANGE, payloads, QUEUE, queueNames, routingKeys } from './child/messages.js';
+import { ctl, startNode } from '../support/rabbit/node.js';
+import {
+  Arrivals,
+  backlogOf,
+  eventProperties,
+  EXCHANGE,
+  payloads,
+  QUEUE,
+  queueNames,
+  routingKeys,
+} from './child/messages.js';
 
 const DEAD_LETTERS = `${QUEUE}.dlq`;
 
@@ -21,7 +30,7 @@ const eventQueue = (name) => ({
   'x-delivery-limit': 20,
 });
 
-export const MEMORY_STAGE = { url: 'memory://', set() {}, check() {}, close() {} };
+export const MEMORY_STAGE = { placeOf: () => ({ url: 'memory://', set() {}, check() {} }), close() {} };
 
 function put(channel, job, exchange, key, payload, pattern = key) {
   const body = job.module === 'nest' ? { pattern, data: payload } : payload;
@@ -31,7 +40,7 @@ function put(channel, job, exchange, key, payload, pattern = key) {
 async function fill(channel, job) {
   const payloadOf = payloads(job);
   const keys = routingKeys(job);
-  for (let id = 0; id < job.warmUp + job.count; id++) {
+  for (let id = 0; id < backlogOf(job); id++) {
     if (!put(channel, job, job.handlers ? EXCHANGE : '', keys[id % keys.length], payloadOf(id)))
       await once(channel, 'drain');
     if (id % 50_000 === 49_999) await channel.waitForConfirms();
@@ -56,16 +65,18 @@ async function readBack(channel, count) {
   await channel.cancel(consumerTag);
 }
 
-export async function openStage(version) {
-  const node = await startNode({ version });
-  const connection = await connect(node.url, { noDelay: true });
+/** A virtual host, since contenders that take turns are connected at the same time. */
+async function openPlace(node, name) {
+  await ctl(node, 'add_vhost', name);
+  await ctl(node, 'set_permissions', '-p', name, 'guest', '.*', '.*', '.*');
+  const url = `${node.url}/${name}`;
+  const connection = await connect(url, { noDelay: true });
   const channel = await connection.createConfirmChannel();
   await channel.assertExchange(EXCHANGE, 'topic');
   await channel.assertQueue(DEAD_LETTERS, { arguments: { 'x-queue-type': 'quorum' } });
 
   return {
-    url: node.url,
-    fullVersion: node.fullVersion,
+    url,
 
     async set(job) {
       await channel.deleteQueue(QUEUE);
@@ -90,8 +101,18 @@ export async function openStage(version) {
       if (job.scenario === 'publish') await readBack(channel, queued);
     },
 
+    close: () => connection.close(),
+  };
+}
+
+export async function openStage(version) {
+  const node = await startNode({ version });
+  const places = [];
+  return {
+    fullVersion: node.fullVersion,
+    placeOf: async (index) => (places[index] ??= await openPlace(node, `contender${index}`)),
     async close() {
-      await connection.close();
+      await Promise.all(places.map((place) => place.close()));
       await node.dispose();
     },
   };

@@ -20,10 +20,12 @@ function spawnContender(entryOf, name, scenario) {
   return {
     name,
     loaded: nextMessage(),
+    /** Resolves to its result, or to nothing if it waits for another turn. */
     async run(job) {
       const timer = setTimeout(() => child.kill(), PATIENCE);
       child.send(job);
       const result = await nextMessage().finally(() => clearTimeout(timer));
+      if (result === 'waiting') return undefined;
       await closed;
       return result;
     },
@@ -45,18 +47,25 @@ export async function runWorkload({ stage, entryOf, workload, contenders, repeti
       .map((name) => spawnContender(entryOf, name, workload.scenario));
     await Promise.all(children.map(({ loaded }) => loaded));
 
-    for (const { name, run } of children) {
+    const running = [];
+    for (const [index, { name, run }] of children.entries()) {
+      const place = await stage.placeOf(workload.turns ? index : 0);
       const namespace = workload.scenario === 'lateness' ? `trial${trials++}` : undefined;
-      const job = { ...workload, ...CONTENDERS[name], url: stage.url, namespace, profile: profileOf?.(name, round) };
-      await stage.set(job);
-      try {
-        const result = await run(job);
-        await stage.check(job, result);
-        outcomes[name].samples.push(result);
-      } catch (error) {
-        outcomes[name] = { samples: [], error: error.message };
-      }
+      const job = { ...workload, ...CONTENDERS[name], url: place.url, namespace, profile: profileOf?.(name, round) };
+      const takeTurn = async () => {
+        try {
+          const result = await run(job);
+          if (!result) return void running.push(takeTurn);
+          await place.check(job, result);
+          outcomes[name].samples.push(result);
+        } catch (error) {
+          outcomes[name] = { samples: [], error: error.message };
+        }
+      };
+      await place.set(job);
+      await takeTurn();
     }
+    while (running.length > 0) for (const takeTurn of running.splice(0).reverse()) await takeTurn();
   }
   return outcomes;
 }

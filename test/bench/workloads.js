@@ -26,12 +26,13 @@ const checked = { contenders: ['schema', 'contract'] };
 const once = { ...ours, repetitions: 1 };
 const inMemory = { ...ours, inMemory: true };
 
-// A measured phase that has a `limit` ends after that many milliseconds, even if its count is not reached.
-const consume = { scenario: 'consume', warmUp: 10_000, count: 30_000 };
-const publish = { scenario: 'publish', inFlight: 500, warmUp: 8000, count: 100_000, limit: 800 };
-const rpc = { scenario: 'rpc', warmUp: 8000, count: 100_000, limit: 1000 };
-const medium = { bytes: 10_000, warmUp: 2000, count: 6000 };
-const large = { bytes: 1_000_000, warmUp: 20, count: 100, prefetch: 10 };
+// `count` and `limit` are for each of the `turns`. A phase ends after `limit` milliseconds, even if its count is not reached.
+const consume = { scenario: 'consume', warmUp: 20_000, count: 12_000, turns: 5 };
+const atOneGo = { ...consume, count: 30_000, turns: undefined };
+const publish = { scenario: 'publish', inFlight: 500, warmUp: 20_000, count: 100_000, limit: 300, turns: 5 };
+const rpc = { scenario: 'rpc', warmUp: 20_000, count: 100_000, limit: 400, turns: 5 };
+const medium = { bytes: 10_000, warmUp: 4000, count: 2500 };
+const large = { bytes: 1_000_000, warmUp: 20, count: 40, prefetch: 10 };
 const enhanced = { enhancers: true, contenders: without('amqplib') };
 const looped = { ...ours, scenario: 'throughput', inFlight: 500, warmUp: 8000, count: 20_000, repetitions: 3 };
 const delays = {
@@ -63,14 +64,14 @@ const TABLE = {
   'contract-rpc': ['RPC by a contract, 64 at a time', { ...rpc, ...checked, inFlight: 64 }],
   'rpc-1000': ['RPC, 1,000 at a time', { ...rpc, inFlight: 1000 }],
   latency: ['latency at 2,000 a second', { scenario: 'latency', warmUp: 8000, count: 2000, perSecond: 2000 }],
-  'slow-handler': ['consume, handler waits 5 ms', { ...consume, count: 20_000, wait: 5 }],
+  'slow-handler': ['consume, handler waits 5 ms', { ...atOneGo, count: 20_000, wait: 5 }],
   'proxy-emit': ['confirmed publish through ClientProxy', { ...publish, viaProxy: true }],
   'proxy-send': ['RPC through ClientProxy, 64 at a time', { ...rpc, inFlight: 64, viaProxy: true }],
   'proxy-enhancers': [
     'RPC through ClientProxy, with the three enhancers',
     { ...rpc, ...enhanced, inFlight: 64, viaProxy: true },
   ],
-  batch: ['consume in batches of 50', { ...consume, batch: 50, contenders: without('nest') }],
+  batch: ['consume in batches of 50', { ...atOneGo, batch: 50, contenders: without('nest') }],
   'handlers-200': ['consume, 200 handlers on one queue', { ...consume, handlers: 200 }],
   'consume-10kb': ['consume 10 kB', { ...consume, ...medium }],
   'publish-10kb': ['confirmed publish of 10 kB', { ...publish, ...medium }],
@@ -79,7 +80,7 @@ const TABLE = {
   'publish-1mb': ['confirmed publish of 1 MB', { ...publish, ...large, inFlight: 10 }],
   'rpc-1mb': ['RPC of 1 MB, 10 at a time', { ...rpc, ...large, inFlight: 10 }],
   'boot-1': ['boot to first message, 1 queue', { scenario: 'boot', queues: 1, contenders: without('amqplib') }],
-  'order-by': ['consume with orderBy, 64 keys', { ...consume, ...ours, keys: 64 }],
+  'order-by': ['consume with orderBy, 64 keys', { ...atOneGo, ...ours, keys: 64 }],
   plain: ['publish, and consume', looped],
   delay: ['publish with a 10 ms delay, and consume', { ...looped, delay: 10 }],
   'delay-500ms': ['publish with a 500 ms delay, and consume', { ...looped, delay: 500, count: 50_000 }],

@@ -1,3 +1,4 @@
+import { once } from 'node:events';
 import { readFileSync, writeFileSync } from 'node:fs';
 import { Session } from 'node:inspector';
 import { setTimeout as sleep } from 'node:timers/promises';
@@ -26,6 +27,25 @@ export function startPhase({ profile }) {
     const peak = (/VmHWM:\s*(\d+)/.exec(readFileSync('/proc/self/status', 'utf8'))[1] * 1024) / MB;
     return { count, rate: count / seconds, cpu: (user + system) / count, peak };
   };
+}
+
+/** Resolves when the parent gives this process the machine again. */
+async function nextTurn() {
+  process.send('waiting');
+  await once(process, 'message');
+}
+
+/**
+ * Measures `job.turns` phases, between which the other contenders have theirs: the machine's speed drifts by more than
+ * they differ. `measure` runs one. The rate is that of the median phase, since a disk stall would swamp a mean.
+ */
+export async function inTurns({ turns = 1 }, measure) {
+  const phases = [];
+  for (await nextTurn(); phases.length < turns; await nextTurn()) phases.push(await measure());
+  const sum = (valueOf) => phases.reduce((total, phase) => total + valueOf(phase), 0);
+  const count = sum((phase) => phase.count);
+  const middle = phases.toSorted((a, b) => a.rate - b.rate)[turns >> 1];
+  return { ...middle, count, cpu: sum((phase) => phase.cpu * phase.count) / count, peak: phases.at(-1).peak };
 }
 
 export function percentiles(values) {

@@ -9,6 +9,11 @@ export const queueNames = ({ queues }) =>
 export const routingKeys = ({ handlers }) =>
   handlers ? Array.from({ length: handlers }, (_, index) => `event.${index}`) : [QUEUE];
 
+/** What a turn consumes before it is timed: the messages that were prefetched meanwhile, and as many again. */
+export const leadIn = ({ prefetch }) => 2 * prefetch;
+
+export const backlogOf = (job) => job.warmUp + (job.turns ? job.turns * (leadIn(job) + job.count) : job.count);
+
 /** `handle` for the method at `index`. The parent sends ids to the keys in turn, so any other id was routed wrongly. */
 export const forMethod = ({ handlers }, handle, index) =>
   handlers ? (payload) => handle(payload.id % handlers === index ? payload : { id: -1 }) : handle;

@@ -1,10 +1,11 @@
 // The same code drives every contender. `start({ onEvent, onRequest })` boots it; a handler may return a promise.
 import { setImmediate as nextTurn, setTimeout as sleep } from 'node:timers/promises';
-import { closedLoop, HeapWatch, openLoop, percentiles, startPhase } from './measure.js';
-import { Arrivals, payloads } from './messages.js';
+import { closedLoop, HeapWatch, inTurns, openLoop, percentiles, startPhase } from './measure.js';
+import { Arrivals, backlogOf, leadIn, payloads } from './messages.js';
 
 /** Deep enough that a socket's delayed acks do not starve a contender of its warm-up. */
 const WARM_UP_IN_FLIGHT = 200;
+const REFILL_TIME = 50;
 
 function handlerOf({ batch, wait, keys, retry }, arrive) {
   if (batch) return (items) => items.forEach(({ id }) => arrive(id));
@@ -27,18 +28,36 @@ function handlerOf({ batch, wait, keys, retry }, arrive) {
   };
 }
 
-/** Drains the queue that the parent has filled. */
+/** Drains the queue that the parent has filled. Between its turns, the handler waits. */
 export async function consume(job, start) {
-  const { warmUp, count } = job;
-  const arrivals = new Arrivals(warmUp + count);
-  let end;
+  const total = backlogOf(job);
+  const arrivals = new Arrivals(total);
+  let [from, to] = [job.warmUp, job.warmUp + job.count];
+  let end, gate, open, onEnd;
+  const endOfTurn = () => new Promise((resolve) => (onEnd = resolve));
   const arrive = (id) => {
     arrivals.add(id);
-    if (arrivals.count === warmUp) end = startPhase(job);
+    if (arrivals.count === from) end = startPhase(job);
+    if (arrivals.count !== to) return;
+    if (job.turns) gate = new Promise((resolve) => (open = resolve));
+    onEnd(end?.(job.count));
   };
-  await start({ onEvent: handlerOf(job, arrive) });
-  await arrivals.reach(warmUp + count);
-  const result = end(count);
+  if (job.turns) [from, to] = [0, job.warmUp];
+  const handle = handlerOf(job, arrive);
+  const first = endOfTurn();
+  await start({ onEvent: (payload) => (gate ? gate.then(() => handle(payload)) : handle(payload)) });
+  let result = await first;
+  if (job.turns)
+    result = await inTurns(job, async () => {
+      from = to + leadIn(job);
+      to = from + job.count;
+      const phase = endOfTurn();
+      gate = undefined;
+      open();
+      // Its prefetch fills again before the next contender starts.
+      return phase.finally(() => sleep(REFILL_TIME));
+    });
+  await arrivals.reach(total);
   await nextTurn();
   return result;
 }
@@ -85,11 +104,15 @@ export async function boot(job, start) {
 
 async function timeCalls(job, send) {
   const inFlight = Math.min(Math.max(job.inFlight, WARM_UP_IN_FLIGHT), Math.ceil(job.warmUp / 2));
-  const first = job.warmUp;
-  await closedLoop({ count: first, inFlight }, send);
-  const end = startPhase(job);
-  const times = await closedLoop({ ...job, first }, send);
-  return { ...end(times.length), ...percentiles(times), sent: first + times.length };
+  let sent = job.warmUp;
+  await closedLoop({ count: sent, inFlight }, send);
+  const result = await inTurns(job, async () => {
+    const end = startPhase(job);
+    const times = await closedLoop({ ...job, first: sent }, send);
+    sent += times.length;
+    return { ...end(times.length), ...percentiles(times) };
+  });
+  return { ...result, sent };
 }
 
 /** The parent then reads the queue, and checks that it holds what was sent. */
@@ -102,7 +125,7 @@ export async function publish(job, start) {
 
 export async function rpc(job, start) {
   const payloadOf = payloads(job);
-  const arrivals = new Arrivals(job.warmUp + job.count);
+  const arrivals = new Arrivals(job.warmUp + job.turns * job.count);
   const app = await start({ onRequest: (payload) => (arrivals.add(payload.id), payload) });
   const { sent, ...result } = await timeCalls(job, async (id) => {
     const reply = await app.request(payloadOf(id));

@@ -3,7 +3,7 @@
 import { connect } from 'amqplib';
 import { eventProperties, QUEUE } from '../messages.js';
 
-const fromLibrary = (path) => import(new URL(path, import.meta.resolve('nestjs-warren')));
+const fromLibrary = (path) => import(new URL(`../modules/${path}`, import.meta.resolve('nestjs-warren')));
 const { CONNECTING } = await fromLibrary('util/defaults.js');
 const { WriteBatcher } = await fromLibrary('broker/amqp/write-batcher.js');
 const { MessageIds } = await fromLibrary('message/message-ids.js');
