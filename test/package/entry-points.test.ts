@@ -1,27 +1,34 @@
+import { readFileSync } from 'node:fs';
+import { pathToFileURL } from 'node:url';
 import { expect, test } from '@jest/globals';
 import { mustRun } from './processes.js';
 
+const load = async () => JSON.parse((await mustRun(process.execPath, ['test/package/loading.cjs'])).stdout);
+
+/** The build joins the modules, so a part is known by a class of its own. */
+function partsIn(urls) {
+  const files = urls.filter((url) => url.includes('/dist/esm/') && !url.includes('/node_modules/'));
+  const code = files.map((url) => readFileSync(new URL(url), 'utf8')).join('\n');
+  const parts = ['ContractError', 'RabbitClient', 'MemoryServer', 'MemoryBroker', 'OutboxRelay', 'Terminal'];
+  return parts.filter((name) => new RegExp(`\\bclass ${name}\\b`).test(code));
+}
+
 test('import and require give one copy, which loads neither the command, the outbox nor an optional peer', async () => {
   // In the checkout, where the optional peers are there to be loaded.
-  const { isOneCopy, loaded } = JSON.parse((await mustRun(process.execPath, ['test/package/loading.cjs'])).stdout);
+  const { isOneCopy, loaded } = await load();
+  const unwanted = /\/dist\/cjs\/|@opentelemetry|@nestjs\/(terminus|testing)/;
 
   expect(isOneCopy).toBe(true);
-  expect(loaded).toContainEqual(expect.stringContaining('dist/esm/runtime/client.js'));
-  expect(
-    loaded.filter(
-      (url) =>
-        /\/dist\/(esm\/(cli|postgres)|cjs)\/[^/]*$|@opentelemetry|@nestjs\/(terminus|testing)/.test(url) &&
-        !url.includes('/rxjs/'),
-    ),
-  ).toEqual([]);
+  expect(partsIn(loaded)).toEqual(['ContractError', 'RabbitClient', 'MemoryServer', 'MemoryBroker']);
+  expect(partsIn(['postgres/index', 'cli/warren'].map((name) => pathToFileURL(`dist/esm/${name}.js`).href))).toEqual([
+    'OutboxRelay',
+    'Terminal',
+  ]);
+  expect(loaded.filter((url) => unwanted.test(url) && !url.includes('/rxjs/'))).toEqual([]);
 });
 
 test('the main entry point loads nothing of the memory broker or the test kit', async () => {
-  const { loaded, byMain } = JSON.parse((await mustRun(process.execPath, ['test/package/loading.cjs'])).stdout);
-  const isKit = (url: string) => /\/dist\/esm\/(testing|broker\/memory)\//.test(url) && !url.includes('/rxjs/');
-
-  expect(byMain.filter(isKit)).toEqual([]);
-  expect(loaded.filter(isKit)).not.toEqual([]);
+  expect(partsIn((await load()).byMain)).toEqual(['ContractError', 'RabbitClient']);
 });
 
 test.each(['esm', 'cjs'])('no declaration that the %s entry points reach holds an any', async (format) => {
@@ -36,8 +43,8 @@ test.each(['esm', 'cjs'])('no declaration that the %s entry points reach holds a
 });
 
 test('the contracts entry point loads no other package', async () => {
-  const { byContracts } = JSON.parse((await mustRun(process.execPath, ['test/package/loading.cjs'])).stdout);
+  const { byContracts } = await load();
 
-  expect(byContracts).toContainEqual(expect.stringContaining('dist/esm/contracts/contract.js'));
+  expect(partsIn(byContracts)).toEqual(['ContractError']);
   expect(byContracts.filter((url) => url.includes('/node_modules/'))).toEqual([]);
 });

@@ -74,7 +74,7 @@ describe.each(['nest11-cjs', 'nest12-esm'])('in the project %s, the packed packa
     const files = Object.keys(installedIn(cwd));
 
     expect(files).toEqual(expect.arrayContaining(['dist/esm/index.js', 'dist/cjs/index.js', 'docs/cli.md']));
-    expect(files.filter((file) => /^(lib|scripts)|tsbuildinfo/.test(file))).toEqual([]);
+    expect(files.filter((file) => /^(lib|scripts|dist\/modules)|tsbuildinfo/.test(file))).toEqual([]);
     expect(existsSync(join(cwd, 'node_modules/@opentelemetry/api'))).toBe(false);
   });
 
