@@ -8,6 +8,7 @@ export class ConsumerChannel {
   private readonly unsettled = new Set<number>();
   private acks: number[] = [];
   private flush: 'none' | 'delayed' | 'next-turn' = 'none';
+  private hasTimer = false;
   private roundTrip?: Promise<void>;
 
   constructor(
@@ -37,8 +38,8 @@ export class ConsumerChannel {
 
   ack(tag: number): void {
     if (!this.unsettled.delete(tag)) return;
-    this.acks.push(tag);
-    if (this.flush !== 'next-turn') this.scheduleFlush();
+    if (this.acks.push(tag) >= CONSUMING.acksTogether) this.flushAcks();
+    else if (this.flush !== 'next-turn') this.scheduleFlush();
   }
 
   /**
@@ -83,9 +84,16 @@ export class ConsumerChannel {
       this.clock.defer(this.flushAcks);
     } else if (this.flush === 'none') {
       this.flush = 'delayed';
-      this.clock.defer(this.flushAcks, CONSUMING.ackDelay);
+      // One timer at a time. That of earlier acks is only sooner.
+      if (!this.hasTimer) this.clock.defer(this.flushDelayed, CONSUMING.ackDelay);
+      this.hasTimer = true;
     }
   }
+
+  private readonly flushDelayed = (): void => {
+    this.hasTimer = false;
+    this.flushAcks();
+  };
 
   /** One ack covers all that precede the oldest unfinished delivery. Those after it do not wait for it. */
   private readonly flushAcks = (): void => {

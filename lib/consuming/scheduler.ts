@@ -130,19 +130,27 @@ export class Scheduler<Job extends Schedulable> {
     this.wake();
   }
 
-  private readonly isAdmitted = (job: Job): boolean => {
+  private isAdmitted(job: Job): boolean {
     for (const gate of this.gates) if (!gate.admits(job, Math.min(this.ready.length, this.freeSlots))) return false;
     return true;
-  };
+  }
+
+  private takeAdmitted(): Job | undefined {
+    const { ready } = this;
+    for (let index = 0; index < ready.length; index++) {
+      if (!this.isAdmitted(ready[index]!)) continue;
+      return index === ready.length - 1 ? ready.pop() : index === 0 ? ready.shift() : ready.splice(index, 1)[0];
+    }
+    return undefined;
+  }
 
   private readonly startReady = (): void => {
     // A job may finish inside `start`; the loop below carries on, so the stack stays flat.
     if (this.isStarting) return;
     this.isStarting = true;
     while (this.ready.length > 0 && this.freeSlots > 0) {
-      const index = this.ready.findIndex(this.isAdmitted);
-      if (index < 0) break;
-      const job = (index === 0 ? this.ready.shift() : this.ready.splice(index, 1)[0])!;
+      const job = this.takeAdmitted();
+      if (!job) break;
       this.freeSlots--;
       this.waitingCount--;
       job.position = this.running.push(job) - 1;

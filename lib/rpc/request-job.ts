@@ -56,9 +56,8 @@ export class RequestJob extends Job {
   ) {
     super(host, handler, [request], payload);
     this.request = request;
-    const now = host.clock.now();
-    const left = timeLeft(request, now);
-    if (left !== undefined) this.deadline = now + left;
+    const left = timeLeft(request, request.receivedAt);
+    if (left !== undefined) this.deadline = request.receivedAt + left;
   }
 
   /** Any other caller gets one reply, with a stream's last value. */
@@ -72,7 +71,7 @@ export class RequestJob extends Job {
 
   start(): void {
     if (this.deadline !== undefined) {
-      const left = Math.ceil(this.deadline - this.host.clock.now());
+      const left = Math.ceil(this.deadline - this.startedAt);
       if (left <= 0) return this.abandon();
       this.setDeadline(left, () => this.expire());
     }

@@ -1,4 +1,3 @@
-import { types } from 'node:util';
 import type { Consumer } from '../consuming/consumer.js';
 import type { EventHandler } from '../consuming/event-job.js';
 import { EventJobs } from '../consuming/event-jobs.js';
@@ -55,7 +54,7 @@ export class Inbound {
     } catch (error) {
       return void this.refuse(message, match, error);
     }
-    if (typeof payload !== 'object' || !types.isPromise(payload)) return void this.schedule(message, match, payload);
+    if (!(payload instanceof Promise)) return void this.schedule(message, match, payload);
     return payload.then(
       (value) => (this.consumer.holds(message) ? this.schedule(message, match, value) : undefined),
       (error: unknown) => this.refuse(message, match, error),
@@ -67,7 +66,7 @@ export class Inbound {
     const { check, options } = handler!;
     const payload = body ?? this.decode(message, options.raw);
     if (!check) return payload;
-    return types.isPromise(payload) ? payload.then(check) : check(payload);
+    return payload instanceof Promise ? payload.then(check) : check(payload);
   }
 
   private decode(message: ReceivedMessage, raw?: boolean): unknown {

@@ -57,6 +57,9 @@ export const CONNECTING = {
   channelLimitKept: 300_000,
 } as const;
 
+/** A timer of at least `shortest` milliseconds is armed up to `armAfter` later, if it is still wanted. */
+export const DEADLINES = { shortest: 1000, armAfter: 250 } as const;
+
 /** Times are in milliseconds. */
 export const SENDING = {
   /** For each exchange. It bounds the duplicates that a lost connection can cause. */
@@ -68,7 +71,7 @@ export const SENDING = {
   /** A body of this size is sent without a trial. */
   trustedBodySize: 4 * KiB,
   /** The most that one bundle of replies holds. A reply's length must fit two bytes. */
-  repliesPerBundle: 32,
+  repliesPerBundle: 64,
   largestBundledReply: 2 * KiB,
   destinationsKept: 50_000,
   /** The pause after a trial that had no channel. */
@@ -207,6 +210,8 @@ export const TEST_KIT = {
 export const CONSUMING = {
   /** How long acks may wait, to be sent together, while the broker has no need of them. */
   ackDelay: 10,
+  /** This many go at once. Fewer would cost a quorum queue more in writes, and more would leave it idle. */
+  acksTogether: 50,
   /** RabbitMQ's own default, which holds until a queue states or shows another. */
   ackTimeout: 1_800_000,
   shortestAckTimeout: 200,

@@ -37,3 +37,15 @@ test('in any order of finishing, each finished delivery is acked once at the nex
   };
   fc.assert(fc.property(steps, fc.integer({ min: 1, max: 100 }), check), { seed: 1, numRuns: 300 });
 });
+
+test('fifty acks go at once as one, and those behind an unfinished delivery do not cover it', () => {
+  const sent = [];
+  const port = { ack: (tag, multiple) => sent.push([tag, multiple]) };
+  const channel = new ConsumerChannel(port as never, 200, { defer() {} } as never);
+  for (let tag = 1; tag <= 101; tag++) channel.received(tag);
+
+  for (let tag = 1; tag <= 50; tag++) channel.ack(tag);
+  expect(sent.splice(0)).toEqual([[50, true]]);
+  for (let tag = 52; tag <= 101; tag++) channel.ack(tag);
+  expect(sent).toEqual(Array.from({ length: 50 }, (_, index) => [52 + index, false]));
+});
