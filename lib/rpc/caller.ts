@@ -5,7 +5,6 @@ import type { Codecs } from '../message/codecs.js';
 import { destinationOf, type Composed } from '../message/compose.js';
 import { DEFAULTS, SENDING, type Limits } from '../util/defaults.js';
 import { ConnectionError } from '../util/errors.js';
-import type { FieldTable } from '../message/message.js';
 import { Header } from '../message/stored-format.js';
 import { settlesWithin } from '../util/waiting.js';
 import type { Preflight } from '../publishing/preflight.js';
@@ -33,7 +32,6 @@ export class Caller implements CallHost {
   private pending = 0;
   private pendingBytes = 0;
   private isClosed = false;
-  private streamHeaders: FieldTable = {};
 
   constructor(
     readonly connector: Connector,
@@ -72,11 +70,11 @@ export class Caller implements CallHost {
     const mark = this.pending > 0 ? READS_BUNDLES : '';
     const id = correlationId ?? correlationIdOf(mark + this.idPrefix + this.nextId++, deadline);
     if (properties.correlationId === undefined || correlationId !== undefined) properties.correlationId = id;
-    else properties.headers = { ...properties.headers, [Header.rpcCall]: id };
+    else (properties.headers ??= {})[Header.rpcCall] = id;
     const channel = request.exchange === '' ? this.channels[0]! : this.channelFor(request.exchange);
     const call = new Call(this, channel, protocol, id, deadline, request, observer);
     properties.replyTo = DIRECT_REPLY_TO;
-    if (wantsStream && protocol.isPaced) properties.headers = this.askingForStream(request);
+    if (wantsStream && protocol.isPaced) (properties.headers ??= {})[Header.rpcStream] = request.timeout;
     this.pending++;
     this.pendingBytes += request.content.length;
     return call;
@@ -109,11 +107,5 @@ export class Caller implements CallHost {
     if (!channel) channels.push((channel = new RequestChannel(connector, this.preflight)));
     channel.exchange = exchange;
     return channel;
-  }
-
-  /** Shared where it can be: amqplib makes each headers object a prototype, which is slow for a new one. */
-  private askingForStream({ timeout, properties: { headers } }: Composed): FieldTable {
-    if (this.streamHeaders[Header.rpcStream] !== timeout) this.streamHeaders = { [Header.rpcStream]: timeout };
-    return headers ? { ...headers, ...this.streamHeaders } : this.streamHeaders;
   }
 }

@@ -4,6 +4,7 @@ import { expect, test } from '@jest/globals';
 import { connect } from 'amqplib';
 import {
   innerConnection,
+  messageSender,
   methodSender,
   translateError,
   wasRefusedAtOpen,
@@ -20,6 +21,7 @@ test('an amqplib without a part that a guarantee needs is refused by name', () =
     expect(() => innerConnection(model as never)).toThrow(`amqplib has no connection.${part}`);
   }
   expect(() => methodSender({} as never)).toThrow('amqplib has no channel.rpc');
+  expect(() => messageSender({} as never)).toThrow('amqplib has no channel.sendMessage');
 });
 
 describeOnBrokers(
@@ -60,6 +62,35 @@ describeOnBrokers(
       await send('tx.commit');
       await channel.close();
       expect(await world.depth('q')).toBe(0);
+    });
+
+    test('sends through sendMessage just what publish would', async () => {
+      const { channel } = await open();
+      const properties = {
+        contentType: 'text/plain',
+        contentEncoding: 'identity',
+        headers: { CC: ['other'], nested: { list: [1, 'two'] } },
+        deliveryMode: 2,
+        priority: 3,
+        correlationId: 'c',
+        replyTo: 'r',
+        expiration: '60000',
+        messageId: 'm',
+        timestamp: 1_700_000_000,
+        type: 't',
+        appId: 'a',
+      };
+      const returned = [];
+      channel.on('return', ({ fields, properties, content }) => returned.push({ fields, properties, content }));
+      channel.publish('', 'nowhere', Buffer.from('body'), { ...properties, mandatory: true });
+      const frames = { ...properties, exchange: '', routingKey: 'nowhere', mandatory: true };
+      expect(messageSender(channel)(frames, Buffer.from('body'))).toBe(true);
+      await world.until(() => returned.length === 2);
+
+      expect(returned[1]).toEqual(returned[0]);
+      expect(returned[1].properties).toMatchObject(properties);
+      await channel.close();
+      expect(() => messageSender(channel)(frames, Buffer.alloc(0))).toThrow('Channel closed');
     });
 
     test('reports confirms on a plain channel', async () => {

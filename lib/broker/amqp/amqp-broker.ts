@@ -9,6 +9,7 @@ import type {
   ConnectRequest,
 } from '../port.js';
 import { systemClock } from '../../util/clock.js';
+import { deadlineClock } from '../../util/deadline-clock.js';
 import { CONNECTING } from '../../util/defaults.js';
 import { ignore } from '../../util/waiting.js';
 import { AmqpChannel } from './amqp-channel.js';
@@ -89,7 +90,7 @@ class AmqpConnection implements BrokerConnection {
 
 /** The port on a real RabbitMQ. */
 export class AmqpBroker implements Broker {
-  readonly clock = systemClock;
+  readonly clock = deadlineClock();
   readonly addresses: readonly string[];
   readonly connectTimeouts: readonly (number | undefined)[];
   readonly user?: string;

@@ -1,4 +1,4 @@
-import type { Channel, Message, Options } from 'amqplib';
+import type { Channel, Message } from 'amqplib';
 import type {
   BindingDefinition,
   BrokerChannel,
@@ -10,7 +10,7 @@ import type {
   QueueStatus,
 } from '../port.js';
 import type { WireMessage } from '../../message/message.js';
-import { methodSender, translateError, withTag, type MethodName } from './internals.js';
+import { messageSender, methodSender, translateError, withTag, type MethodName } from './internals.js';
 import type { WriteBatcher } from './write-batcher.js';
 
 function toDelivery({ fields, properties, content }: Message): Delivery {
@@ -24,13 +24,14 @@ function toDelivery({ fields, properties, content }: Message): Delivery {
   };
 }
 
-/** With no headers at all, amqplib builds a slow kind of object for each message. */
+/** amqplib always sends a table, so code that is written for it reads `headers` unchecked. */
 const NO_HEADERS = {};
 
 export class AmqpChannel implements BrokerChannel {
   isOpen = true;
   private readonly ended: Promise<void>;
   private readonly sendMethod: (name: MethodName) => Promise<unknown>;
+  private readonly sendMessage: ReturnType<typeof messageSender>;
 
   constructor(
     private readonly channel: Channel,
@@ -38,6 +39,7 @@ export class AmqpChannel implements BrokerChannel {
     private readonly batcher: WriteBatcher,
   ) {
     this.sendMethod = methodSender(channel);
+    this.sendMessage = messageSender(channel);
     let failure: Error | undefined;
     channel.on('error', (error: Error) => (failure = translateError(error)));
     channel.on('ack', (ack) => events.confirmed?.(ack.deliveryTag, ack.multiple, true));
@@ -108,7 +110,9 @@ export class AmqpChannel implements BrokerChannel {
 
   publish({ exchange, routingKey, content, properties }: WireMessage, mandatory: boolean): boolean {
     // Spelt out so that amqplib always meets one object shape.
-    const options: Options.Publish = {
+    const frames = {
+      exchange,
+      routingKey,
       mandatory,
       contentType: properties.contentType,
       contentEncoding: properties.contentEncoding,
@@ -124,7 +128,7 @@ export class AmqpChannel implements BrokerChannel {
       userId: properties.userId,
       appId: properties.appId,
     };
-    const hasRoom = this.channel.publish(exchange, routingKey, content, options);
+    const hasRoom = this.sendMessage(frames, content);
     this.batcher.written();
     return hasRoom;
   }

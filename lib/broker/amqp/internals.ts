@@ -1,6 +1,7 @@
 // All that this library uses of amqplib beyond its documented API. test/interop/amqplib.test.ts fails when one changes.
 import { Writable } from 'node:stream';
 import type { Channel, ChannelModel, Message } from 'amqplib';
+import type { MessageProperties } from '../../message/message.js';
 import { refuse } from '../../util/checks.js';
 import { BrokerError } from '../broker-error.js';
 
@@ -14,6 +15,13 @@ interface InnerConnection {
 
 interface MethodSender {
   rpc(method: number, fields: object, expectedReply: number): Promise<unknown>;
+}
+
+/** The fields of `basic.publish`, and the properties, as amqplib encodes them. */
+type PublishFrames = MessageProperties & { exchange: string; routingKey: string; mandatory: boolean };
+
+interface MessageSender {
+  sendMessage(fields: PublishFrames, properties: PublishFrames, content: Buffer): boolean;
 }
 
 function unsupported(part: string): never {
@@ -46,6 +54,13 @@ export function methodSender(channel: Channel): (name: MethodName) => Promise<un
   const sender = channel as unknown as MethodSender;
   if (typeof sender.rpc !== 'function') unsupported('channel.rpc');
   return (name) => sender.rpc(METHODS[name], { nowait: false }, METHODS[name] + 1);
+}
+
+/** amqplib's `publish` makes each headers object a prototype, which costs V8 more than all the encoding. This is its next step. */
+export function messageSender(channel: Channel): (frames: PublishFrames, content: Buffer) => boolean {
+  const sender = channel as unknown as MessageSender;
+  if (typeof sender.sendMessage !== 'function') unsupported('channel.sendMessage');
+  return (frames, content) => sender.sendMessage(frames, frames, content);
 }
 
 /** To settle a message, amqplib reads nothing of it but the tag. */
