@@ -1,6 +1,7 @@
 import type { Activity, ConsumeOptions } from '../broker/port.js';
 import type { Publisher } from '../publishing/publisher.js';
 import type { Telemetry } from '../telemetry/telemetry.js';
+import { hasSingleActiveConsumer } from '../topology/plan/topology.js';
 import type { Clock } from '../util/clock.js';
 import { CONSUMING, DEFAULTS, type Limits } from '../util/defaults.js';
 import { ConnectionError, printable, quote } from '../util/errors.js';
@@ -123,9 +124,7 @@ export class Consumer implements JobHost, IntakeHost {
   }
 
   private get isSingleActive(): boolean {
-    return (
-      this.services.topology.queue(this.settings.sources[0]!.queue)?.arguments['x-single-active-consumer'] === true
-    );
+    return hasSingleActiveConsumer(this.services.topology.queue(this.settings.sources[0]!.queue));
   }
 
   get isOrdered(): boolean {

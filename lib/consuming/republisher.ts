@@ -17,8 +17,10 @@ export type Address = Pick<WireMessage, 'exchange' | 'routingKey'>;
 
 export const queueAddress = (queue: string): Address => ({ exchange: '', routingKey: queue });
 
+const isKept = (name: string): boolean =>
+  isLastingHeader(name) || name === Header.userId || name === Header.droppedHeaders;
 const isLeftBehind = (name: string): boolean =>
-  (isOwnHeader(name) && !isLastingHeader(name)) || isBrokerHeader(name) || name === 'CC' || name === 'BCC';
+  isOwnHeader(name) ? !isKept(name) : isBrokerHeader(name) || name === 'CC' || name === 'BCC';
 
 /** Kept free for the headers that a delay adds. */
 const DELAY_ROOM = 1024;
@@ -61,24 +63,18 @@ export class Republisher {
    */
   copy(message: StoredMessage, address: Address, added: FieldTable): WireMessage {
     const { wireHeaders, delivery } = message;
-    const headers = {
-      ...omitHeaders(wireHeaders, isLeftBehind),
-      [Header.cc]: message.cc,
-      [Header.expiration]: message.expiration,
-      [Header.userId]: wireHeaders[Header.userId],
-      [Header.droppedHeaders]: wireHeaders[Header.droppedHeaders],
-      ...added,
+    const headers = omitHeaders(wireHeaders, isLeftBehind);
+    const { cc, expiration } = message;
+    if (cc) headers[Header.cc] = cc;
+    if (expiration !== undefined) headers[Header.expiration] = expiration;
+    const properties = {
+      ...delivery.properties,
+      expiration: undefined,
+      priority: message.priority,
+      deliveryMode: PERSISTENT,
+      headers: Object.assign(headers, added),
     };
-    const properties = this.publishable(
-      {
-        ...delivery.properties,
-        expiration: undefined,
-        priority: message.priority,
-        deliveryMode: PERSISTENT,
-        headers,
-      },
-      DELAY_ROOM,
-    );
+    this.makePublishable(properties, DELAY_ROOM);
     return { exchange: address.exchange, routingKey: address.routingKey, content: delivery.content, properties };
   }
 
@@ -89,17 +85,18 @@ export class Republisher {
   }
 
   /** The broker refuses another login's user id, and headers that overflow a frame. */
-  publishable(properties: MessageProperties & { headers: FieldTable }, keptFree = 0): MessageProperties {
+  makePublishable(properties: MessageProperties, keptFree = 0): void {
     const { connector } = this.services;
-    const { headers, userId } = properties;
+    const { userId } = properties;
+    const headers = (properties.headers ??= {});
     if (userId !== undefined && userId !== connector.broker.user) {
       headers[Header.userId] = userId;
       properties.userId = undefined;
     }
     const room = roomForHeaders(properties, connector.pair?.publishing.frameSize) - keptFree;
-    const dropped = [...dropOverlong(properties), ...(encodedSize(headers) > room ? dropLargest(headers, room) : [])];
+    const dropped = dropOverlong(properties, headers);
+    if (encodedSize(headers) > room) dropped.push(...dropLargest(headers, room));
     if (dropped.length > 0) headers[Header.droppedHeaders] = dropped.join(', ').slice(0, 128);
-    return properties;
   }
 
   /** While `send` fails the message stays unacked, so the broker keeps it and no handler runs again. */

@@ -2,19 +2,20 @@
 import { encodedSize } from '../message/headers.js';
 import type { FieldTable, MessageProperties } from '../message/message.js';
 import { Header, isOwnHeader } from '../message/stored-format.js';
+import { fitsShortString } from '../util/checks.js';
 
 /** More than any header of ours that is not forged. */
 const LARGEST_OWN = 2048;
 
-const isOverlong = (text: unknown): boolean => typeof text === 'string' && Buffer.byteLength(text) > 255;
+const isOverlong = (text: unknown): boolean => typeof text === 'string' && !fitsShortString(text);
 
 /** amqplib reads bytes that are not UTF-8 as replacement characters, which may outgrow a property or a header's name. */
-export function dropOverlong(properties: MessageProperties & { headers: FieldTable }): string[] {
-  const values = Object.keys(properties).filter((name) => isOverlong(properties[name as keyof MessageProperties]));
-  for (const name of values) delete properties[name as keyof MessageProperties];
-  const names = Object.keys(properties.headers).filter(isOverlong);
-  for (const name of names) delete properties.headers[name];
-  return [...values, ...names];
+export function dropOverlong(properties: MessageProperties, headers: FieldTable): string[] {
+  const fields = properties as Record<string, unknown>;
+  const dropped: string[] = [];
+  for (const name in fields) if (isOverlong(fields[name]) && delete fields[name]) dropped.push(name);
+  for (const name in headers) if (isOverlong(name) && delete headers[name]) dropped.push(name);
+  return dropped;
 }
 
 const isExpendable = (name: string): boolean => !isOwnHeader(name) || name === Header.cc || name === Header.deadBefore;

@@ -1,6 +1,7 @@
 import type { Reconciler } from '../topology/reconcile/reconciler.js';
 import type { Clock, Timer } from '../util/clock.js';
 import { CONSUMING } from '../util/defaults.js';
+import { sleep } from '../util/waiting.js';
 import { AckTimeout } from './ack-timeout.js';
 import type { Breaker } from './breaker.js';
 import { EventJob } from './event-job.js';
@@ -85,9 +86,7 @@ export class Watchdog {
   /** Lets those that wait for room have it one by one, each with a moment to fill it. */
   inTurn(room: () => Promise<unknown>): Promise<void> {
     const mine = this.turn.then(room);
-    this.turn = mine.then(
-      () => new Promise<void>((resolve) => this.consumer.clock.setTimer(CONSUMING.turnGap, resolve)),
-    );
+    this.turn = mine.then(() => sleep(CONSUMING.turnGap, this.consumer.clock));
     return mine.then();
   }
 

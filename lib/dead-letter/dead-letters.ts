@@ -110,7 +110,8 @@ export class DeadLetters<T = unknown> {
     const delayed = queue === topology.names.dueQueue && unwrap(message);
     if (delayed) {
       const waiting = wrap(delayed, queue);
-      return { ...waiting, properties: republisher.publishable({ headers: {}, ...waiting.properties }) };
+      republisher.makePublishable(waiting.properties);
+      return waiting;
     }
     if (isWayStation(queue)) {
       const keys = { CC: message.cc, BCC: asTexts(wireHeaders[Header.bcc]) };

@@ -140,7 +140,7 @@ export class FailurePolicy implements FailurePath {
   ): string {
     const { republisher, delayer, connector } = this.services;
     const attempt = outcome === 'retried' ? message.attempt + 1 : message.attempt;
-    const added = { ...keptDeath(message), ...returnAddress(message, attempt), ...further };
+    const added = Object.assign(returnAddress(message, attempt), keptDeath(message), further);
     if (!message.repeatInPlace && !republisher.fits(message, added)) {
       return `${this.park(message, stated('A retry could not carry all its headers and properties.'))}, as a retry could not carry all its headers and properties`;
     }

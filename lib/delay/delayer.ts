@@ -8,7 +8,7 @@ import type { TopologyNeed } from '../topology/plan/plan-topology.js';
 import { refuse } from '../util/checks.js';
 import { DELAYS } from '../util/defaults.js';
 import { quote, TopologyError, UnroutableError } from '../util/errors.js';
-import { systemClock } from '../util/clock.js';
+import { sleep } from '../util/waiting.js';
 import { wrap } from './delayed.js';
 import { checkDelay, Ladder, queuesFor, rungFor, rungsOf, SECOND } from './ladder.js';
 import { Relay, type RelayServices } from './relay.js';
@@ -99,7 +99,7 @@ export class Delayer {
     const { lastDue } = this;
     // A quorum queue may count this process's own consumer for a moment longer.
     for (let looks = 0; lastDue !== undefined && looks < DELAYS.lastLooks; looks++) {
-      if (looks > 0) await new Promise<void>((resolve) => systemClock.defer(resolve, DELAYS.lastLookGap));
+      if (looks > 0) await sleep(DELAYS.lastLookGap);
       const status = await this.relay.look();
       if (status && status.consumers > 0) continue;
       if (!status || (status.messages === 0 && lastDue <= this.services.connector.clock.now())) break;

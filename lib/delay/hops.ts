@@ -47,13 +47,14 @@ export class Hops {
   /** To its destination. If that fails it waits in the broker again, and so holds up no other. */
   async deliver(received: ReceivedMessage, delayed: Delayed, terms: SendTerms): Promise<void> {
     const { message, mandatory } = delayed;
+    const { isWanted } = terms;
     let error = this.shunned.verdictOn(message);
     if (error === undefined) {
       const signal = this.backlog.stallSignal();
       try {
-        return await this.services.publisher.send(this.publishable(message), { ...terms, mandatory, signal });
+        return await this.services.publisher.send(this.publishable(message), { isWanted, mandatory, signal });
       } catch (failure) {
-        if (terms.isWanted?.() === false) throw failure;
+        if (isWanted?.() === false) throw failure;
         this.shunned.note(message, (error = failure), signal.aborted);
       }
     }
@@ -112,7 +113,7 @@ export class Hops {
   }
 
   private publishable(message: WireMessage): WireMessage {
-    const { properties } = message;
-    return { ...message, properties: this.services.republisher.publishable({ headers: {}, ...properties }) };
+    this.services.republisher.makePublishable(message.properties);
+    return message;
   }
 }

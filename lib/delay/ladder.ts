@@ -82,7 +82,8 @@ export class Ladder {
   /** As `rungFor`, but shorter waits stand in for one that is missing. With `isCrowded`, tenths of a second wait too. */
   choose(left: number, isCrowded = false): Rung {
     const rung = rungFor(left, isCrowded ? SHORTEST : SECOND);
-    if (realNow() - (this.missing.get(rung) ?? -Infinity) > DELAYS.askAgain) return rung;
+    const missedAt = this.missing.get(rung);
+    if (missedAt === undefined || realNow() - missedAt > DELAYS.askAgain) return rung;
     if (rung < SECOND) return DUE;
     return ALL_RUNGS.findLast((each) => each > SECOND && each < rung && this.topology.has(this.nameOf(each))) ?? SECOND;
   }

@@ -17,7 +17,9 @@ import { V1Intake } from './v1-intake.js';
 
 export type { RelayServices };
 
-interface Held extends Delayed {
+interface Held {
+  dueAt: number;
+  delayed: Delayed;
   received: ReceivedMessage;
 }
 
@@ -54,10 +56,10 @@ export class Relay {
     this.queue = topology.names.dueQueue;
     this.backlog = new Backlog(connector.clock);
     this.hops = new Hops(services, ladder, this.backlog);
-    this.hold = new Hold(connector.clock, (held) => this.deliver(held));
+    this.hold = new Hold(connector.clock, ({ received, delayed }) => this.deliver(received, delayed));
     this.intake = new V1Intake(services, (received, exchange) => {
       this.count(received, 1);
-      this.deliver({ ...unwrapV1(received, exchange, connector.clock.now()), received });
+      this.deliver(received, unwrapV1(received, exchange, connector.clock.now()));
     });
     this.subscription = new Subscription(services, {
       queue: this.queue,
@@ -172,13 +174,13 @@ export class Relay {
     // Half of the room is kept for those that are due, so that none waits behind what is held.
     const isCrowded = this.hold.size * 2 >= this.prefetch || bytes * 2 >= DELAYS.bytesInHand;
     const choose = (): number => this.ladder.choose(delayed.dueAt - this.services.connector.clock.now(), isCrowded);
-    if (choose() === DUE) this.hold.add({ ...delayed, received });
+    if (choose() === DUE) this.hold.add({ dueAt: delayed.dueAt, delayed, received });
     else this.move(received, (terms) => this.hops.wait(delayed, choose, terms));
   }
 
-  private deliver(held: Held): void {
-    this.backlog.sending.add(held);
-    this.move(held.received, (terms) => this.hops.deliver(held.received, held, terms), held);
+  private deliver(received: ReceivedMessage, delayed: Delayed): void {
+    this.backlog.sending.add(delayed);
+    this.move(received, (terms) => this.hops.deliver(received, delayed, terms), delayed);
   }
 
   private move(received: ReceivedMessage, hop: (terms: SendTerms) => Promise<void>, due?: Delayed): void {

@@ -2,7 +2,7 @@ import type { Callable } from '../consuming/job.js';
 import { notSent, type Composed } from '../message/compose.js';
 import { gaveUp } from '../publishing/refusals.js';
 import type { AttachedDatabase, InboxOptions, OutboxSink } from '../runtime/database.js';
-import { inTime } from '../runtime/in-time.js';
+import { inTime } from '../util/in-time.js';
 import type { Services } from '../runtime/services.js';
 import { refuse } from '../util/checks.js';
 import { OUTBOX } from '../util/defaults.js';

@@ -3,11 +3,11 @@ import type { RabbitContext, Settlement, TransactionScope } from '../consuming/c
 import type { Job } from '../consuming/job.js';
 import { logicalQueueOf } from '../message/stored-format.js';
 import type { InboxOptions } from '../runtime/database.js';
-import { systemClock, type Clock } from '../util/clock.js';
+import { type Clock } from '../util/clock.js';
 import { OUTBOX } from '../util/defaults.js';
 import { messageOf, NonRetryableError } from '../util/errors.js';
 import type { ThrottledLog } from '../util/logger.js';
-import { backoff, ignore } from '../util/waiting.js';
+import { backoff, ignore, sleep } from '../util/waiting.js';
 import { Abandoned, describeFailure, type Driver } from './driver.js';
 import { sql, storable } from './sql.js';
 import type { Tables } from './tables.js';
@@ -99,7 +99,7 @@ export class Inbox {
         // Middleware may still have work to do, also for a copy.
         if (!failure) return job.startTimeout();
         host.warnings.report(`@Inbox cannot use the database, and keeps trying: ${describeFailure(failure.error)}`);
-        await new Promise<void>((resolve) => systemClock.setTimer(backoff(failures, OUTBOX.poll), resolve));
+        await sleep(backoff(failures, OUTBOX.poll));
       }
     } finally {
       this.release();

@@ -4,9 +4,8 @@ import { EMPTY_BODY } from '../message/codecs.js';
 import type { WireMessage } from '../message/message.js';
 import { isPluginType } from '../topology/plan/plan-exchange.js';
 import type { Reconciler } from '../topology/reconcile/reconciler.js';
-import { systemClock } from '../util/clock.js';
 import { SENDING } from '../util/defaults.js';
-import { ignore } from '../util/waiting.js';
+import { ignore, sleep } from '../util/waiting.js';
 import { largestBodyIn } from './refusals.js';
 
 /** `unknown` when the connection was lost, or had no channel to spare. */
@@ -129,7 +128,7 @@ export class Preflight {
       await channel.rollback();
       return 'taken';
     } catch {
-      if (!refusal) await new Promise<void>((resolve) => systemClock.setTimer(SENDING.trialPause, resolve));
+      if (!refusal) await sleep(SENDING.trialPause);
       return refusal ?? 'unknown';
     } finally {
       await channel?.close();

@@ -16,9 +16,9 @@ import type { CallStyle } from '../rpc/caller.js';
 import { NATIVE_PROTOCOL } from '../rpc/protocol.js';
 import { readStream } from '../rpc/read-stream.js';
 import { partitionsOf } from '../topology/plan/partitions.js';
+import { inTime } from '../util/in-time.js';
 import { ignore } from '../util/waiting.js';
 import { noDatabase } from './database.js';
-import { inTime } from './in-time.js';
 import type { Runtime } from './runtime.js';
 import { statusOf } from './status.js';
 

@@ -1,5 +1,6 @@
 import { types } from 'node:util';
 import type { Connector } from '../connection/connector.js';
+import type { ContractDraft } from '../contracts/draft.js';
 import type { Delayer } from '../delay/delayer.js';
 import { notSent, type Composed, type Composer, type MessageKind, type PublishOptions } from '../message/compose.js';
 import type { Committer, Staged } from '../publishing/commit.js';
@@ -11,17 +12,13 @@ import type { Operation, Telemetry } from '../telemetry/telemetry.js';
 import { refuse } from '../util/checks.js';
 import { formatDuration } from '../util/duration.js';
 import { PublishError, quote } from '../util/errors.js';
-import { Condition, ignore, settlesWithin } from '../util/waiting.js';
+import { inTime } from '../util/in-time.js';
+import { Condition, ignore } from '../util/waiting.js';
 import { noDatabase, type AttachedDatabase, type OutboxSink } from './database.js';
 import type { OutgoingMessage, RabbitMiddleware } from './middleware.js';
 
 /** What a user asks to send. */
-export interface Draft {
-  routingKey: string;
-  payload: unknown;
-  options?: PublishOptions;
-  /** Throws, or rejects, if the encoded message must not be sent. */
-  check?(message: Composed): unknown;
+export interface Draft extends ContractDraft {
   /** Gives the body to encode in place of the payload. */
   envelope?(payload: unknown): unknown;
 }
@@ -90,7 +87,7 @@ export class Outbound {
   transaction<T>(work: (add: (draft: Draft) => void) => T | Promise<T>, timeout: number): Promise<T> {
     const staged: Staged[] = [];
     const writes: (() => Promise<void>)[] = [];
-    const checks: Promise<void>[] = [];
+    const checks: Promise<unknown>[] = [];
     const operations: Operation[] = [];
     let isOver = false;
     const add = (draft: Draft): void => {
@@ -156,9 +153,8 @@ export class Outbound {
       returned.catch(ignore);
       refuse("A middleware's send must not be async: the message would leave before it has finished.");
     }
-    // amqplib is slower with a new headers object, even an empty one.
-    const isEmpty = message.headers === headers && Object.keys(headers).length === 0;
-    return isEmpty && !options.headers ? options : { ...options, headers: isEmpty ? undefined : message.headers };
+    const isUntouched = !options.headers && message.headers === headers && Object.keys(headers).length === 0;
+    return isUntouched ? options : { ...options, headers: message.headers };
   }
 
   private send(message: Composed): Promise<void> {
@@ -180,10 +176,13 @@ export class Outbound {
     return this.send(message);
   }
 
-  private inTime(message: Composed, checked: Promise<unknown>, timeout: number): Promise<void> {
-    const outcome = settlesWithin(timeout, checked, this.services.connector.clock).then(async (isSettled) => {
-      if (!isSettled) throw gaveUp(message, false, `a payload was not checked within ${formatDuration(timeout)}.`);
-      await checked;
+  private inTime(message: Composed, checked: Promise<unknown>, timeout: number): Promise<unknown> {
+    const outcome = inTime(checked, {
+      clock: this.services.connector.clock,
+      timeout,
+      signal: message.signal,
+      timedOut: () => gaveUp(message, false, `a payload was not checked within ${formatDuration(timeout)}.`),
+      aborted: (reason) => gaveUp(message, false, 'the call was aborted.', reason),
     });
     outcome.catch(ignore);
     return outcome;

@@ -15,7 +15,7 @@ import { quote } from '../util/errors.js';
 import { ThrottledLog } from '../util/logger.js';
 import { realNow } from '../util/real-time.js';
 import { RecentMap } from '../util/recent-map.js';
-import { ignore } from '../util/waiting.js';
+import { ignore, sleep } from '../util/waiting.js';
 import type { Services } from './services.js';
 
 /** Deals with messages that no method here takes. During a deploy another version's may, so they are offered again. */
@@ -103,7 +103,7 @@ export class Unclaimed {
     if (isAlone || waited >= Math.min(UNCLAIMED.requestWait, left ?? Infinity))
       return refuseRequest(services, this.protocol, request, { kind: 'error', isUnserved: true }, error);
     const pause = Math.min(UNCLAIMED.longestPause, Math.floor(waited * UNCLAIMED.backoff));
-    if (pause > 0) await new Promise<void>((resolve) => consumer.clock.setTimer(pause, resolve));
+    if (pause > 0) await sleep(pause, consumer.clock);
     if (!request.claim('deferred')) return;
     const copy = republisher.copy(request, queueAddress(request.queue), {
       ...returnAddress(request, 1),

@@ -37,7 +37,7 @@ export function satisfies(expectation: string, holds: (value: unknown) => boolea
 export const isRecord = (value: unknown): value is Record<string, unknown> =>
   typeof value === 'object' && value !== null && !Array.isArray(value);
 
-const fitsShortString = (value: unknown): value is string =>
+export const fitsShortString = (value: unknown): value is string =>
   typeof value === 'string' && (value.length <= 85 || Buffer.byteLength(value) <= 255);
 
 export const anything: Check = () => undefined;

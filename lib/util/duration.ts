@@ -5,6 +5,7 @@ import { ConfigurationError } from './errors.js';
 export type Duration = number | string;
 
 const UNITS: Record<string, number> = { ms: 1, s: 1000, m: 60_000, h: 3_600_000, d: 86_400_000 };
+const UNIT_SIZES = Object.entries(UNITS);
 
 /** Whole milliseconds, rounded up so that nothing happens early. `what` names the option in the error. */
 export function toMilliseconds(duration: Duration, what: string): number {
@@ -23,8 +24,9 @@ export function toMilliseconds(duration: Duration, what: string): number {
 }
 
 export function formatDuration(milliseconds: number): string {
-  const [unit, size] = Object.entries(UNITS).findLast(
-    ([, size]) => milliseconds >= size && milliseconds % size === 0,
-  ) ?? ['ms', 1];
+  const [unit, size] = UNIT_SIZES.findLast(([, size]) => milliseconds >= size && milliseconds % size === 0) ?? [
+    'ms',
+    1,
+  ];
   return `${milliseconds / size}${unit}`;
 }

@@ -7,6 +7,9 @@ export function backoff(failures: number, longest = 1000): number {
   return failures === 0 ? 0 : Math.min(longest, 25 * 2 ** failures) * (0.5 + Math.random() / 2);
 }
 
+export const sleep = (milliseconds: number, clock: Clock = systemClock): Promise<void> =>
+  new Promise((resolve) => clock.setTimer(milliseconds, resolve));
+
 /** True if the promise settled in time. It is left running otherwise. */
 export function settlesWithin(
   milliseconds: number,

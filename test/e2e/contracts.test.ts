@@ -145,6 +145,16 @@ describeOnBrokers('a contract', (world) => {
     await ended.promise;
   });
 
+  test('a publish whose schema has not settled ends at an abort, unsent', async () => {
+    const stuck = defineEvent({ routingKey: 'quote', schema: z.any().refine(() => new Promise(() => {})) });
+    const { client } = await world.start({});
+    const controller = new AbortController();
+    const failure = failureOf(client.publish(stuck, 1, { signal: controller.signal }));
+    controller.abort(new Error('Enough'));
+
+    expect(await failure).toMatchObject({ outcome: 'not-sent', cause: controller.signal.reason });
+  }, 5000);
+
   describe.each([
     ['a request', (client, contract, options) => client.request(contract, 1, options)],
     ['a stream', (client, contract, options) => collect(client.stream(contract, 1, options))],

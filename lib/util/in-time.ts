@@ -1,5 +1,5 @@
-import type { Clock, Timer } from '../util/clock.js';
-import { onAbort } from '../util/waiting.js';
+import type { Clock, Timer } from './clock.js';
+import { onAbort } from './waiting.js';
 
 /** How long to wait, and the error for each way of giving up. */
 export interface Patience {
