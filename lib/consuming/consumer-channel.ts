@@ -15,6 +15,8 @@ export class ConsumerChannel {
     readonly port: BrokerChannel,
     private prefetch: number,
     private readonly clock: Clock,
+    /** Its acks wait for the end of the turn however many they are, so that a cancel can overtake them: see `isSpent`. */
+    private readonly isOrdered = false,
   ) {}
 
   get isOpen(): boolean {
@@ -38,7 +40,7 @@ export class ConsumerChannel {
 
   ack(tag: number): void {
     if (!this.unsettled.delete(tag)) return;
-    if (this.acks.push(tag) >= CONSUMING.acksTogether) this.flushAcks();
+    if (this.acks.push(tag) >= CONSUMING.acksTogether && !this.isOrdered) this.flushAcks();
     else if (this.flush !== 'next-turn') this.scheduleFlush();
   }
 

@@ -55,6 +55,7 @@ export class Intake {
       name: host.queue,
       prefetch: this.size,
       options: this.options,
+      isOrdered: () => host.isOrdered,
       receive: (message) => this.receive(message),
       lost: (cause) => host.lost(this, cause),
     });

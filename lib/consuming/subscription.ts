@@ -37,6 +37,7 @@ export interface SubscriptionSettings {
   repair?(): Promise<void>;
   /** The library's own consumers raise no events. */
   isInternal?: boolean;
+  isOrdered?(): boolean;
   /** Whether to stop without a word if the broker turns it down. */
   isOptional?(): boolean;
 }
@@ -186,7 +187,8 @@ export class Subscription {
       // RabbitMQ 4.3 keeps a timed-out consumer half alive, so the channel is replaced too.
       cancelled: () => this.interrupted(channel, new ConsumerCancelled()),
     });
-    const channel: ConsumerChannel = new ConsumerChannel(port, this.prefetch, this.services.connector.clock);
+    const { clock } = this.services.connector;
+    const channel: ConsumerChannel = new ConsumerChannel(port, this.prefetch, clock, this.settings.isOrdered?.());
     if (this.isWanted) return (this.channel = channel);
     await port.close();
     throw new Error('No longer wanted');
