@@ -1,5 +1,5 @@
 import { AsyncResource } from 'node:async_hooks';
-import { detached } from '../util/async-context.js';
+import { detached, MANUAL_DESTROY } from '../util/async-context.js';
 import type { Clock, Timer } from '../util/clock.js';
 
 /** What the scheduler needs of a job. */
@@ -164,5 +164,4 @@ export class Scheduler<Job extends Schedulable> {
   };
 }
 
-const MANUAL_DESTROY = { requireManualDestroy: true };
 const isRepeat = (job: Schedulable): boolean => job.isRepeat;

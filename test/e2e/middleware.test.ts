@@ -2,7 +2,7 @@ import { AsyncLocalStorage } from 'node:async_hooks';
 import { expect, test } from '@jest/globals';
 import { Catch, UseFilters, UseGuards } from '@nestjs/common';
 import { EventPattern, RpcException } from '@nestjs/microservices';
-import { firstValueFrom, interval } from 'rxjs';
+import { catchError, firstValueFrom, interval, map, of } from 'rxjs';
 import { DeadLetter, QueueConsumer, RabbitModule, RpcHandler, RpcRemoteError } from 'nestjs-warren';
 import { controllerOf, controllerWith, fail, recorder } from '../support/handlers.js';
 import { deferred, failureOf, sleep } from '../support/waiting.js';
@@ -143,6 +143,25 @@ describeOnBrokers('receive middleware', (world) => {
     await server.resume('q');
 
     await world.until(() => expect(found).toEqual(tenants));
+  });
+
+  test("what is piped from a ClientProxy's reply or timeout runs in its caller's context", async () => {
+    const { app } = await world.start({
+      imports: [RabbitModule.registerClient({ name: 'proxy', timeout: '1s' })],
+      controllers: [controllerWith(RpcHandler({ queue: 'served' }), () => 1)],
+      options: { queues: ['silent'] },
+    });
+    const tenantAfter = (queue) =>
+      app
+        .get('proxy')
+        .send(queue, 1)
+        .pipe(
+          catchError(() => of(0)),
+          map(() => storage.getStore()),
+        );
+    const found = ['served', 'silent'].map((queue) => storage.run(queue, () => firstValueFrom(tenantAfter(queue))));
+
+    expect(await Promise.all(found)).toEqual(['served', 'silent']);
   });
 
   test("a batch's headers are those that all its messages share", async () => {

@@ -2,6 +2,7 @@ import { randomUUID } from 'node:crypto';
 import { ClientProxy, RmqRecord, type MsPattern, type ReadPacket, type WritePacket } from '@nestjs/microservices';
 import { from, Observable } from 'rxjs';
 import type { RabbitEvents, RabbitStatus } from '../../connection/events.js';
+import { keepingContext } from '../../util/async-context.js';
 import { aName, aPositiveDuration, layered, oneOf, options, refuse, satisfies } from '../../util/checks.js';
 import { notSent, type PublishOptions } from '../../message/compose.js';
 import type { Duration } from '../../util/duration.js';
@@ -119,7 +120,9 @@ export class RabbitClientProxy extends ClientProxy<RabbitEvents, RabbitStatus> {
     return from(confirmed);
   }
 
-  protected publish(packet: ReadPacket<unknown>, callback: (packet: WritePacket<unknown>) => void): () => void {
+  protected publish(packet: ReadPacket<unknown>, observer: (packet: WritePacket<unknown>) => void): () => void {
+    // An Observable, unlike a promise, would go on in the context of the socket or the timer.
+    const callback = keepingContext(observer);
     const isNest = this.#hasEnvelope;
     // Callers written for Nest's transport expect what the handler sent, with no error around it.
     const error = (cause: unknown): void =>
