@@ -1,3 +1,5 @@
+import type { BrokerChannel } from '../broker/port.js';
+import type { ConnectionPair } from '../connection/connection-pair.js';
 import { MessageView } from '../consuming/context.js';
 import { queueAddress } from '../consuming/republisher.js';
 import type { ReceivedMessage } from '../consuming/received-message.js';
@@ -12,6 +14,7 @@ import { asTtl, unwrap, wrap } from '../delay/delayed.js';
 import type { RelayServices } from '../delay/relay.js';
 import { Rotation } from './rotation.js';
 import { scan } from './scan.js';
+import type { Turns } from './turns.js';
 
 /** A message in a dead-letter queue. */
 export class DeadLetterMessage<T = unknown> extends MessageView {
@@ -52,13 +55,15 @@ const checkSelection = options<DeadLetterSelection>({
 /** The dead letters of one queue. Each call sees those that are there when it starts. */
 export class DeadLetters<T = unknown> {
   readonly #services: RelayServices & { codecs: Codecs };
+  readonly #turns: Turns;
   /** Absent for the shared parking queue, whose messages come from anywhere. */
   readonly #source?: string;
   /** The queue that holds them. */
   readonly queue: string;
 
   /** @internal */
-  constructor(services: RelayServices & { codecs: Codecs }, source: string, queue: string) {
+  constructor(services: RelayServices & { codecs: Codecs }, turns: Turns, source: string, queue: string) {
+    this.#turns = turns;
     this.#services = services;
     this.#source = source === services.topology.names.parked ? undefined : source;
     this.queue = queue;
@@ -164,7 +169,7 @@ export class DeadLetters<T = unknown> {
       }
     };
 
-    await connector.withChannel(action, async (channel, pair) => {
+    const look = async (channel: BrokerChannel, pair: ConnectionPair): Promise<void> => {
       const rotation = new Rotation(this.#services, pair, this.queue);
       const leavesNone = verb === 'purge' && !dryRun && !selection.filter && !this.#isShared;
       if (limit === 0 || (await channel.checkQueue(this.queue)).messages === 0) return;
@@ -188,7 +193,8 @@ export class DeadLetters<T = unknown> {
       const wanted = (): number => (rotation.hasBegun ? Infinity : failure ? 0 : limit - chosen);
       await scan(channel, connector.clock, this.queue, wanted, visit, (takeMore) => rotation.finish(takeMore));
       if (failure) throw failure.error;
-    });
+    };
+    await this.#turns.take(this.queue, () => connector.withChannel(action, look));
     if (!obstacle) return chosen;
     obstacle.message = `${chosen - stranded} were replayed, and ${stranded} stay where they are. ${obstacle.message}`;
     throw obstacle;

@@ -11,6 +11,7 @@ import { formatDuration, toMilliseconds, type Duration } from '../util/duration.
 import { quote, RpcTimeoutError } from '../util/errors.js';
 import { DeadLetters } from '../dead-letter/dead-letters.js';
 import type { PulledMessage } from '../dead-letter/puller.js';
+import { Turns } from '../dead-letter/turns.js';
 import type { Call, CallObserver } from '../rpc/call.js';
 import type { CallStyle } from '../rpc/caller.js';
 import { NATIVE_PROTOCOL } from '../rpc/protocol.js';
@@ -55,6 +56,7 @@ const throwRevived = (error: unknown): never => {
 /** Publishes, calls and inspects. Every call takes a contract or the routing key first; with no `exchange`, that is a queue's name. */
 export class RabbitClient {
   readonly #runtime: Runtime;
+  readonly #scans = new Turns();
 
   /** @internal */
   constructor(runtime: Runtime) {
@@ -161,7 +163,7 @@ export class RabbitClient {
     aName(source, 'The queue');
     options({ queue: aName })(where, '');
     const { services, consumers } = this.#runtime;
-    return new DeadLetters(services, source, where.queue ?? consumers.deadLetterQueueOf(source));
+    return new DeadLetters(services, this.#scans, source, where.queue ?? consumers.deadLetterQueueOf(source));
   }
 
   /** How many messages wait in a queue, and how many consumers it has. */

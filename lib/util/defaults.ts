@@ -167,6 +167,8 @@ export const DEAD_LETTERS = {
   firstPage: 8,
   largestPage: 1000,
   pageBytes: 8 * MiB,
+  /** How long a scan waits for the same client's earlier ones. */
+  turnWait: 30_000,
   /** After each such silence, a scan asks whether another consumer has emptied the queue. */
   silence: 100,
   mostSilences: 50,

@@ -283,6 +283,17 @@ describeOnBrokers('dead letters', (world) => {
     expect(await letters.peek(100)).toHaveLength(30);
   });
 
+  test('calls that one client makes at once each see every letter once, and keep the order', async () => {
+    const { client, letters } = await withDeadLetters(30);
+    const peek = async () => (await client.deadLetters('q').peek(100)).map(({ payload }) => payload);
+    const [first, purged, second] = await Promise.all([
+      peek(),
+      letters.purge({ filter: ({ payload }) => payload === 0 }),
+      peek(),
+    ]);
+    expect([first, purged, second]).toEqual([range(30), 1, range(30).slice(1)]);
+  });
+
   test("peeking does not use up the delivery limit of someone else's dead-letter queue", async () => {
     await world.declareQueue('q.dlq', { 'x-queue-type': 'quorum', 'x-delivery-limit': 1 });
     const { letters } = await withDeadLetters(3);
