@@ -8,6 +8,8 @@ import { ConnectionError, printable, quote } from '../util/errors.js';
 import { realNow } from '../util/real-time.js';
 import { Condition, settlesWithin } from '../util/waiting.js';
 import type { Codecs } from '../message/codecs.js';
+import { asCount } from '../message/headers.js';
+import { Balancer } from './balancer.js';
 import { Batches } from './batches.js';
 import { Breaker, type BreakerRule } from './breaker.js';
 import { Intake, type IntakeHost } from './intake.js';
@@ -34,7 +36,11 @@ export interface ConsumerSettings {
   /** The name that users know. */
   queue: string;
   /** The queues on the broker: that one, or its partitions. */
-  sources: readonly { queue: string; options: ConsumeOptions }[];
+  sources: readonly string[];
+  /** With partitions: the queue whose consumers are the instances that share them. */
+  instances?: string;
+  tag?: string;
+  priority?: number;
   /** For each source. */
   prefetch: PrefetchRange;
   concurrency: number;
@@ -70,6 +76,7 @@ export class Consumer implements JobHost, IntakeHost {
   readonly rateLimit?: RateLimit;
   isPaused = false;
   private readonly watchdog: Watchdog;
+  private readonly balancer?: Balancer;
   private readonly lingering = new Set<Job>();
   private readonly progress = new Condition();
   private readonly stopTracking: () => void;
@@ -105,10 +112,11 @@ export class Consumer implements JobHost, IntakeHost {
       () => this.batches.flush(),
     );
     this.watchdog = new Watchdog(this);
-    for (const { queue, options } of settings.sources) {
+    for (const queue of settings.sources) {
       const prefetch = new Prefetch(settings.prefetch, () => settings.quarantines && !this.isSingleActive);
-      this.intakes.set(queue, new Intake(services, this, queue, prefetch, options));
+      this.intakes.set(queue, new Intake(services, this, queue, prefetch, () => this.consumeOptions()));
     }
+    if (settings.instances) this.balancer = new Balancer(services, this, settings.instances);
     this.stopTracking = connector.track(() => this.activities());
   }
 
@@ -124,11 +132,15 @@ export class Consumer implements JobHost, IntakeHost {
   }
 
   private get isSingleActive(): boolean {
-    return hasSingleActiveConsumer(this.services.topology.queue(this.settings.sources[0]!.queue));
+    return hasSingleActiveConsumer(this.services.topology.queue(this.settings.sources[0]!));
   }
 
   get isOrdered(): boolean {
     return this.settings.isOrdered || this.isSingleActive;
+  }
+
+  get hasWork(): boolean {
+    return this.scheduler.running.length > 0 || this.scheduler.hasWaiting;
   }
 
   start(): Promise<void> {
@@ -140,6 +152,7 @@ export class Consumer implements JobHost, IntakeHost {
   async pause(): Promise<void> {
     if (this.isEnding) return;
     this.isPaused = true;
+    this.balancer?.leave();
     await this.eachIntake(async (intake) => {
       const { isPartial } = intake;
       if (isPartial) await this.catchUp(intake);
@@ -157,6 +170,7 @@ export class Consumer implements JobHost, IntakeHost {
     if (this.phase !== 'started') return;
     this.scheduler.wake();
     await this.eachIntake((intake) => intake.start());
+    if (this.phase === 'started' && !this.isPaused) await this.balancer?.join();
   }
 
   /** Resolves to the names of the handlers that were still running after `timeout`. */
@@ -164,6 +178,7 @@ export class Consumer implements JobHost, IntakeHost {
     const { running } = this.scheduler;
     if (!this.isEnding) this.phase = 'draining';
     this.drainingSince = realNow();
+    this.balancer?.leave();
     this.batches.flush();
     await this.eachIntake(async (intake) => {
       if (intake.isPartial) await this.catchUp(intake);
@@ -187,7 +202,7 @@ export class Consumer implements JobHost, IntakeHost {
   async close(): Promise<void> {
     this.stopTracking();
     for (const part of [this.watchdog, this.breaker, this.rateLimit]) part?.close();
-    await this.eachIntake((intake) => intake.close());
+    await Promise.all([this.eachIntake((intake) => intake.close()), this.balancer?.close()]);
     for (const intake of this.intakes.values()) this.takeWaiting(intake);
   }
 
@@ -196,6 +211,7 @@ export class Consumer implements JobHost, IntakeHost {
     // No second message will come to fill it.
     if (intake.prefetch.isQuarantined) this.batches.flush();
     this.watchdog.received(message, intake);
+    this.balancer?.watch();
   }
 
   /** False if the message has gone back to its queue while it was being decoded. */
@@ -250,6 +266,19 @@ export class Consumer implements JobHost, IntakeHost {
     return this.scheduler.running.filter((job) => sourceOf(job) === source);
   }
 
+  /** Whether these can go back to their queue with half of their delivery limit left. */
+  canReturn(messages: readonly ReceivedMessage[]): boolean {
+    const planned = this.services.topology.queue(this.settings.sources[0]!);
+    const limit = asCount(planned?.arguments['x-delivery-limit']) ?? DEFAULTS.deliveryLimit;
+    return messages.every(({ deliveryCount }) => (deliveryCount + 1) * 2 <= limit);
+  }
+
+  /** A retry that keeps its place would lose its time and its count. */
+  canSpare(intake: Intake): boolean {
+    const isRetry = (job: Job): boolean => (job.isRepeat || job.notBefore > 0) && sourceOf(job) === intake.source;
+    return !this.scheduler.waiting().some(isRetry) && this.canReturn(this.waitingOf(intake));
+  }
+
   async quiet(intake: Intake): Promise<void> {
     // After the release that follows a job's end, which may start a batch that shutdown has flushed.
     await Promise.resolve();
@@ -274,6 +303,15 @@ export class Consumer implements JobHost, IntakeHost {
 
   private get isEnding(): boolean {
     return this.phase === 'draining' || this.phase === 'drained';
+  }
+
+  /**
+   * No priority on a queue with a single active consumer. If one that a higher priority has outranked ends with a message
+   * unacked, RabbitMQ 4.3 keeps it in line, and later gives it the queue, which then stalls.
+   */
+  private consumeOptions(): ConsumeOptions {
+    const { tag, priority } = this.settings;
+    return { consumerTag: tag, arguments: { 'x-priority': this.isSingleActive ? undefined : priority } };
   }
 
   /** Where order matters, a message that has been returned before gets a moment to run instead of going back again. */

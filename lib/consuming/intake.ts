@@ -1,6 +1,6 @@
 import type { ConsumeOptions } from '../broker/port.js';
 import type { Timer } from '../util/clock.js';
-import { CONSUMING, UNCLAIMED } from '../util/defaults.js';
+import { CONSUMING } from '../util/defaults.js';
 import type { ConsumerChannel } from './consumer-channel.js';
 import type { Prefetch } from './prefetch.js';
 import type { ReceivedMessage } from './received-message.js';
@@ -39,22 +39,20 @@ export class Intake {
   private ownReturns = 0;
   private quarantineTimer?: Timer;
   private reminder?: Timer;
-  private readonly options: ConsumeOptions;
 
   constructor(
     private readonly services: SubscriptionServices,
     private readonly host: IntakeHost,
     readonly source: string,
     readonly prefetch: Prefetch,
-    private readonly usualOptions: ConsumeOptions,
+    options: () => ConsumeOptions,
   ) {
-    this.options = { ...usualOptions };
     this.size = prefetch.size;
     this.subscription = new Subscription(services, {
       queue: source,
       name: host.queue,
       prefetch: this.size,
-      options: this.options,
+      options,
       isOrdered: () => host.isOrdered,
       receive: (message) => this.receive(message),
       lost: (cause) => host.lost(this, cause),
@@ -65,6 +63,11 @@ export class Intake {
   get isConsuming(): boolean {
     const { isConsuming, isAnnounced, problem } = this.subscription;
     return isConsuming || (isAnnounced && !problem && this.services.connector.pair !== undefined);
+  }
+
+  /** Whether the queue is known to deliver here. */
+  get isActive(): boolean {
+    return this.subscription.isConsuming && this.subscription.hasDelivered && !this.returning;
   }
 
   /** Whether messages that were returned before may lie in the queue, behind those that it holds. */
@@ -111,11 +114,9 @@ export class Intake {
     void this.returnWaiting(false, () => this.host.room());
   }
 
-  /** Lets the next single active consumer have the queue. RabbitMQ 4 would give it back to a higher priority. */
-  makeWay(): void {
-    const usual = this.usualOptions.arguments;
-    this.options.arguments = { ...usual, 'x-priority': Number(usual?.['x-priority'] ?? 0) - UNCLAIMED.priorityDrop };
-    this.renew();
+  /** Goes to the back of the line of a queue's single active consumers. */
+  handOver(): void {
+    void this.returnWaiting();
   }
 
   /** A timer that replaces the last one, and ends with the intake. */

@@ -1,5 +1,5 @@
 import { BrokerError, hasReplyCode, ReplyCode } from '../broker/broker-error.js';
-import type { ConsumeOptions, Delivery } from '../broker/port.js';
+import type { ConsumeOptions, Delivery, QueueStatus } from '../broker/port.js';
 import type { Connector } from '../connection/connector.js';
 import type { ConnectionPair } from '../connection/connection-pair.js';
 import { systemClock, type Timer } from '../util/clock.js';
@@ -30,7 +30,7 @@ export interface SubscriptionSettings {
   receive(message: ReceivedMessage): void;
   /** The broker has taken back every unsettled message. */
   lost?(cause: Error): void;
-  options?: ConsumeOptions;
+  options?(): ConsumeOptions;
   /** The name in its events, if that is not `queue`. */
   name?: string;
   /** Declares the queue again; the whole plan by default. */
@@ -51,6 +51,8 @@ export class Subscription {
   isAnnounced = false;
   /** How many are under way. A cancel would wait behind them, and an ack would not. */
   catchUps = 0;
+  /** To the latest consumer. Nothing else tells that it is a queue's single active one. */
+  hasDelivered = false;
   private channel?: ConsumerChannel;
   private consumerTag?: string;
   /** The last channel's close. The connection's must wait for it, or it would overtake that channel's acks. */
@@ -115,9 +117,14 @@ export class Subscription {
   async catchUp(): Promise<boolean> {
     await this.turn;
     this.catchUps++;
-    const status = this.isConsuming && (await this.channel?.port.checkQueue(this.settings.queue).catch(ignore));
+    const status = await this.status();
     this.catchUps--;
     return !!status && status.messages > 0;
+  }
+
+  /** Nothing, unless it is consuming. */
+  async status(): Promise<QueueStatus | void> {
+    if (this.isConsuming) return this.channel?.port.checkQueue(this.settings.queue).catch(ignore);
   }
 
   /** AMQP fixes a consumer's prefetch when it starts, so this replaces the consumer. */
@@ -167,7 +174,9 @@ export class Subscription {
     if (obstacle) throw obstacle;
     const channel = this.channel ?? (await this.openChannel(pair));
     await channel.setPrefetch((this.consumerPrefetch = this.prefetch));
-    const consumerTag = await channel.port.consume(queue, { ...this.settings.options }, (delivery: Delivery) => {
+    this.hasDelivered = false;
+    const consumerTag = await channel.port.consume(queue, this.settings.options?.() ?? {}, (delivery: Delivery) => {
+      this.hasDelivered = true;
       channel.received(delivery.tag);
       // A channel that is closing may still deliver, and the broker takes those back.
       if (channel === this.channel) this.settings.receive(new ReceivedMessage(queue, delivery, channel));

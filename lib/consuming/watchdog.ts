@@ -15,7 +15,7 @@ import type { Scheduler } from './scheduler.js';
 /** What a watchdog needs of its consumer. */
 interface WatchedConsumer {
   readonly services: { topology: Reconciler };
-  readonly settings: { sources: readonly { queue: string }[]; isKeyed: boolean; keyOf?: unknown };
+  readonly settings: { sources: readonly string[]; isKeyed: boolean; keyOf?: unknown };
   readonly clock: Clock;
   readonly intakes: ReadonlyMap<string, Intake>;
   readonly reader: Reader;
@@ -42,7 +42,7 @@ export class Watchdog {
 
   constructor(private readonly consumer: WatchedConsumer) {
     const { services, settings } = consumer;
-    this.ackTimeout = new AckTimeout(() => services.topology.queue(settings.sources[0]!.queue));
+    this.ackTimeout = new AckTimeout(() => services.topology.queue(settings.sources[0]!));
   }
 
   received({ delivery, receivedAt }: ReceivedMessage, intake: Intake): void {

@@ -72,11 +72,12 @@ export const isDeadLetterQueue = (queue: string): boolean => queue.endsWith(DEAD
 export const partitionNames = (queue: string) => ({
   exchange: `${queue}.v1.partitions`,
   unhashed: `${queue}.v1.unhashed`,
+  instances: `${queue}.v1.instances`,
   partition: (index: number, count: number) => `${queue}.v1.part.${index}-of-${count}`,
 });
 
 /** The name that users know a queue by: a partition goes by that of its queue. */
-export const logicalQueueOf = (queue: string): string => queue.replace(/\.v1\.part\.\d+-of-\d+$/, '');
+export const logicalQueueOf = (queue: string): string => queue.replace(/\.v1\.(part\.\d+-of-\d+|instances)$/, '');
 
 /** In any namespace and format: another service's delays may end in our queues. */
 export const isDelayQueue = (queue: string): boolean => /\.v[12]\.(delay\.\d+ms$|due($|\.))/.test(queue);

@@ -53,8 +53,7 @@ export class ConsumedQueue {
   newHandover(grace: number): Handover | undefined {
     const { flow } = this.parts;
     if (!this.consumer.isOrdered && !flow.isKeyed) return undefined;
-    const consumerOf = (sources: string[]): Consumer =>
-      this.newConsumer({ ...flow, sources: sources.map((queue) => ({ queue, options: flow.sources[0]!.options })) });
+    const consumerOf = (sources: string[]): Consumer => this.newConsumer({ ...flow, sources, instances: undefined });
     return new Handover(this.services, this.consumer, consumerOf, grace);
   }
 

@@ -72,7 +72,7 @@ export class Handover {
     const { connector, logger, topology } = this.services;
     const { consumer } = this;
     const [own, ...statuses] = (await connector.withChannel(`count the messages of ${quote(old)}`, (channel) =>
-      Promise.all([consumer.settings.sources[0]!.queue, old, ...sources].map((queue) => channel.checkQueue(queue))),
+      Promise.all([consumer.settings.sources[0]!, old, ...sources].map((queue) => channel.checkQueue(queue))),
     )) as [QueueStatus, ...QueueStatus[]];
     // Another instance has completed it.
     if (own.consumers > 0) return this.isIdle;

@@ -1,5 +1,5 @@
 import type { ConsumerSettings } from '../consuming/consumer.js';
-import type { GeneratedNames } from '../message/stored-format.js';
+import { partitionNames, type GeneratedNames } from '../message/stored-format.js';
 import { optionsOf } from '../topology/plan/options.js';
 import { liftArguments } from '../topology/plan/plan-queue.js';
 import { aName, refuse, within } from '../util/checks.js';
@@ -10,17 +10,8 @@ import { LARGEST_PREFETCH, type HandlingOptions } from './handler-options.js';
 import type { PlannedHandler } from './planned-handler.js';
 import type { QueuePlan } from './queue-plan.js';
 
-/** The span of consumer priorities that spreads partitions. */
-const SPREAD = 1_000_000;
-
 export const keepsOrder = ({ deadLetter }: PlannedHandler, { isKeyed }: Pick<ConsumerSettings, 'isKeyed'>): boolean =>
   deadLetter.keepOrder ?? isKeyed;
-
-/** Each instance ranks the partitions in an order of its own, and RabbitMQ 4 gives each to whoever ranks it highest. */
-function spreadPriorities(count: number): number[] {
-  const ranks = Array.from({ length: count }, (_, rank) => ({ rank, draw: Math.random() }));
-  return ranks.sort((a, b) => a.draw - b.draw).map(({ rank }) => Math.floor(((rank + Math.random()) / count) * SPREAD));
-}
 
 function checkOrder({ handlers, queue }: QueuePlan, settings: ConsumerSettings): void {
   const ordered = handlers.find(({ options }) => options.orderBy);
@@ -101,19 +92,18 @@ export function planFlow(
   // Other keys lie behind those that wait, and a handler that acks by hand may be waiting for more messages.
   const least = isStated || isKeyed || keyOf || isManual ? most : Math.min(most, concurrency * (batch || 1));
 
+  const isSingleActive = handlers.some(({ options }) => liftArguments(optionsOf(options.queue)).singleActiveConsumer);
+  if ((isPartitioned || isSingleActive) && stated('consumerPriority') !== undefined)
+    refuse(`${origin}: on RabbitMQ 4.3, consumerPriority can stall a single active consumer's queue. Remove it.`);
+
   const breaker = stated('breaker') ?? inherited.breaker;
-  const consumerTag = stated('consumerTag') ?? inherited.consumerTag;
-  const priority = stated('consumerPriority') ?? inherited.consumerPriority;
-  const priorities = isPartitioned
-    ? spreadPriorities(sources.length).map((own) => own + (priority ?? 0) * SPREAD)
-    : [priority];
 
   const settings: ConsumerSettings = {
     queue,
-    sources: sources.map((source, index) => ({
-      queue: source,
-      options: { consumerTag, arguments: { 'x-priority': priorities[index] } },
-    })),
+    sources,
+    instances: isPartitioned ? partitionNames(queue).instances : undefined,
+    tag: stated('consumerTag') ?? inherited.consumerTag,
+    priority: stated('consumerPriority') ?? inherited.consumerPriority,
     prefetch: { least, most, isEitherEnd: isOrdered },
     concurrency,
     // Peeking returns dead letters too.

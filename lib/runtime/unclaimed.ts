@@ -9,7 +9,7 @@ import type { RpcProtocol } from '../rpc/protocol.js';
 import { timeLeft } from '../rpc/request-job.js';
 import { refuseRequest } from '../rpc/send-reply.js';
 import { hasSingleActiveConsumer } from '../topology/plan/topology.js';
-import { CONSUMING, DEFAULTS, UNCLAIMED } from '../util/defaults.js';
+import { CONSUMING, UNCLAIMED } from '../util/defaults.js';
 import { formatDuration } from '../util/duration.js';
 import { quote } from '../util/errors.js';
 import { ThrottledLog } from '../util/logger.js';
@@ -63,16 +63,13 @@ export class Unclaimed {
   private makeWay(message: ReceivedMessage): boolean {
     const { consumer } = this;
     const { source } = message;
-    const queue = this.services.topology.queue(source);
-    if (!hasSingleActiveConsumer(queue)) return false;
+    if (!hasSingleActiveConsumer(this.services.topology.queue(source))) return false;
     const now = consumer.clock.now();
     if (now - (this.madeWayAt.get(source) ?? -Infinity) < UNCLAIMED.makeWayEvery) return false;
     const intake = consumer.intakes.get(source)!;
-    const limit = asCount(queue?.arguments['x-delivery-limit']) ?? DEFAULTS.deliveryLimit;
-    if ([message, ...consumer.waitingOf(intake)].some(({ deliveryCount }) => (deliveryCount + 1) * 2 > limit))
-      return false;
+    if (!consumer.canReturn([message, ...consumer.waitingOf(intake)])) return false;
     this.madeWayAt.set(source, now);
-    intake.makeWay();
+    intake.renew();
     return intake.turnsBack(message);
   }
 

@@ -264,6 +264,9 @@ export const CONSUMING = {
   stableAfter: 1000,
 } as const;
 
+/** How often an instance that has work compares its partitions with its share, and its longest pause between handovers. */
+export const BALANCING = { lookEvery: 250, longestPause: 600_000 } as const;
+
 /** For messages that no method of this instance takes. Times are in milliseconds. */
 export const UNCLAIMED = {
   timeout: 300_000,
@@ -275,9 +278,8 @@ export const UNCLAIMED = {
   longestPause: 50,
   /** How long a count of the queue's consumers is believed. */
   countAge: 5000,
-  /** How often a single active consumer makes way at most, and how far its priority then drops. */
+  /** How often a single active consumer makes way at most. */
   makeWayEvery: 30_000,
-  priorityDrop: 1_000_000_000,
 } as const;
 
 /** The tuning of rate limits. Times are in milliseconds. */

@@ -1,7 +1,8 @@
-import { expect, test } from '@jest/globals';
+import { expect, jest, test } from '@jest/globals';
 import fc from 'fast-check';
 import { DeadLetter, QueueConsumer } from 'nestjs-warren';
 import { MemoryBroker } from 'nestjs-warren/testing';
+import { BALANCING } from '../../lib/util/defaults.js';
 import { controllerWith, fail, range } from '../support/handlers.js';
 import { describeOnBrokers } from '../support/world.js';
 
@@ -90,13 +91,17 @@ describeOnBrokers(
 
     test.each(['3.10', '4.3'])(
       'keeps each key in order through failures, pauses, restarts, joins and lost connections, as on %s',
-      (version) =>
-        fc.assert(
+      (version) => {
+        // So that partitions change hands within a script.
+        const replaced = jest.replaceProperty(BALANCING, 'lookEvery', 1 as never);
+        world.onClose(() => replaced.restore());
+        return fc.assert(
           fc.asyncProperty(fc.constantFrom(undefined, 1, 2), steps, (concurrency, script) =>
             play(version, concurrency, script),
           ),
           { seed: Number(process.env.WARREN_ORDER_SEED ?? 1), numRuns: RUNS },
-        ),
+        );
+      },
       RUNS * 2500,
     );
   },

@@ -184,25 +184,73 @@ describeOnBrokers('a queue with partitions', (world) => {
     await expect(world.start({ controllers: [controllerWith(QueueConsumer('q'))] })).rejects.toThrow('2 partitions');
   });
 
-  test('spreads over its instances where the broker has consumer priorities, and is taken over when one goes', async () => {
-    const handlers = [recorder(), recorder()];
-    const queue = { name: 'q', partitions: 16 };
-    const first = await consuming(queue, handlers[0]);
-    const { client } = await consuming(queue, handlers[1]);
-    const many = range(64).map(String);
-    let rounds = 0;
-    const publishRound = async () => {
-      const round = rounds++;
-      await Promise.all(many.map((key) => client.publish('k', round, { exchange: 'e', partitionKey: key })));
-      await world.until(() => expect(handlers.flatMap(({ calls }) => calls)).toHaveLength(rounds * 64));
+  /** Sends one message for each of 64 keys at a time, and tells how many partitions each handler had in that round. */
+  function roundsTo(client, handlers) {
+    let round = 0;
+    return async () => {
+      round++;
+      await Promise.all(range(64).map((key) => client.publish('k', round, { exchange: 'e', partitionKey: key })));
+      const callsOf = ({ calls }) => calls.filter(({ payload }) => payload === round);
+      await world.until(() => handlers.flatMap(callsOf).length >= 64);
+      const partitionOf = ({ context }) => crc32(context.partitionKey) % 6;
+      return handlers.map((handle) => new Set(callsOf(handle).map(partitionOf)).size);
     };
+  }
 
-    await publishRound();
-    if (world.version !== '3.10') for (const { calls } of handlers) expect(calls).not.toHaveLength(0);
+  test.each(['quorum', 'classic'])(
+    'of type %s spreads evenly over its instances, in order, and is taken over when one pauses or goes',
+    async (type) => {
+      const all = recorder();
+      const handlers = range(3).map(() => recorder(all));
+      const apps = [];
+      for (const handle of handlers) apps.push(await consuming(queueOf(6, { type }), handle));
+      const nextRound = roundsTo(apps[2].client, handlers);
+      const settlesAt = (shares) => world.until(async () => expect(await nextRound()).toEqual(shares));
+
+      await settlesAt([2, 2, 2]);
+      await apps[0].server.pause('q');
+      await settlesAt([0, 3, 3]);
+      await apps[0].server.resume('q');
+      await apps[1].close();
+      await settlesAt([3, 0, 3]);
+
+      for (const rounds of Object.values<number[]>(byKey(all)))
+        expect(rounds).toEqual(rounds.map((_, index) => index + 1));
+    },
+  );
+
+  test('keeps a partition whose retry waits in its place, and hands over another', async () => {
+    const handlers = [recorder((payload) => payload === 0 && fail()), recorder()];
+    const retry = DeadLetter({ retry: ['5m'] });
+    const { client } = await consuming(queueOf(6), handlers[0], retry);
+    const failing = range(100).find((key) => key >= 64 && crc32(String(key)) % 6 === 0);
+    await client.publish('k', 0, { exchange: 'e', partitionKey: failing });
+    await world.until(() => handlers[0].calls.length === 1);
+    await consuming(queueOf(6), handlers[1], retry);
+    const nextRound = roundsTo(client, handlers);
+
+    await world.until(async () => expect(await nextRound()).toEqual([3, 3]));
+    expect(handlers.flatMap((handle) => handle.payloads()).filter((payload) => payload === 0)).toEqual([0]);
+  });
+
+  test('goes on after an instance has ended, with messages unacked, just as another joined', async () => {
+    const queue = { name: 'q', partitions: 8 };
+    const stuck = recorder(() => new Promise(() => undefined));
+    const first = await world.start({
+      options: { drainTimeout: 1 },
+      controllers: [controllerWith(QueueConsumer({ queue, exchange: 'e' }), stuck)],
+    });
+    await Promise.all(range(64).map((key) => first.client.publish('k', 0, { exchange: 'e', partitionKey: key })));
+    await world.until(() => stuck.calls.length === 64);
+    const second = await consuming(queue, recorder());
     await first.close();
-    await publishRound();
+    await second.close();
 
-    expect(handlers[1].payloads().filter((round) => round === 1)).toHaveLength(64);
+    const handle = recorder();
+    const { client } = await world.start({ transport: false });
+    await Promise.all(range(64).map((key) => client.publish('k', 1, { exchange: 'e', partitionKey: key })));
+    await consuming(queue, handle);
+    await world.until(() => expect(handle.payloads().filter((payload) => payload === 1)).toHaveLength(64));
   });
 });
 
@@ -214,6 +262,8 @@ describeOnBrokers(
       [QueueConsumer({ queue: queueOf(2, { exclusive: true }) }), 'cannot have exclusive'],
       [QueueConsumer({ queue: queueOf(2, { maxPriority: 3 }) }), 'overtake'],
       [QueueConsumer({ queue: queueOf(2, { name: 'q'.repeat(245) }) }), 'The name of its partitions'],
+      [QueueConsumer({ queue: queueOf(2), consumerPriority: 1 }), 'consumerPriority can stall'],
+      [QueueConsumer({ queue: { name: 'q', singleActiveConsumer: true }, consumerPriority: 1 }), 'can stall'],
       [RpcHandler({ queue: queueOf(2) }), 'Only a queue of events'],
     ])('are refused at start-up: %#', async (decorator, expected) => {
       const error = await failureOf((async () => world.start({ controllers: [controllerWith(decorator)] }))());

@@ -66,7 +66,13 @@ test('a diagram shows the one name, and the definitions all that is behind it', 
     '  q0 -.->|"dead letters"| q1',
   ]);
   const { queues, exchanges, bindings } = toDefinitions(plan, '/') as Record<string, Record<string, unknown>[]>;
-  expect(queues.map(({ name }) => name)).toEqual(['q', 'q.dlq', 'q.v1.part.0-of-2', 'q.v1.part.1-of-2']);
+  expect(queues.map(({ name }) => name)).toEqual([
+    'q',
+    'q.dlq',
+    'q.v1.part.0-of-2',
+    'q.v1.part.1-of-2',
+    'q.v1.instances',
+  ]);
   expect(exchanges.map(({ name }) => name).sort()).toEqual(['e', 'q.v1.partitions', 'q.v1.unhashed']);
   expect(bindings).toContainEqual(
     expect.objectContaining({ source: 'e', destination: 'q.v1.partitions', destination_type: 'exchange' }),

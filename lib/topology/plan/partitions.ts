@@ -7,7 +7,7 @@ import { aName, refuse } from '../../util/checks.js';
 import { MOST_PARTITIONS } from './options.js';
 import { planExchange } from './plan-exchange.js';
 import type { StatedQueue } from './statements.js';
-import { NO_DELIVERY_LIMIT, type Item, type PlannedQueue } from './topology.js';
+import { generatedQueue, NO_DELIVERY_LIMIT, type Item, type PlannedQueue } from './topology.js';
 
 /** How much more than its even share of the keys a partition may get, for the sake of fewer bindings. */
 const MOST_SKEW = 1.25;
@@ -78,7 +78,7 @@ export function planPartitions(
 ): [PlannedQueue, ...Item[]] {
   refuseUnsuited(options);
   const { name, maxLength, maxLengthBytes, deadLetterExchange, deadLetterRoutingKey } = options;
-  const { exchange, unhashed } = partitionNames(name);
+  const { exchange, unhashed, instances } = partitionNames(name);
   const names = partitionsOf(name, count);
   for (const generated of [exchange, names.at(-1)]) aName(generated, 'The name of its partitions');
 
@@ -103,6 +103,7 @@ export function planPartitions(
   return [
     { ...entrance, partitions: count },
     ...names.map((each) => ({ ...partition, name: each, generated: true })),
+    generatedQueue(instances),
     ...exchanges.map((each) => ({ ...planExchange({ ...each, internal: true }, false), generated: true })),
     bind(unhashed, name, {}),
     ...Array.from({ length: productOf(bases) }, (_, cell) =>

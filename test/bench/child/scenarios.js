@@ -85,7 +85,7 @@ export async function keyed(job, start) {
   await Promise.all(apps.map((app) => app.resume()));
   await arrivals.reach(warmUp + count);
   const result = end(count);
-  if (shares.includes(0)) throw new Error(`An instance took no share, as on RabbitMQ 3: ${shares.join(', ')}.`);
+  if (shares.includes(0)) throw new Error(`An instance took no share: ${shares.join(', ')}.`);
   await nextTurn();
   return result;
 }
