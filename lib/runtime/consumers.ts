@@ -4,6 +4,7 @@ import { refuse } from '../util/checks.js';
 import { DEFAULTS } from '../util/defaults.js';
 import { quote } from '../util/errors.js';
 import { deadLetterQueueOf } from '../message/stored-format.js';
+import { realNow } from '../util/real-time.js';
 import { ignore, settlesWithin } from '../util/waiting.js';
 import { Parking, type DeadLetterTarget } from '../dead-letter/parking.js';
 import { brokerDeadLetterQueue, type TopologyNeed } from '../topology/plan/plan-topology.js';
@@ -131,7 +132,17 @@ export class Consumers {
   /** This and `close` take all of them if no `queues` are given. */
   async drain(queues: readonly string[] | undefined, timeout: number): Promise<void> {
     this.isDraining ||= queues === undefined;
-    const late = await Promise.all(this.running(queues).map((each) => each.drain(timeout)));
+    const running = this.running(queues);
+    const rankOf = (each: ConsumedQueue | Replacement): number =>
+      'parts' in each ? each.parts.plan.kind.drainRank : 0;
+    const deadline = realNow() + timeout;
+    const late: string[][] = [];
+    for (const rank of new Set(running.map(rankOf).sort())) {
+      const left = Math.max(deadline - realNow(), Math.min(timeout, DEFAULTS.closeGrace));
+      late.push(
+        ...(await Promise.all(running.filter((each) => rankOf(each) === rank).map((each) => each.drain(left)))),
+      );
+    }
     const names = [...new Set(late.flat())];
     if (names.length > 0)
       this.services.logger.warn(`${names.join(', ')} outlasted drainTimeout. Their messages go back to their queues.`);

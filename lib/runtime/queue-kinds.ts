@@ -14,6 +14,8 @@ export interface QueueKind extends QueueUse {
   routesBySource?: boolean;
   /** Its messages name their handler in their body. */
   routesByPattern?: boolean;
+  /** At shutdown it serves on while those of a lower rank finish, since their handlers may call it. */
+  drainRank: number;
   /** Which of the module's defaults apply to it. */
   consumerDefaults(all: HandlingOptions): HandlingOptions;
   deadLetterDefaults(all: DeadLetterOptions): DeadLetterOptions;
@@ -30,11 +32,12 @@ export const retriesOnly = ({ retry, retryIf, keepOrder }: DeadLetterOptions): D
 });
 
 export const QUEUE_KINDS: Record<QueueKindName, QueueKind> = {
-  events: { label: '@QueueConsumer', consumerDefaults: all, deadLetterDefaults: all },
+  events: { label: '@QueueConsumer', drainRank: 0, consumerDefaults: all, deadLetterDefaults: all },
   'dead-letters': {
     label: '@DeadLetterConsumer',
     role: 'dead-letter',
     routesBySource: true,
+    drainRank: 0,
     consumerDefaults: all,
     // A default place could be the very queue that it reads.
     deadLetterDefaults: retriesOnly,
@@ -43,6 +46,7 @@ export const QUEUE_KINDS: Record<QueueKindName, QueueKind> = {
     label: '@RpcHandler',
     role: 'plain',
     servesRequests: true,
+    drainRank: 2,
     consumerDefaults: none,
     deadLetterDefaults: none,
   },
@@ -51,6 +55,7 @@ export const QUEUE_KINDS: Record<QueueKindName, QueueKind> = {
     role: 'plain',
     isSharedWithNest: true,
     routesByPattern: true,
+    drainRank: 1,
     consumerDefaults: ({ timeout }) => ({ timeout }),
     deadLetterDefaults: all,
   },

@@ -99,6 +99,27 @@ describeOnBrokers('starting and stopping', (world) => {
     await expect(client.stats('out')).rejects.toThrow(ConnectionError);
   });
 
+  test('a handler that is running at the close can still call its own application', async () => {
+    const closing = deferred();
+    const answers = [];
+    const job = recorder(async () => {
+      await closing.promise;
+      answers.push(await client.request('ask', 1, { timeout: 2000 }));
+    });
+    const controllers = [controllerWith(RpcHandler('ask'), () => 'answer'), controllerWith(QueueConsumer('q'), job)];
+    const { client, close } = await world.start({ controllers });
+    await client.publish('q', 1);
+    await world.until(() => job.calls.length === 1);
+
+    const closed = close();
+    await sleep(100);
+    closing.resolve();
+    await closed;
+
+    expect(answers).toEqual(['answer']);
+    expect([await world.depth('q'), await world.depth('q.dlq')]).toEqual([0, 0]);
+  });
+
   test('a handler that outlasts drainTimeout is aborted, and its message goes back and is not parked', async () => {
     const handle = recorder(
       (_payload, { signal }) =>
