@@ -78,9 +78,12 @@ function whileOpen<T>(client: unknown, values: unknown[], run: (values: unknown[
 export function fromPg(pool: PgPool, options?: DatabaseOptions): RabbitDatabase {
   expectMethods(pool, 'fromPg', 'a Pool of pg', 'query', 'connect', 'on');
   if (!('totalCount' in pool)) refuse('fromPg needs a Pool: the relay cannot share a single Client.');
+  const { Client } = pool as { Client?: { prototype: object } };
+  if (Client && !has(Client.prototype, 'getTransactionStatus'))
+    refuse('fromPg needs pg 8.23 or later: an older client does not tell whether it is in a transaction.');
   surviveRestarts(pool);
   const driver: Driver<PgClient> = {
-    expected: 'a client of pg 8.23 or later on which BEGIN has run',
+    expected: 'a client of pg on which BEGIN has run',
     poolSize: pool.options.max,
     canAbandon: true,
     isTransaction: (candidate) => has(candidate, 'getTransactionStatus') && !isIdle(candidate),

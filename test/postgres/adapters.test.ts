@@ -125,6 +125,7 @@ test('an adapter refuses what is not its library, and bad options', () => {
     }
   }
   expect(() => fromPg(new pg.Client() as never)).toThrow('needs a Pool');
+  expect(() => fromPg(new pg.Pool({ Client: class Older {} as never }))).toThrow('needs pg 8.23 or later');
   const pool = new pg.Pool();
   expect(() => fromPg(pool, { schema: 'x'.repeat(64) })).toThrow('schema must be a name of 1 to 63 bytes');
   expect(() => fromPg(pool, { inboxRetention: 'long' })).toThrow('inboxRetention must be');
