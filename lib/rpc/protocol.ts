@@ -63,7 +63,7 @@ export function bodyOf(value: unknown, codecs: Codecs, headers?: FieldTable): Re
 }
 
 function summaryOf(details: unknown): string {
-  const message = isRecord(details) ? details.message : details;
+  const message = isRecord(details) ? (details.message ?? details.code) : details;
   return (
     (Array.isArray(message) ? message.join('; ') : asText(message)) ??
     (details === undefined ? NO_DETAIL : 'see details')
