@@ -7,7 +7,7 @@ import { CACHE, NEST_VERSIONS } from './workspace.js';
 /** Flags that go together. One that is given beside a preset wins. */
 const PRESETS = {
   manual: { workloads: 'manual', contenders: 'warren,nest-tuned,golevelup-tuned,amqplib', docs: true },
-  released: { workloads: 'core', contenders: 'warren,released', repetitions: '20' },
+  released: { workloads: 'core', contenders: 'warren,released', repetitions: '12' },
   middleware: { workloads: 'consume,publish,rpc-64', contenders: 'warren,middleware', repetitions: '8' },
   contracts: { workloads: 'contracts', repetitions: '8' },
 };

@@ -145,7 +145,7 @@ export const GROUPS = {
   core: named(({ core }) => core),
   compared: named(({ contenders }) => contenders.some((name) => RIVALS.includes(name))),
   manual: [
-    ...['rpc-1000', 'rpc-64', 'rpc-1', 'consume', 'publish'],
+    ...['rpc-1000', 'rpc-64', 'proxy-send', 'rpc-1', 'consume', 'enhancers', 'publish'],
     ...named(({ bytes }) => bytes > DEFAULTS.bytes),
     ...named(({ scenario }) => scenario === 'boot'),
   ],

@@ -1,4 +1,4 @@
-// The limit: amqplib with every saving that nestjs-warren makes on the socket, sending the same properties.
+// The limit: amqplib's public API, with its writes and acks batched, sending the same properties.
 // It has no timeouts, recovery or failure handling.
 import { connect } from 'amqplib';
 import { eventProperties, QUEUE } from '../messages.js';
