@@ -89,7 +89,7 @@ export class EventJob extends Job {
     super.release();
   }
 
-  protected end(ending: Ending): void {
+  end(ending: Ending): void {
     const { messages, handler } = this;
     const error = ending.kind === 'failed' ? ending.thrown : undefined;
     if (!this.isDone && ending.kind === 'failed') handler.failures.failed(this, ending);

@@ -3,7 +3,7 @@ import type { Activity } from '../broker/port.js';
 import type { Operation, Telemetry } from '../telemetry/telemetry.js';
 import type { Clock, Timer } from '../util/clock.js';
 import { RabbitContext, type ContextJob, type Settlement, type TransactionScope } from './context.js';
-import { failure, MiddlewareRun, type Ending, type Next } from './middleware-run.js';
+import { failure, MiddlewareRun, type Ending, type Layered, type Next } from './middleware-run.js';
 import type { ReceivedMessage } from './received-message.js';
 import type { Schedulable } from './scheduler.js';
 
@@ -40,7 +40,7 @@ function guarded(teardown: () => void): void {
 }
 
 /** One run of a handler, for one message or one batch. It ends once, however many ways it is told to. */
-export abstract class Job implements Schedulable, ContextJob {
+export abstract class Job implements Schedulable, Layered, ContextJob {
   key?: string;
   notBefore = 0;
   isRepeat = false;
@@ -98,7 +98,23 @@ export abstract class Job implements Schedulable, ContextJob {
   abstract start(): void;
   abstract settle(message: ReceivedMessage, settlement: Settlement): void;
   /** The handler and its middleware have ended. It is called again for a job that is done. */
-  protected abstract end(ending: Ending): void;
+  abstract end(ending: Ending): void;
+
+  get depth(): number {
+    return this.host.middleware.length + (this.handler.around ? 1 : 0);
+  }
+
+  callLayer(index: number, next: Next): Promise<void> {
+    const layer = this.host.middleware[index];
+    if (!layer) return this.handler.around!(this.context, next, this);
+    return layer.receive ? layer.receive(this.context, next) : next();
+  }
+
+  callHandler(): void {
+    this.caught = undefined;
+    if (this.isDone) this.error(this.abortReason);
+    else this.invoke();
+  }
 
   /** The handler emitted a value. */
   next(_value: unknown): void {}
@@ -216,18 +232,8 @@ export abstract class Job implements Schedulable, ContextJob {
   }
 
   private enter(): void {
-    const { middleware } = this.host;
-    const { around } = this.handler;
-    if (middleware.length === 0 && !around) return this.invoke();
-    const layers: ((next: Next) => Promise<void>)[] = [];
-    for (const each of middleware) if (each.receive) layers.push((next) => each.receive!(this.context, next));
-    if (around) layers.push((next) => around(this.context, next, this));
-    this.middleware = new MiddlewareRun(layers, () => {
-      this.caught = undefined;
-      if (this.isDone) this.error(this.abortReason);
-      else this.invoke();
-    });
-    void this.middleware.run().then((ending) => this.end(ending));
+    if (this.depth === 0) this.invoke();
+    else (this.middleware = new MiddlewareRun(this)).run();
   }
 
   private invoke(): void {

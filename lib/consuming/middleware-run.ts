@@ -17,63 +17,73 @@ export type Ending = Failure | { kind: 'returned'; value: unknown } | { kind: 'c
 
 export const failure = (thrown: unknown): Failure => ({ kind: 'failed', thrown, filtered: thrown, isRefused: false });
 
+const SKIPPED: Ending = { kind: 'skipped' };
+
+/** A handler and the middleware around it. */
+export interface Layered {
+  /** How many layers there are. */
+  readonly depth: number;
+  /** The outermost is 0. */
+  callLayer(index: number, next: Next): Promise<void>;
+  callHandler(): void;
+  /** The handler and its middleware have ended. */
+  end(ending: Ending): void;
+}
+
 /** Runs one handler inside its middleware, which can add a failure but never hide one. */
 export class MiddlewareRun {
-  private ending: Ending = { kind: 'skipped' };
+  private ending = SKIPPED;
+  /** Set while the handler runs. */
   private handler?: Promise<void>;
-  private settleHandler?: () => void;
+  private resolve?: () => void;
+  private reject?: (thrown: unknown) => void;
 
-  constructor(
-    /** Outermost first. */
-    private readonly layers: readonly ((next: Next) => Promise<void>)[],
-    private readonly callHandler: () => void,
-  ) {}
+  constructor(private readonly target: Layered) {}
 
-  async run(): Promise<Ending> {
-    let own: Failure | undefined;
-    try {
-      await this.enter(0);
-    } catch (error) {
-      own = failure(error);
-    }
-    // Middleware that did not await `next` must not have the message acked under its handler.
-    if (this.settleHandler) await this.handler!.catch(ignore);
-    const { ending } = this;
-    return !own || (ending.kind === 'failed' && ending.thrown === own.thrown) ? ending : own;
+  run(): void {
+    Promise.resolve(this.enter(0)).then(
+      () => this.leave(),
+      (error: unknown) => this.leave(failure(error)),
+    );
   }
 
   /** False if the handler is not running. */
   handlerEnded(ending: Ending): boolean {
-    const settle = this.settleHandler;
-    if (!settle) return false;
-    this.settleHandler = undefined;
+    const { handler } = this;
+    if (!handler) return false;
+    this.handler = undefined;
     this.ending = ending;
-    settle();
+    if (ending.kind !== 'failed') this.resolve!();
+    else {
+      // The job reports the failure, whether or not the middleware listens.
+      handler.catch(ignore);
+      this.reject!(ending.thrown);
+    }
     return true;
   }
 
-  private enter(depth: number): Promise<void> {
-    const layer = this.layers[depth];
-    if (!layer) return this.settleHandler ? this.handler! : this.enterHandler();
+  private enter(index: number): Promise<void> {
+    if (index === this.target.depth) return this.handler ?? this.enterHandler();
     try {
-      return layer(() => this.enter(depth + 1));
+      return this.target.callLayer(index, () => this.enter(index + 1));
     } catch (error) {
       return Promise.reject(error as Error);
     }
   }
 
   private enterHandler(): Promise<void> {
-    const handler = new Promise<void>((resolve, reject) => {
-      this.settleHandler = () => {
-        if (this.ending.kind !== 'failed') return resolve();
-        // The job reports the failure, whether or not the middleware listens.
-        handler.catch(ignore);
-        // eslint-disable-next-line @typescript-eslint/prefer-promise-reject-errors -- a handler may throw anything
-        reject(this.ending.thrown);
-      };
-    });
-    this.handler = handler;
-    this.callHandler();
+    const handler = (this.handler = new Promise<void>((resolve, reject) => {
+      this.resolve = resolve;
+      this.reject = reject;
+    }));
+    this.target.callHandler();
     return handler;
+  }
+
+  private leave(own?: Failure): void {
+    // Middleware that did not await `next` must not have the message acked under its handler.
+    if (this.handler) return void this.handler.catch(ignore).then(() => this.leave(own));
+    const { ending } = this;
+    this.target.end(!own || (ending.kind === 'failed' && ending.thrown === own.thrown) ? ending : own);
   }
 }

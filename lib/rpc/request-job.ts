@@ -125,7 +125,7 @@ export class RequestJob extends Job {
     return value !== undefined;
   }
 
-  protected end(ending: Ending): void {
+  end(ending: Ending): void {
     if (ending.kind === 'returned') return this.answer({ kind: 'result', value: ending.value });
     if (ending.kind === 'skipped')
       return this.fail(new Error('A middleware returned without calling next.'), undefined);
