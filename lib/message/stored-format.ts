@@ -16,6 +16,7 @@ export const Header = {
   priority: 'warren-priority',
   scan: 'warren-scan',
   unclaimedSince: 'warren-unclaimed-since',
+  unclaimedFor: 'warren-unclaimed-for',
   rateMark: 'warren-rate-mark',
   droppedHeaders: 'warren-dropped-headers',
 

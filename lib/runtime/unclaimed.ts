@@ -38,11 +38,11 @@ export class Unclaimed {
 
   add(message: ReceivedMessage, isRequest: boolean, error: Error): void {
     if (this.makeWay(message)) return;
-    const now = this.consumer.clock.now();
-    const since = Math.min(now, asCount(message.wireHeaders[Header.unclaimedSince]) ?? Math.floor(now));
-    if (isRequest) return void this.offerRequest(message, since, error);
+    if (isRequest) return void this.offerRequest(message, error);
     const { unclaimedTimeout } = this.services;
-    if (now - since >= unclaimedTimeout) return this.failures.turnAway(message, error);
+    // Only the waits that were asked for count: during an outage it was offered to nobody.
+    const waited = asCount(message.wireHeaders[Header.unclaimedFor]) ?? 0;
+    if (waited >= unclaimedTimeout) return this.failures.turnAway(message, error);
     this.warnings.report(
       `${error.message} Such messages wait ${formatDuration(unclaimedTimeout)} for an instance that takes them.`,
     );
@@ -50,9 +50,9 @@ export class Unclaimed {
     if (key !== undefined) return this.hold(message, key, error);
     void this.consumers().then((consumers) => {
       // Ever less often, but often enough to meet each instance many times.
-      const wait = Math.max(UNCLAIMED.leastWait, (now - since) * UNCLAIMED.backoff) / consumers;
-      const delay = Math.ceil(Math.min(wait, since + unclaimedTimeout - now));
-      this.failures.defer(message, delay, { [Header.unclaimedSince]: since });
+      const wait = Math.max(UNCLAIMED.leastWait, waited * UNCLAIMED.backoff) / consumers;
+      const delay = Math.ceil(Math.min(wait, unclaimedTimeout - waited));
+      this.failures.defer(message, delay, { [Header.unclaimedFor]: waited + delay });
     });
   }
 
@@ -90,11 +90,13 @@ export class Unclaimed {
     });
   }
 
-  private async offerRequest(request: ReceivedMessage, since: number, error: Error): Promise<void> {
+  private async offerRequest(request: ReceivedMessage, error: Error): Promise<void> {
     const { services, consumer } = this;
     const { republisher, publisher } = services;
-    const waited = consumer.clock.now() - since;
-    const left = timeLeft(request, consumer.clock.now());
+    const now = consumer.clock.now();
+    const since = Math.min(now, asCount(request.wireHeaders[Header.unclaimedSince]) ?? Math.floor(now));
+    const waited = now - since;
+    const left = timeLeft(request, now);
     const isAlone = request.wireHeaders[Header.unclaimedSince] === undefined && (await this.consumers(0)) === 1;
     // The caller hears of it well before its deadline.
     if (isAlone || waited >= Math.min(UNCLAIMED.requestWait, left ?? Infinity))

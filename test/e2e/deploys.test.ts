@@ -99,6 +99,24 @@ describeOnBrokers('two versions on one queue', (world) => {
     await world.until(() => expect(added.payloads()).toEqual([1]));
   });
 
+  test('the time in which nobody ran does not count against an event that is not yet claimed', async () => {
+    const options = world.memory ? {} : { unclaimedTimeout: 2500 };
+    const added = recorder();
+    await (await version(QueueConsumer, { added })).close();
+    const old = await version(QueueConsumer, { old: recorder() }, options);
+    await old.client.publish('added', 1, { exchange: 'e' });
+    await world.until(() => expect(world.logger.problems).toEqual([expect.stringContaining('No method')]));
+    await world.pass(60);
+    await old.close();
+    await world.pass(world.memory ? 600_000 : 2600);
+
+    await version(QueueConsumer, { old: recorder() }, options);
+    await world.pass(100);
+    await version(QueueConsumer, { added }, options);
+    await world.pass(world.memory ? 60_000 : 0);
+    await world.until(() => expect(added.payloads()).toEqual([1]));
+  });
+
   test('an event that nobody claims is parked in the end, with the reason', async () => {
     await (await version(QueueConsumer, { removed: recorder() })).close();
     const { client } = await version(
