@@ -76,7 +76,7 @@ export class Delayer {
       // A caller can still be told that a queue is missing. Any other message makes do with what there is.
       const isStrict = isCall && left === delay;
       const rung = isStrict ? rungFor(delay) : ladder.choose(left);
-      waiting.routingKey = ladder.nameOf(rung);
+      ladder.address(waiting, rung);
       const pending = this.checkDestination(message) ?? (isStrict ? ladder.require(rung) : ladder.prepare(rung));
       if (isCall && !pending) this.lastDue = Math.max(this.lastDue ?? 0, dueAt);
       return pending;

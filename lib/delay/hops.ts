@@ -40,7 +40,8 @@ export class Hops {
   async wait(delayed: Delayed, choose: () => Rung, terms: SendTerms, added?: FieldTable): Promise<void> {
     let rung = choose();
     for (let pending; (pending = this.ladder.prepare(rung)); rung = choose()) await pending;
-    const waiting = wrap(delayed, this.ladder.nameOf(rung), added);
+    const waiting = wrap(delayed, '', added);
+    this.ladder.address(waiting, rung);
     await this.services.publisher.send(this.publishable(waiting), terms);
   }
 

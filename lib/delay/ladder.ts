@@ -1,3 +1,4 @@
+import type { WireMessage } from '../message/message.js';
 import type { GeneratedNames } from '../message/stored-format.js';
 import { generatedQueue, SAFE_DEAD_LETTERING, type PlannedQueue } from '../topology/plan/topology.js';
 import type { Reconciler } from '../topology/reconcile/reconciler.js';
@@ -77,6 +78,15 @@ export class Ladder {
 
   nameOf(rung: Rung): string {
     return nameOf(this.topology.names, rung);
+  }
+
+  /**
+   * The message repeats its queue's TTL. RabbitMQ 3.10 gives a new queue that TTL a moment after a second declarer may
+   * publish, and a message that came sooner would stay at the head for ever.
+   */
+  address(waiting: WireMessage, rung: Rung): void {
+    waiting.routingKey = this.nameOf(rung);
+    waiting.properties.expiration = rung === DUE ? undefined : String(rung - HEAD_START);
   }
 
   /** As `rungFor`, but shorter waits stand in for one that is missing. With `isCrowded`, tenths of a second wait too. */

@@ -79,6 +79,18 @@ describeOnBrokers('the stored format', (world) => {
     ]);
   });
 
+  test("a waiting message repeats its queue's TTL, which does not follow it to its destination", async () => {
+    const handle = recorder();
+    const { client } = await world.start({ controllers: [controllerWith(QueueConsumer('q'), handle)] });
+    await client.publish('q', 'waits', { delay: '20s', ttl: '1m' });
+    await client.publish('q', 'arrives', { delay: '1s' });
+    await world.pass(1000);
+    await world.until(() => handle.calls.length === 1);
+
+    expect(handle.calls[0].context.properties.expiration).toBeUndefined();
+    expect((await world.take('warren.v2.delay.20000ms'))[0].properties.expiration).toBe('19950');
+  });
+
   test('they are written with the same headers', async () => {
     const { client } = await world.start({
       controllers: [
