@@ -4,6 +4,8 @@ import { CONSUMING } from '../util/defaults.js';
 
 /** The deliveries of one channel. A tag means nothing on another, so each is settled here or not at all. */
 export class ConsumerChannel {
+  /** Called by the ack that makes it `isSpent`. */
+  onSpent?: () => void;
   /** In delivery order, which is tag order. */
   private readonly unsettled = new Set<number>();
   private acks: number[] = [];
@@ -42,6 +44,7 @@ export class ConsumerChannel {
     if (!this.unsettled.delete(tag)) return;
     if (this.acks.push(tag) >= CONSUMING.acksTogether && !this.isOrdered) this.flushAcks();
     else if (this.flush !== 'next-turn') this.scheduleFlush();
+    if (this.isSpent) this.onSpent?.();
   }
 
   /**

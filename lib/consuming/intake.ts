@@ -14,6 +14,7 @@ export interface IntakeHost {
   receive(message: ReceivedMessage, intake: Intake): void;
   /** Removes the intake's messages that have not started. */
   takeWaiting(intake: Intake): ReceivedMessage[];
+  runningOf(intake: Intake): readonly unknown[];
   /** Resolves when none of the intake's messages runs or is being moved. */
   quiet(intake: Intake): Promise<unknown>;
   /** Resolves when a further message would not have to wait. */
@@ -56,6 +57,10 @@ export class Intake {
       isOrdered: () => host.isOrdered,
       receive: (message) => this.receive(message),
       lost: (cause) => host.lost(this, cause),
+      // A failed message is acked after its job has ended, once its copy is safe.
+      spent: () => {
+        if (host.runningOf(this).length === 0) this.resize(true);
+      },
     });
   }
 

@@ -30,6 +30,8 @@ export interface SubscriptionSettings {
   receive(message: ReceivedMessage): void;
   /** The broker has taken back every unsettled message. */
   lost?(cause: Error): void;
+  /** See `ConsumerChannel.isSpent`. */
+  spent?: () => void;
   options?(): ConsumeOptions;
   /** The name in its events, if that is not `queue`. */
   name?: string;
@@ -198,6 +200,7 @@ export class Subscription {
     });
     const { clock } = this.services.connector;
     const channel: ConsumerChannel = new ConsumerChannel(port, this.prefetch, clock, this.settings.isOrdered?.());
+    channel.onSpent = this.settings.spent;
     if (this.isWanted) return (this.channel = channel);
     await port.close();
     throw new Error('No longer wanted');

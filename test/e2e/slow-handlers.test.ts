@@ -56,6 +56,22 @@ describeOnBrokers('what a consumer takes', (world) => {
     },
   );
 
+  test.each([
+    ['parked', []],
+    ['retried', [DeadLetter({ retry: ['1h'] })]],
+  ])('so does one whose messages are all %s, which would otherwise wait for each copy', async (_, decorators) => {
+    const gate = deferred();
+    const handle = recorder((number) => (number === 150 ? gate.promise : number < 150 && fail()));
+    const { client, server } = await start({ concurrency: 1 }, handle, decorators);
+    await server.pause('q');
+    await publishAll(client, range(300));
+    await server.resume('q');
+
+    await world.until(async () => expect(await world.depth('q')).toBeLessThan(120));
+    gate.resolve();
+    await world.until(() => expect(handle.payloads()).toEqual(range(300)));
+  });
+
   test('one that turns slow gives back what it had prefetched', async () => {
     const gate = deferred();
     const handle = recorder((number) => number >= 40 && gate.promise);
