@@ -1,12 +1,15 @@
 import { DEAD_LETTERS } from '../util/defaults.js';
-import { quote } from '../util/errors.js';
+import { quote, TopologyError } from '../util/errors.js';
 import { deadLetterQueueOf, isDeadLetterQueue } from '../message/stored-format.js';
 import type { DeadLetterMessage, DeadLetters, DeadLetterSelection } from '../dead-letter/dead-letters.js';
+import type { Services } from '../runtime/services.js';
 import { defineCommand, misuse, wholeNumber, type Flags, type Invocation } from './command.js';
 import { CONNECTION_FLAGS, NAMESPACE_FLAG, withClient } from './connect.js';
 import { Exit } from './exit-codes.js';
 import { ErrorGroups, FILTER_FLAGS, filterFrom, letterJson, letterLines } from './letters.js';
-import { counted, type Terminal } from './terminal.js';
+import { hasQueue, isForMissing, noSuch } from './lookup.js';
+import { namespaceOf } from './overview.js';
+import { counted, shellWord, type Terminal } from './terminal.js';
 
 const FLAGS = {
   ...FILTER_FLAGS,
@@ -19,6 +22,18 @@ const FLAGS = {
 const DRY_RUN = { 'dry-run': { help: 'count them and change nothing' } } satisfies Flags;
 
 const letters = (count: number): string => counted(count, 'dead letter');
+
+const ELSEWHERE = 'If @DeadLetter sends them to another queue, name it with --in.';
+
+/** `queue` should hold the letters of `source`, and is missing. Whether `source` is there tells a typo from a wrong place. */
+async function explainMissing(services: Services, source: string, queue: string): Promise<TopologyError> {
+  if (queue !== deadLetterQueueOf(source)) return noSuch('queue', queue);
+  if (!(await hasQueue(services, source)))
+    return new TopologyError(`There is no queue ${quote(source)}, and no ${quote(queue)}.`);
+  const namespace = namespaceOf(source);
+  const advice = namespace === undefined ? ELSEWHERE : `For parked messages, give --namespace ${shellWord(namespace)}.`;
+  return new TopologyError(`${quote(source)} has no dead-letter queue ${quote(queue)}. ${advice}`);
+}
 
 function withDeadLetters<T>(
   invocation: Invocation<typeof FLAGS>,
@@ -33,9 +48,14 @@ function withDeadLetters<T>(
   // People name the queue that they see filling up as often as its source.
   const namesDeadLetterQueue = flags.in === undefined && isDeadLetterQueue(subject);
   const source = namesDeadLetterQueue ? subject.slice(0, -deadLetterQueueOf('').length) : subject;
-  return withClient(invocation, { namespace: flags.namespace }, (client) =>
-    work(client.deadLetters(source, { queue: flags.in }), selection),
-  );
+  return withClient(invocation, { namespace: flags.namespace }, (client, { services }) => {
+    const deadLetters = client.deadLetters(source, { queue: flags.in });
+    return work(deadLetters, selection).catch(async (error: unknown) => {
+      // A replay fails in the same way for a letter whose exchange is gone.
+      if (!isForMissing(error) || (await hasQueue(services, deadLetters.queue).catch(() => true))) throw error;
+      throw await explainMissing(services, source, deadLetters.queue);
+    });
+  });
 }
 
 /** Hands over each chosen letter, and leaves it where it is. */
@@ -81,9 +101,7 @@ const list = defineCommand({
       terminal.result({ queue, count, groups: groups.list() }, () => [
         `${letters(count)}${source} in ${quote(queue)}${narrowed}.`,
         ...groups.lines(),
-        ...(count === 0 && !source && !narrowed
-          ? ['If @DeadLetter sends them to another queue, name it with --in.']
-          : []),
+        ...(count === 0 && !source && !narrowed ? [ELSEWHERE] : []),
       ]);
     }),
 });

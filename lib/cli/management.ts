@@ -117,7 +117,7 @@ export class Management {
     if (status === 401 || status === 403)
       throw new NotAuthorised(`${answer} Check the login, and that it has the management tag and permissions there.`);
     if (status === 404) throw new TopologyError(`${answer} Check the URL and the virtual host.`);
-    throw new ConnectionError(answer);
+    throw new ConnectionError(status < 500 ? `${answer} Check the URL.` : answer);
   }
 
   /** Not `fetch`, which takes no certificates. No redirect is followed, so the login goes nowhere else. */

@@ -12,8 +12,8 @@ import { DEFAULTS } from '../util/defaults.js';
 import { quote, TopologyError } from '../util/errors.js';
 import { defineCommand, misuse, wholeNumber, type Flags, type Invocation } from './command.js';
 import { brokerOptions, CONNECTION_FLAGS, withClient } from './connect.js';
-import { Management, MANAGEMENT_FLAGS } from './management.js';
-import { ifFound } from './survey.js';
+import { hasExchange, hasQueue, noSuch, requireQueue } from './lookup.js';
+import { Management, MANAGEMENT_FLAGS, type ListedQueue } from './management.js';
 import { counted } from './terminal.js';
 
 export function describeBinding({ source, destination, routingKey, arguments: args }: BindingDefinition): string {
@@ -21,27 +21,12 @@ export function describeBinding({ source, destination, routingKey, arguments: ar
   return `${quote(destination)} to ${quote(source)} with the key ${quote(routingKey)}${criteria}`;
 }
 
-const depthOf = ({ connector }: Services, queue: string): Promise<number | undefined> =>
-  connector.withChannel(
-    `look at ${quote(queue)}`,
-    async (channel) => (await ifFound(channel.checkQueue(queue)))?.messages,
-  );
-
-const hasExchange = ({ connector }: Services, name: string): Promise<boolean | undefined> =>
-  connector.withChannel(`look at ${quote(name)}`, (channel) => ifFound(channel.checkExchange(name).then(() => true)));
-
-async function requireQueue(services: Services, queue: string): Promise<number> {
-  const depth = await depthOf(services, queue);
-  if (depth === undefined) throw new TopologyError(`There is no queue ${quote(queue)}.`);
-  return depth;
-}
-
 /** The queues behind one name, those with the older messages first. */
 async function partsOf(services: Services, queue: string): Promise<string[]> {
   const { exchange, partition } = partitionNames(queue);
   if (!(await hasExchange(services, exchange))) return [queue];
   for (let count = 1; count <= MOST_PARTITIONS; count++)
-    if ((await depthOf(services, partition(0, count))) !== undefined) return [...partitionsOf(queue, count), queue];
+    if (await hasQueue(services, partition(0, count))) return [...partitionsOf(queue, count), queue];
   return [queue];
 }
 
@@ -130,12 +115,19 @@ type Unbinding = Invocation<typeof UNBIND_FLAGS>;
 async function unbindListed(invocation: Unbinding): Promise<BindingDefinition[]> {
   const { subject: queue, flags } = invocation;
   const management = new Management(flags, await brokerOptions(invocation, {}));
-  const chosen = (await management.bindings()).filter((listed) => {
-    const { source, destination, destinationType, routingKey } = asWritten(listed);
-    const isOfQueue = destinationType === 'queue' && destination === queue;
-    return isOfQueue && source === (flags.exchange ?? source) && routingKey === (flags.key ?? routingKey);
+  const own = (await management.bindings()).filter((listed) => {
+    const { destination, destinationType } = asWritten(listed);
+    return destinationType === 'queue' && destination === queue;
   });
-  if (chosen.length === 0) throw new TopologyError(`No such binding leads to a queue ${quote(queue)}.`);
+  if (own.length === 0) {
+    const exists = (await management.list<ListedQueue>('queues')).some(({ name }) => name === queue);
+    throw exists ? new TopologyError(`${quote(queue)} has no bindings.`) : noSuch('queue', queue);
+  }
+  const chosen = own.filter(
+    ({ source, routingKey }) => source === (flags.exchange ?? source) && routingKey === (flags.key ?? routingKey),
+  );
+  if (chosen.length === 0)
+    throw new TopologyError(`${quote(queue)} has no such binding. List those that it has with --all --dry-run.`);
   if (!flags['dry-run']) for (const binding of chosen) await management.unbind(binding);
   return chosen.map(asWritten);
 }
@@ -149,7 +141,7 @@ function unbindNamed(invocation: Unbinding): Promise<BindingDefinition[]> {
 
   return withClient(invocation, {}, async (_client, { services }) => {
     await requireQueue(services, destination);
-    if (!(await hasExchange(services, source))) throw new TopologyError(`There is no exchange ${quote(source)}.`);
+    if (!(await hasExchange(services, source))) throw noSuch('exchange', source);
     const made = (await hasExchange(services, partitionNames(destination).exchange))
       ? intoPartitions(binding)
       : binding;

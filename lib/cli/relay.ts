@@ -27,9 +27,10 @@ export const relay = defineCommand({
       options,
       async (_client, { services }) => {
         const { delayer, topology } = services;
-        delayer.relay.isNeeded = true;
         const refusal = await delayer.relay.start();
         if (refusal) throw refusal;
+        // Only now, or a refusal at the start would be logged as well as reported.
+        delayer.relay.isNeeded = true;
         const signalled = untilSignalled();
         terminal.note(`Relaying from ${quote(topology.names.dueQueue)}.`);
         await signalled;

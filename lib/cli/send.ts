@@ -2,9 +2,12 @@ import { randomUUID } from 'node:crypto';
 import { buffer } from 'node:stream/consumers';
 import { Codecs } from '../message/codecs.js';
 import { destinationOf, type MessageOptions } from '../message/compose.js';
+import type { Services } from '../runtime/services.js';
 import { DEFAULT_LIMITS } from '../util/defaults.js';
+import { quote, UnroutableError } from '../util/errors.js';
 import { defineCommand, misuse, parseHeader, wholeNumber, type Flags, type Invocation } from './command.js';
 import { CONNECTION_FLAGS, NAMESPACE_FLAG, readGivenFile, withClient } from './connect.js';
+import { hasExchange, isForMissing, noSuch } from './lookup.js';
 
 const MESSAGE_FLAGS = {
   exchange: { short: 'e', value: 'name', help: "with none, the key is a queue's name" },
@@ -49,6 +52,19 @@ async function readMessage(invocation: Sending): Promise<{ content: Buffer; opti
   return { content, options };
 }
 
+/** For a wrong address the library advises options of the module or the call, which a command line does not have. */
+async function inCommandTerms(error: unknown, { subject: key, flags }: Sending, services: Services): Promise<never> {
+  const { exchange = '' } = flags;
+  if (exchange && isForMissing(error) && !(await hasExchange(services, exchange).catch(() => true)))
+    throw noSuch('exchange', exchange);
+  // One with other words is from a server that has no handler.
+  if (!(error instanceof UnroutableError) || error.message !== new UnroutableError(exchange, key).message) throw error;
+  const problem = exchange
+    ? `No queue is bound to exchange ${quote(exchange)} for key ${quote(key)}.`
+    : `There is no queue ${quote(key)}. If that is a routing key, give --exchange.`;
+  throw new UnroutableError(exchange, key, problem);
+}
+
 export const publish = defineCommand({
   name: 'publish',
   operands: ['<key>', '[body]'],
@@ -72,7 +88,9 @@ export const publish = defineCommand({
       invocation,
       { namespace, topology: flags['no-declare'] ? 'none' : 'declare' },
       async (client, { services }) => {
-        await client.publish(routingKey, content, { ...options, messageId, delay, ttl });
+        await client
+          .publish(routingKey, content, { ...options, messageId, delay, ttl })
+          .catch((error: unknown) => inCommandTerms(error, invocation, services));
         const warning = await services.delayer.unattended();
         if (warning) terminal.note(warning);
       },
@@ -96,9 +114,13 @@ export const call = defineCommand({
       if (flags.stream || terminal.wantsJson) terminal.print([JSON.stringify(value)]);
       else terminal.printJson(value);
     };
-    await withClient(invocation, {}, async (client) => {
-      if (!flags.stream) return print(await client.request(routingKey, content, options));
-      for await (const reply of client.stream(routingKey, content, options)) print(reply);
+    await withClient(invocation, {}, async (client, { services }) => {
+      try {
+        if (!flags.stream) print(await client.request(routingKey, content, options));
+        else for await (const reply of client.stream(routingKey, content, options)) print(reply);
+      } catch (error) {
+        await inCommandTerms(error, invocation, services);
+      }
     });
   },
 });

@@ -11,6 +11,7 @@ import { ignore } from '../util/waiting.js';
 import type { Flags, Invocation } from './command.js';
 import { brokerOptions, CONNECTION_FLAGS, withClient } from './connect.js';
 import { MODULE_FLAGS, withApplication } from './load-application.js';
+import { ifFound } from './lookup.js';
 import { Management, MANAGEMENT_FLAGS, type ListedQueue } from './management.js';
 
 export const SURVEY_FLAGS = { ...MANAGEMENT_FLAGS, ...MODULE_FLAGS, ...CONNECTION_FLAGS } satisfies Flags;
@@ -47,13 +48,6 @@ export function withSources(
   };
   return invocation.subject === '' ? connect() : withApplication(invocation, connect);
 }
-
-/** Resolves to nothing if the queue or exchange is missing. One whose node is down is not. */
-export const ifFound = <T>(asking: Promise<T>): Promise<T | undefined> =>
-  asking.catch((error: unknown) => {
-    if (!hasReplyCode(error, ReplyCode.notFound) || isOutage(error)) throw error;
-    return undefined;
-  });
 
 /** The module's queues, but for those that come and go with an instance. */
 export const lastingQueuesOf = ({ services: { topology } }: Runtime): string[] =>

@@ -176,9 +176,23 @@ describeOnBrokers(
       ]);
     });
 
-    test('a queue that does not exist exits with 4, and is not created', async () => {
-      expect(await dlq('list nothing')).toMatchObject({ code: 4, stderr: expect.stringContaining('nothing.dlq') });
+    test.each(['list', 'show', 'replay', 'purge --yes'])('%s names a missing queue, and makes none', async (verb) => {
+      expect(await dlq(`${verb} nothing`)).toEqual({
+        code: 4,
+        stdout: '',
+        stderr: 'warren: There is no queue "nothing", and no "nothing.dlq".\n',
+      });
       expect(await world.exists('nothing.dlq')).toBe(false);
+    });
+
+    test('a queue whose letters are elsewhere is told from one that is missing', async () => {
+      for (const queue of ['plain', 'own.parked']) await world.declareQueue(queue);
+      const problemOf = async (line: string) => (await dlq(line)).stderr;
+
+      expect(await problemOf('list plain')).toMatch(/^warren: "plain" has no dead-letter queue "plain.dlq".*--in/);
+      expect(await problemOf('list plain --in typo')).toBe('warren: There is no queue "typo".\n');
+      expect(await problemOf('list own.parked')).toContain('give --namespace own.');
+      expect(await problemOf('list none.parked --namespace none')).toBe('warren: There is no queue "none.parked".\n');
     });
   },
   { only: ({ node }) => node && newest(node.version) },

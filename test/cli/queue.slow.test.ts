@@ -138,6 +138,15 @@ describeOnNodes('warren queue', (world) => {
     expect(await left()).toEqual(['order.*']);
   });
 
+  test('unbind tells a wrong queue from a wrong binding', async () => {
+    await world.start({ options: { queues: [bound('old'), 'loose'] } });
+    const problemOf = async (...words: string[]) => (await run('queue', 'unbind', ...words, ...managed())).stderr;
+
+    expect(await problemOf('typo', '--all')).toBe('warren: There is no queue "typo".\n');
+    expect(await problemOf('loose', '--all')).toBe('warren: "loose" has no bindings.\n');
+    expect(await problemOf('old', '-e', 'typo')).toContain('"old" has no such binding');
+  });
+
   test.each(['..', '.'])('unbind removes the key "%s", which a URL would take for a step in its path', async (key) => {
     await world.declareQueue('old', {}, { exchange: 'amq.direct', routingKey: key });
     await world.declareQueue('old', {}, { exchange: 'amq.direct', routingKey: 'kept' });

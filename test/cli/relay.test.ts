@@ -36,7 +36,7 @@ describeOnBrokers(
       world.onClose(user.delete);
 
       const { code, stderr } = await warren(['relay'], { url: user.url });
-      expect([code, stderr]).toEqual([4, expect.stringMatching(/warren: This process relays no.*warren.v2.due/)]);
+      expect([code, stderr]).toEqual([4, expect.stringMatching(/^warren: This process relays no.*warren.v2.due.*\n$/)]);
     });
   },
   onRabbit,

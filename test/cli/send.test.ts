@@ -92,6 +92,24 @@ describeOnBrokers(
       }
     });
 
+    test.each(['publish', 'call', 'call --stream'])('%s says what is missing in its own terms', async (verb) => {
+      const problemOf = async (line: string) => (await command(`${verb} ${line}`.split(' '))).stderr;
+
+      expect(await problemOf('k 1')).toBe(
+        'warren: There is no queue "k". If that is a routing key, give --exchange.\n',
+      );
+      expect(await problemOf('k 1 -e typo')).toBe('warren: There is no exchange "typo".\n');
+      expect(await problemOf('k 1 -e amq.topic')).toBe(
+        'warren: No queue is bound to exchange "amq.topic" for key "k".\n',
+      );
+    });
+
+    test('a delayed publish names a missing exchange in the same way', async () => {
+      const { stderr } = await command('publish k 1 -e typo --delay 1s'.split(' '));
+
+      expect(stderr).toBe('warren: There is no exchange "typo".\n');
+    });
+
     test('each way to fail has its exit code', async () => {
       await world.start({ controllers: [Service] });
       await world.declareQueue('unserved');
