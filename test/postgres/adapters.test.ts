@@ -119,7 +119,7 @@ for (const library of Object.keys(LIBRARIES)) {
 
 test('an adapter refuses what is not its library, and bad options', () => {
   for (const adapter of [fromPg, fromTypeOrm, fromPrisma, fromDrizzle, fromKysely, fromMikroOrm]) {
-    for (const given of [undefined, { password: 'secret' }]) {
+    for (const given of [undefined, { password: 'secret' }, 'postgres://app:secret@db/shop']) {
       expect(() => adapter(given as never)).toThrow(`The argument of ${adapter.name} must be`);
       expect(() => adapter(given as never)).not.toThrow('secret');
     }
