@@ -126,8 +126,10 @@ export async function prepareTables<Tx>(driver: Driver<Tx>, tables: Tables, mayM
   if (version === LATEST_VERSION) return;
   const found = `Schema ${quote(tables.schema)} has ${version ? `version ${version} of the` : 'no'} outbox tables`;
   if (version > LATEST_VERSION) refuse(`${found}, and this release knows ${LATEST_VERSION}. Upgrade nestjs-warren.`);
-  if (!mayMigrate)
-    refuse(`${found}, and migrate is false. Run the output of "warren sql${version ? ` --from ${version}` : ''}".`);
+  if (!mayMigrate) {
+    const command = `warren sql --schema ${JSON.stringify(tables.schema)}${version ? ` --from ${version}` : ''}`;
+    refuse(`${found}, and migrate is false. Run the output of: ${command}`);
+  }
 
   await driver.transact(async (transaction) => {
     const run = (statement: Statement): Promise<unknown[]> => driver.query(statement, transaction);

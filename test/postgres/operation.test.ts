@@ -36,7 +36,7 @@ describeWithPostgres(
       await site.query(`create role ${site.name} login`);
       const url = site.server.urlOf(site.name, { user: site.name });
       const start = (migrate: boolean) => site.start({ url, options, adapter: { schema: 'My "mail"', migrate } });
-      expect((await failureOf(start(false))).message).toContain('Run the output of "warren sql"');
+      expect((await failureOf(start(false))).message).toContain(String.raw`warren sql --schema "My \"mail\""`);
       expect((await failureOf(start(true))).message).toMatch(/Cannot prepare the outbox tables.*permission denied/);
 
       await site.query((await warren(['sql', '--schema', 'My "mail"'])).stdout);
