@@ -28,7 +28,7 @@ import { Composer, type PublishOptions } from '../message/compose.js';
 import { TEST_KIT, DEFAULT_LIMITS } from '../util/defaults.js';
 import { toMilliseconds, type Duration } from '../util/duration.js';
 import { quote, TopologyError } from '../util/errors.js';
-import { isDelayQueue } from '../message/stored-format.js';
+import { isDelayQueue, logicalQueueOf } from '../message/stored-format.js';
 import { MemoryServer } from '../broker/memory/memory-server.js';
 import { MEMORY_USER } from '../broker/memory/server-channel.js';
 import { History, toBrokerMessage, type BrokerMessage, type PublishedFilter } from './history.js';
@@ -58,8 +58,8 @@ const checkOptions = options<MemoryBrokerOptions>({
   codecs: anything,
 });
 const checkFilter = options<PublishedFilter>({ exchange: aShortString, routingKey: aShortString });
-
 const checkReplyOptions = options({ exchange: aShortString });
+const checkWaitOptions = options({ timeout: anything });
 
 type OutsideOptions = Omit<PublishOptions, 'delay' | 'deliverAt' | 'signal'>;
 
@@ -170,15 +170,15 @@ export class MemoryBroker implements Broker {
   }
 
   /** Resolves when no delivery, handler, publish or call is under way. After `timeout` it rejects, naming what is busy. */
-  async idle({ timeout = this.#idleTimeout }: { timeout?: Duration } = {}): Promise<void> {
-    await this.#watch.idle(toMilliseconds(timeout, 'timeout'));
+  async idle(options: { timeout?: Duration } = {}): Promise<void> {
+    await this.#watch.idle(this.#timeoutIn(options));
   }
 
   /** Jumps the clock, firing each TTL, retry, delay and deadline in order, and letting handlers finish between them. */
-  async advance(duration: Duration, { timeout = this.#idleTimeout }: { timeout?: Duration } = {}): Promise<void> {
+  async advance(duration: Duration, options: { timeout?: Duration } = {}): Promise<void> {
     const { clock } = this.#server;
     const stalled = new Set<unknown>();
-    const limit = toMilliseconds(timeout, 'timeout');
+    const limit = this.#timeoutIn(options);
     // Only jumps count against the duration. The real time that passes between them comes on top.
     for (let left = toMilliseconds(duration, 'The duration'); ;) {
       await this.#watch.beforeJump(limit, stalled);
@@ -211,14 +211,13 @@ export class MemoryBroker implements Broker {
     this.#history.clear();
   }
 
-  /** What waits in a queue, in delivery order. Throws if there is no such queue, so that a misspelt name fails the test. */
+  /** What waits in a queue, in delivery order, or partition by partition. Throws if there is no such queue, so that a misspelt name fails the test. */
   messages<T = unknown>(queue: string): BrokerMessage<T>[] {
-    const waiting = this.#server.peek(queue);
-    if (waiting) return waiting.map((message) => toBrokerMessage<T>(message, this.#codecs, queue));
-    const known = this.queues().filter((name) => !isDelayQueue(name));
-    throw new TopologyError(
-      `The memory broker has no queue ${quote(queue)}. It has ${known.map(quote).join(', ') || 'none'}.`,
-    );
+    this.#requireQueue(queue);
+    const partitions = this.queues().filter((name) => name !== queue && logicalQueueOf(name) === queue);
+    return [...partitions, queue]
+      .flatMap((name) => this.#server.peek(name) ?? [])
+      .map((message) => toBrokerMessage<T>(message, this.#codecs, queue));
   }
 
   /** The names of its queues. */
@@ -257,8 +256,9 @@ export class MemoryBroker implements Broker {
     this.#server.unblock();
   }
 
-  /** Deletes a queue with its messages, as an operator would. */
+  /** Deletes a queue with its messages, as an operator would. Throws if there is no such queue. */
   deleteQueue(name: string): void {
+    this.#requireQueue(name);
     this.#server.deleteQueue(name);
   }
 
@@ -274,5 +274,19 @@ export class MemoryBroker implements Broker {
     return () => {
       if (unwatch()) this.#standIns.countApplication(-1);
     };
+  }
+
+  #timeoutIn(given: { timeout?: Duration }): number {
+    checkWaitOptions(given, '');
+    return toMilliseconds(given.timeout ?? this.#idleTimeout, 'timeout');
+  }
+
+  #requireQueue(queue: string): void {
+    const names = this.queues();
+    if (names.includes(queue)) return;
+    const known = names.filter((name) => !isDelayQueue(name) && logicalQueueOf(name) === name);
+    throw new TopologyError(
+      `The memory broker has no queue ${quote(queue)}. It has ${known.map(quote).join(', ') || 'none'}.`,
+    );
   }
 }
