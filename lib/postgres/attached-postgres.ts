@@ -32,7 +32,8 @@ export class AttachedPostgres implements AttachedDatabase {
   private readonly relay: OutboxRelay;
   private readonly housekeeper: Housekeeper;
   private prepared?: Promise<void>;
-  private phase: 'new' | 'relaying' | 'stopped' = 'new';
+  /** The relay starts once, and never after a stop. */
+  private mayStart = true;
 
   constructor(
     private readonly database: Database,
@@ -57,15 +58,15 @@ export class AttachedPostgres implements AttachedDatabase {
   }
 
   startRelay(): void {
-    if (this.phase !== 'new') return;
-    this.phase = 'relaying';
+    if (!this.mayStart) return;
+    this.mayStart = false;
     this.relay.start();
     this.housekeeper.repeater.start();
     this.report();
   }
 
   async stopRelay(): Promise<void> {
-    this.phase = 'stopped';
+    this.mayStart = false;
     await Promise.all([this.relay.stop(), settlesWithin(OUTBOX.lastLook, this.housekeeper.repeater.stop())]);
   }
 

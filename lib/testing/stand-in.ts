@@ -50,7 +50,6 @@ export class StandIns {
   private readonly wanted = new Map<string, StandInSettings>();
   private readonly running = new Map<StandInSettings, Runtime>();
   private applications = 0;
-  private isUsed = false;
   private lastStep: Promise<unknown> = Promise.resolve();
 
   /** `broker` must not count what connects through it as an application. */
@@ -59,7 +58,6 @@ export class StandIns {
   /** Takes over from any earlier one on its route. Resolves to a function that stops it. */
   async add(settings: StandInSettings): Promise<() => Promise<void>> {
     const route = JSON.stringify([settings.exchange, settings.routingKey]);
-    this.isUsed = true;
     await this.inTurn(async () => {
       // Even with no application, so that its queue is there for the first request.
       this.running.set(settings, await serve(this.broker, settings));
@@ -71,7 +69,7 @@ export class StandIns {
   /** An application has come or gone. A stand-in that cannot start again leaves its callers to time out. */
   countApplication(change: 1 | -1): void {
     this.applications += change;
-    if (this.isUsed) this.inTurn(ignore).catch((error: unknown) => logger.error(messageOf(error)));
+    if (this.wanted.size > 0) this.inTurn(ignore).catch((error: unknown) => logger.error(messageOf(error)));
   }
 
   private inTurn(change: () => unknown): Promise<void> {

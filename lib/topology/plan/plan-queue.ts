@@ -1,6 +1,6 @@
 import { aName, refuse } from '../../util/checks.js';
 import { DEFAULTS } from '../../util/defaults.js';
-import { toMilliseconds } from '../../util/duration.js';
+import { toMilliseconds, type Duration } from '../../util/duration.js';
 import { toFieldTable } from '../../message/headers.js';
 import type { FieldTable } from '../../message/message.js';
 import type { QueueOptions } from './options.js';
@@ -30,6 +30,10 @@ const ARGUMENTS = {
 } as const;
 
 const FLAGS = { durable: 'durable', exclusive: 'exclusive', autoDelete: 'auto_delete' } as const;
+
+/** An option's value as the broker gets it, so that `'1s'` and `1000` are the same. */
+export const onTheWire = <Value>(option: string, value: Value): Value | number =>
+  option === 'messageTtl' || option === 'expires' ? toMilliseconds(value as Duration, option) : value;
 
 /** An argument that has an option of its own is read as that option, so that the same checks apply to it. */
 export function liftArguments(given: QueueOptions): QueueOptions {
@@ -103,8 +107,7 @@ export function planQueue(
     const value = options[option];
     if (value === undefined) continue;
     stated.push(argument);
-    if (value === false) continue;
-    given[argument] = option === 'messageTtl' || option === 'expires' ? toMilliseconds(value as number, option) : value;
+    if (value !== false) given[argument] = onTheWire(option, value);
   }
   for (const [option, flag] of Object.entries(FLAGS) as [keyof typeof FLAGS, string][]) {
     if (options[option] !== undefined) stated.push(flag);

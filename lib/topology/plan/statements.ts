@@ -1,10 +1,9 @@
 // Several declarations may each state part of a queue or exchange, provided that they agree.
 import { inspect } from 'node:util';
 import { refuse, within } from '../../util/checks.js';
-import { toMilliseconds } from '../../util/duration.js';
 import { quote } from '../../util/errors.js';
 import { aQueue, optionsOf, type ExchangeOptions, type QueueOptions } from './options.js';
-import { liftArguments, type QueueUse } from './plan-queue.js';
+import { liftArguments, onTheWire, type QueueUse } from './plan-queue.js';
 import { exchangeId, queueId, type Topology } from './topology.js';
 
 export type NamedQueue = QueueOptions & { name: string };
@@ -57,10 +56,7 @@ export function statementsOf({ origin, exchanges = [], queues = [] }: TopologyNe
   return statements;
 }
 
-function comparable(option: string, value: unknown): string {
-  const isDuration = option === 'messageTtl' || option === 'expires';
-  return inspect(isDuration ? toMilliseconds(value as number, option) : value, ALL_OF_IT);
-}
+const comparable = (option: string, value: unknown): string => inspect(onTheWire(option, value), ALL_OF_IT);
 
 /** All that is stated of one subject, but for its bindings, and the last declaration to have added to it. */
 export function merge<Options extends Statement['options']>(
