@@ -1,6 +1,6 @@
 import { existsSync, readdirSync, readFileSync } from 'node:fs';
 import { createRequire } from 'node:module';
-import { dirname, resolve } from 'node:path';
+import { dirname, relative, resolve } from 'node:path';
 import { expect, test } from '@jest/globals';
 import { MESSAGE_CHECKS, PUBLISH_CHECKS } from '../../lib/message/compose.js';
 import { DEFAULT_LIMITS } from '../../lib/util/defaults.js';
@@ -87,6 +87,15 @@ test('every public name has a doc comment', () => {
   ).toEqual([]);
 });
 
+const links = pages.flatMap(({ path, text }) =>
+  Array.from(text.matchAll(/\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)/g), ([link, file, anchor]) => ({
+    page: path,
+    target: file ? relative('.', resolve(dirname(path), file)) : path,
+    anchor,
+    name: `${path}: ${link}`,
+  })),
+);
+
 test('every link leads to a page and a heading', () => {
   const anchorsOf = (path: string) =>
     Array.from(readFileSync(path, 'utf8').matchAll(/^#+ (.*)$/gm), ([, title]) =>
@@ -95,13 +104,21 @@ test('every link leads to a page and a heading', () => {
         .replace(/[^\w -]/g, '')
         .replaceAll(' ', '-'),
     );
-  const broken = pages.flatMap(({ path, text }) =>
-    Array.from(text.matchAll(/\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)/g)).flatMap(([link, file, anchor]) => {
-      const target = file ? resolve(dirname(path), file) : path;
-      return existsSync(target) && (!anchor || anchorsOf(target).includes(anchor)) ? [] : [`${path}: ${link}`];
-    }),
+  const broken = links.filter(
+    ({ target, anchor }) => !existsSync(target) || (anchor && !anchorsOf(target).includes(anchor)),
   );
-  expect(broken).toEqual([]);
+  expect(broken.map(({ name }) => name)).toEqual([]);
+});
+
+test('a page that is packed links only to what is packed', () => {
+  const { files } = JSON.parse(readFileSync('package.json', 'utf8'));
+  // npm adds these three whatever "files" says.
+  const packed = [...files, 'README.md', 'LICENSE', 'package.json'];
+  const isPacked = (path: string) => packed.some((entry) => path === entry || path.startsWith(`${entry}/`));
+  const inPackage = links.filter(({ page }) => isPacked(page));
+
+  expect(inPackage.length).toBeGreaterThan(100);
+  expect(inPackage.filter(({ target }) => !isPacked(target)).map(({ name }) => name)).toEqual([]);
 });
 
 /** A check lists its options when it meets an unknown one. */
