@@ -98,7 +98,10 @@ export class DeadLetters<T = unknown> {
     const isPartial =
       this.#isShared || Object.entries(selection).some(([name, value]) => name !== 'onProgress' && value !== undefined);
     if (isPartial) return this.#visit('purge', selection, (message) => Promise.resolve(message.ack()));
-    return this.#services.connector.withChannel('purge dead letters', (channel) => channel.purgeQueue(this.queue));
+    // The broker does not purge what a look holds.
+    return this.#turns.take(this.queue, () =>
+      this.#services.connector.withChannel('purge dead letters', (channel) => channel.purgeQueue(this.queue)),
+    );
   }
 
   /** A queue that is named for no source may hold other sources' messages. */

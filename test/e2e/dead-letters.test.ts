@@ -294,6 +294,18 @@ describeOnBrokers('dead letters', (world) => {
     expect([first, purged, second]).toEqual([range(30), 1, range(30).slice(1)]);
   });
 
+  test('a purge of all also deletes the letters that an earlier look holds', async () => {
+    const { letters } = await withDeadLetters(5);
+    let purged;
+    await letters.replay({
+      filter: () => {
+        purged ??= letters.purge();
+        return letters.count().then(() => false);
+      },
+    });
+    expect([await purged, await letters.count()]).toEqual([5, 0]);
+  });
+
   test("peeking does not use up the delivery limit of someone else's dead-letter queue", async () => {
     await world.declareQueue('q.dlq', { 'x-queue-type': 'quorum', 'x-delivery-limit': 1 });
     const { letters } = await withDeadLetters(3);
