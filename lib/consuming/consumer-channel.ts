@@ -27,7 +27,11 @@ export class ConsumerChannel {
 
   /** Its whole prefetch is handled and the acks are not yet sent, so the broker delivers nothing. */
   get isSpent(): boolean {
-    return this.unsettled.size === 0 && this.acks.length >= this.prefetch;
+    return this.unsettled.size === 0 && this.acks.length >= this.prefetch && this.isOpen;
+  }
+
+  get unsettledCount(): number {
+    return this.unsettled.size;
   }
 
   /** For the consumers that start afterwards. */
