@@ -52,8 +52,15 @@ export class Batches {
 
   /** Empties those of one source without running them. */
   take(source: string): ReceivedMessage[] {
-    const batches = [...this.open.values()].filter(({ messages }) => messages[0]!.source === source);
-    return batches.flatMap((batch) => this.remove(batch).messages);
+    return this.of(source).flatMap((batch) => this.remove(batch).messages);
+  }
+
+  messagesOf(source: string): ReceivedMessage[] {
+    return this.of(source).flatMap(({ messages }) => messages);
+  }
+
+  private of(source: string): Batch[] {
+    return [...this.open.values()].filter(({ messages }) => messages[0]!.source === source);
   }
 
   private run(batch: Batch): void {

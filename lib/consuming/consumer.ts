@@ -1,4 +1,4 @@
-import type { Activity, ConsumeOptions } from '../broker/port.js';
+import type { ConsumeOptions } from '../broker/port.js';
 import type { Publisher } from '../publishing/publisher.js';
 import type { Telemetry } from '../telemetry/telemetry.js';
 import { hasSingleActiveConsumer } from '../topology/plan/topology.js';
@@ -6,9 +6,7 @@ import type { Clock } from '../util/clock.js';
 import { CONSUMING, DEFAULTS, type Limits } from '../util/defaults.js';
 import { ConnectionError, printable, quote } from '../util/errors.js';
 import { realNow } from '../util/real-time.js';
-import { Condition, settlesWithin } from '../util/waiting.js';
 import type { Codecs } from '../message/codecs.js';
-import { asCount } from '../message/headers.js';
 import { Balancer } from './balancer.js';
 import { Batches } from './batches.js';
 import { Breaker, type BreakerRule } from './breaker.js';
@@ -19,10 +17,10 @@ import { RateLimit, type RateRule } from './rate-limit.js';
 import { Reader, type Read } from './reader.js';
 import type { ReceivedMessage } from './received-message.js';
 import type { Republisher } from './republisher.js';
-import { Returns } from './returns.js';
 import { Scheduler } from './scheduler.js';
 import type { SubscriptionServices } from './subscription.js';
 import { Watchdog } from './watchdog.js';
+import { sourceOf, Workload } from './workload.js';
 
 export interface ConsumerServices extends SubscriptionServices, Pick<JobHost, 'middleware'> {
   telemetry: Telemetry;
@@ -50,6 +48,8 @@ export interface ConsumerSettings {
   isOrdered: boolean;
   /** Whether messages may wait behind others of their key, and others pass them. */
   isKeyed: boolean;
+  /** Whether a handler may end, and leave its message to be settled later. */
+  isManual: boolean;
   /** A message's key, where its handler gives none. */
   keyOf?(message: ReceivedMessage): string | undefined;
   breaker?: BreakerRule;
@@ -59,8 +59,6 @@ export interface ConsumerSettings {
 /** `recovering` covers every time that it should be consuming and is not. */
 export type ConsumerState = 'consuming' | 'paused' | 'recovering' | 'stopped';
 
-const sourceOf = (job: Job): string => job.messages[0]!.source;
-
 /** Runs the handlers of one queue. A message goes from an `Intake` through the `Reader` and the `Scheduler` to a `Job`. */
 export class Consumer implements JobHost, IntakeHost {
   readonly queue: string;
@@ -68,17 +66,12 @@ export class Consumer implements JobHost, IntakeHost {
   readonly telemetry: Telemetry;
   readonly middleware: JobHost['middleware'];
   readonly intakes = new Map<string, Intake>();
-  readonly reader: Reader;
-  readonly batches: Batches;
-  readonly scheduler: Scheduler<Job>;
-  readonly returns = new Returns();
+  readonly workload: Workload;
   readonly breaker?: Breaker;
   readonly rateLimit?: RateLimit;
   isPaused = false;
   private readonly watchdog: Watchdog;
   private readonly balancer?: Balancer;
-  private readonly lingering = new Set<Job>();
-  private readonly progress = new Condition();
   private readonly stopTracking: () => void;
   private drainingSince = Infinity;
   private phase: 'new' | 'started' | 'draining' | 'drained' = 'new';
@@ -93,8 +86,7 @@ export class Consumer implements JobHost, IntakeHost {
     this.clock = connector.clock;
     this.telemetry = services.telemetry;
     this.middleware = services.middleware;
-    this.batches = new Batches(this.clock);
-    const wake = (): void => this.scheduler.wake();
+    const wake = (): void => this.workload.scheduler.wake();
     this.breaker = settings.breaker && new Breaker(services, this.queue, settings.breaker, wake);
     this.rateLimit = settings.rateLimit && new RateLimit(services, settings.rateLimit, wake);
     const lifeCycle = {
@@ -104,20 +96,21 @@ export class Consumer implements JobHost, IntakeHost {
     };
     // The rate limit comes last, so that it asks for no permit that another gate would waste.
     const gates = [lifeCycle, this.breaker ?? [], this.rateLimit ?? []].flat();
-    this.scheduler = new Scheduler<Job>(settings.concurrency, gates, this.clock);
-    this.reader = new Reader(
+    const batches = new Batches(this.clock);
+    const reader = new Reader(
       limits.consumerBytes,
       ({ delivery }) => (codecs.isCompressed(delivery.properties) ? limits.decompressedSize : delivery.content.length),
       readerFor(this),
-      () => this.batches.flush(),
+      () => batches.flush(),
     );
+    this.workload = new Workload(reader, batches, new Scheduler<Job>(settings.concurrency, gates, this.clock));
     this.watchdog = new Watchdog(this);
     for (const queue of settings.sources) {
       const prefetch = new Prefetch(settings.prefetch, () => settings.quarantines && !this.isSingleActive);
       this.intakes.set(queue, new Intake(services, this, queue, prefetch, () => this.consumeOptions()));
     }
     if (settings.instances) this.balancer = new Balancer(services, this, settings.instances);
-    this.stopTracking = connector.track(() => this.activities());
+    this.stopTracking = connector.track(() => this.workload.activities(this.queue));
   }
 
   get state(): ConsumerState {
@@ -139,10 +132,6 @@ export class Consumer implements JobHost, IntakeHost {
     return this.settings.isOrdered || this.isSingleActive;
   }
 
-  get hasWork(): boolean {
-    return this.scheduler.running.length > 0 || this.scheduler.hasWaiting;
-  }
-
   start(): Promise<void> {
     if (this.phase === 'new') this.phase = 'started';
     return this.isPaused ? Promise.resolve() : this.resume();
@@ -155,36 +144,37 @@ export class Consumer implements JobHost, IntakeHost {
     this.balancer?.leave();
     await this.eachIntake(async (intake) => {
       const { isPartial } = intake;
-      if (isPartial) await this.catchUp(intake);
+      if (isPartial) await intake.catchUp();
       // A further return could reorder them, or bring them near their delivery limit.
       const mustStay = ({ delivery, deliveryCount }: ReceivedMessage): boolean =>
         (isPartial && delivery.redelivered) || deliveryCount >= CONSUMING.returnsByPause;
-      if (!this.isPaused || this.waitingOf(intake).some(mustStay)) return;
+      if (!this.isPaused || this.workload.waitingOf(intake.source).some(mustStay)) return;
       const returned = intake.stop();
-      return this.isOrdered && this.isBusy(intake) ? undefined : returned;
+      return this.isOrdered && this.workload.isBusy(intake.source) ? undefined : returned;
     });
   }
 
   async resume(): Promise<void> {
     this.isPaused = false;
     if (this.phase !== 'started') return;
-    this.scheduler.wake();
+    this.workload.scheduler.wake();
     await this.eachIntake((intake) => intake.start());
     if (this.phase === 'started' && !this.isPaused) await this.balancer?.join();
   }
 
   /** Resolves to the names of the handlers that were still running after `timeout`. */
   async drain(timeout: number): Promise<string[]> {
-    const { running } = this.scheduler;
+    const { scheduler, batches, lingering, progress } = this.workload;
+    const { running } = scheduler;
     if (!this.isEnding) this.phase = 'draining';
     this.drainingSince = realNow();
     this.balancer?.leave();
-    this.batches.flush();
+    batches.flush();
     await this.eachIntake(async (intake) => {
-      if (intake.isPartial) await this.catchUp(intake);
+      if (intake.isPartial) await intake.catchUp();
       void intake.stop(true);
     });
-    await this.progress.until(() => running.length === 0 && this.lingering.size === 0, timeout);
+    await progress.until(() => running.length === 0 && lingering.size === 0, timeout);
     this.phase = 'drained';
     const late = running.map((job) => job.handler.name);
     // First, or a handler that returns early at the abort would have its unfinished message acked.
@@ -194,8 +184,8 @@ export class Consumer implements JobHost, IntakeHost {
     }
     const error = new ConnectionError('The application is closing, and drainTimeout has passed.');
     for (const job of [...running]) job.abort(error);
-    for (const job of [...this.lingering]) job.release();
-    this.progress.changed();
+    for (const job of [...lingering]) job.release();
+    progress.changed();
     return late;
   }
 
@@ -203,13 +193,13 @@ export class Consumer implements JobHost, IntakeHost {
     this.stopTracking();
     for (const part of [this.watchdog, this.breaker, this.rateLimit]) part?.close();
     await Promise.all([this.eachIntake((intake) => intake.close()), this.balancer?.close()]);
-    for (const intake of this.intakes.values()) this.takeWaiting(intake);
+    for (const source of this.intakes.keys()) this.workload.takeWaiting(source);
   }
 
   receive(message: ReceivedMessage, intake: Intake): void {
-    this.reader.add(message);
+    this.workload.reader.add(message);
     // No second message will come to fill it.
-    if (intake.prefetch.isQuarantined) this.batches.flush();
+    if (intake.prefetch.isQuarantined) this.workload.batches.flush();
     this.watchdog.received(message, intake);
     this.balancer?.watch();
   }
@@ -221,13 +211,12 @@ export class Consumer implements JobHost, IntakeHost {
 
   /** The `Reader` has been charged for its messages. */
   schedule(job: Job): void {
-    if (!job.isRepeat || job.messages[0]!.channel.isOpen) this.scheduler.add(job);
-    else this.discard(job);
+    this.workload.add(job);
     this.watchdog.watch();
   }
 
   finished(job: Job): void {
-    this.scheduler.ended(job);
+    this.workload.scheduler.ended(job);
     this.breaker?.ended(job, job.hasSucceeded);
     const intake = this.intakes.get(sourceOf(job))!;
     if (this.breaker?.isOpen) return;
@@ -236,69 +225,34 @@ export class Consumer implements JobHost, IntakeHost {
   }
 
   lingers(job: Job): void {
-    this.lingering.add(job);
+    this.workload.lingering.add(job);
   }
 
   release(job: Job): void {
-    if (this.lingering.size > 0) this.lingering.delete(job);
-    this.scheduler.release(job);
-    this.reader.release(job.messages);
-    this.progress.changed();
+    this.workload.release(job);
   }
 
-  takeWaiting({ source }: Intake): ReceivedMessage[] {
-    const undecoded = this.reader.take(source);
-    const batched = this.batches.take(source);
-    const jobs = this.scheduler.remove((job) => sourceOf(job) === source);
-    for (const job of jobs) this.discard(job);
-    this.reader.release(batched);
-    // Another partition may be waiting for room, and behind a closed gate no job ends to tell it.
-    this.progress.changed();
-    return [...jobs.flatMap((job) => job.messages), ...batched, ...undecoded];
-  }
-
-  waitingOf({ source }: Intake): ReceivedMessage[] {
-    const messages = [...this.scheduler.waiting().flatMap((job) => job.messages), ...this.reader.waiting];
-    return messages.filter((message) => message.source === source);
-  }
-
-  runningOf({ source }: Intake): Job[] {
-    return this.scheduler.running.filter((job) => sourceOf(job) === source);
-  }
-
-  /** Whether these can go back to their queue with half of their delivery limit left. */
-  canReturn(messages: readonly ReceivedMessage[]): boolean {
-    const planned = this.services.topology.queue(this.settings.sources[0]!);
-    const limit = asCount(planned?.arguments['x-delivery-limit']) ?? DEFAULTS.deliveryLimit;
-    return messages.every(({ deliveryCount }) => (deliveryCount + 1) * 2 <= limit);
-  }
-
-  /** A retry that keeps its place would lose its time and its count. */
-  canSpare(intake: Intake): boolean {
-    const isRetry = (job: Job): boolean => (job.isRepeat || job.notBefore > 0) && sourceOf(job) === intake.source;
-    return !this.scheduler.waiting().some(isRetry) && this.canReturn(this.waitingOf(intake));
-  }
-
-  async quiet(intake: Intake): Promise<void> {
+  async quiet({ source }: Intake, then: () => void): Promise<void> {
+    const isQuiet = (): boolean => this.phase === 'drained' || !this.workload.isBusy(source);
     // After the release that follows a job's end, which may start a batch that shutdown has flushed.
     await Promise.resolve();
-    await this.progress.until(() => this.phase === 'drained' || !this.isBusy(intake));
-    await this.services.republisher.finish(CONSUMING.moveWait, this.queue);
+    while (!isQuiet()) await this.workload.progress.until(isQuiet);
+    then();
+    await this.services.republisher.finish(CONSUMING.moveWait, source);
   }
 
   room(): Promise<void> {
-    return this.watchdog.inTurn(() =>
-      this.progress.until(() => this.scheduler.hasRoom && this.reader.waiting.length === 0),
-    );
+    const { workload } = this;
+    return this.watchdog.inTurn(() => workload.progress.until(() => workload.hasRoom));
   }
 
   lost(intake: Intake, cause: Error): void {
     this.watchdog.lost(intake, cause);
-    this.takeWaiting(intake);
+    this.workload.takeWaiting(intake.source);
     const error = new ConnectionError(`The message goes back to ${quote(this.queue)}: ${printable(cause.message)}.`, {
       cause,
     });
-    for (const job of this.runningOf(intake)) job.abort(error);
+    for (const job of this.workload.runningOf(intake.source)) job.abort(error);
   }
 
   private get isEnding(): boolean {
@@ -322,39 +276,7 @@ export class Consumer implements JobHost, IntakeHost {
     );
   }
 
-  /** An ack may just have called up the next returned message. If that crossed a close, it would lose its place. */
-  private catchUp(intake: Intake): Promise<unknown> {
-    const deadline = realNow() + DEFAULTS.closeGrace;
-    const ask = async (): Promise<void> => {
-      const hasMore = await intake.subscription.catchUp();
-      const isIdle = !this.isBusy(intake) && this.waitingOf(intake).length === 0;
-      if (hasMore && isIdle && intake.prefetch.isReturning && realNow() < deadline) await ask();
-    };
-    return settlesWithin(DEFAULTS.closeGrace, ask());
-  }
-
-  private isBusy({ source }: Intake): boolean {
-    return [...this.scheduler.running, ...this.lingering].some((job) => job.holdsSlot && sourceOf(job) === source);
-  }
-
-  private discard(job: Job): void {
-    this.returns.keep(job);
-    this.reader.release(job.messages);
-  }
-
   private eachIntake(step: (intake: Intake) => Promise<void> | undefined): Promise<unknown> {
     return Promise.all(Array.from(this.intakes.values(), async (intake) => step(intake)));
-  }
-
-  private activities(): Activity[] {
-    const queue = quote(this.queue);
-    const activities = this.scheduler.running.map((job): Activity => ({
-      description: `${job.handler.name} on ${queue}`,
-      kind: job.activityKind,
-      subject: job,
-    }));
-    if (this.reader.reading) activities.push({ description: `decoding a message of ${queue}`, kind: 'running' });
-    if (this.batches.isAboutToFlush) activities.push({ description: `a part batch on ${queue}`, kind: 'waiting' });
-    return activities;
   }
 }

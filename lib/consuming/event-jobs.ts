@@ -22,6 +22,7 @@ export class EventJobs {
 
   add(message: ReceivedMessage, payload: unknown): void {
     const { consumer, handler } = this;
+    const { workload } = consumer;
     const { batch } = handler;
     const job = new EventJob(consumer, handler, [message], batch ? [payload] : payload);
     let batchKey: string | undefined;
@@ -34,11 +35,11 @@ export class EventJobs {
     const { key } = job;
     if (key !== undefined && handler.keepsOrder) this.keepPlace(message, key);
     // A part batch of another method holds earlier messages.
-    if (key !== undefined) consumer.batches.flush(message.source, batch);
-    consumer.reader.charge(message);
+    if (key !== undefined) workload.batches.flush(message.source, batch);
+    workload.reader.charge(message);
     // One that has been here before runs alone, as it may have to wait or to fail.
-    if (consumer.returns.restore(job) || !batch) return consumer.schedule(job);
-    consumer.batches.add(batch, batchKey, message, payload, (messages, payloads) =>
+    if (workload.returns.restore(job) || !batch) return consumer.schedule(job);
+    workload.batches.add(batch, batchKey, message, payload, (messages, payloads) =>
       consumer.schedule(Object.assign(new EventJob(consumer, handler, messages, payloads), { key })),
     );
   }
@@ -53,7 +54,7 @@ export class EventJobs {
       job.notBefore = delay && consumer.clock.now() + delay;
       job.load = () => this.reload(again).then((payload) => (handler.batch ? [payload] : payload));
       this.keepPlace(again, key);
-      consumer.reader.charge(again);
+      consumer.workload.reader.charge(again);
       consumer.schedule(job);
     };
   }

@@ -1,22 +1,24 @@
 import type { ConsumeOptions } from '../broker/port.js';
+import { asCount } from '../message/headers.js';
 import type { Timer } from '../util/clock.js';
-import { CONSUMING } from '../util/defaults.js';
+import { CONSUMING, DEFAULTS } from '../util/defaults.js';
+import { realNow } from '../util/real-time.js';
+import { settlesWithin } from '../util/waiting.js';
 import type { ConsumerChannel } from './consumer-channel.js';
 import type { Prefetch } from './prefetch.js';
 import type { ReceivedMessage } from './received-message.js';
 import { Subscription, type SubscriptionServices } from './subscription.js';
+import type { Workload } from './workload.js';
 
 export interface IntakeHost {
   /** The name that users know. */
   readonly queue: string;
   /** Whether no message may overtake another on its way back to the queue. */
   readonly isOrdered: boolean;
+  readonly workload: Workload;
   receive(message: ReceivedMessage, intake: Intake): void;
-  /** Removes the intake's messages that have not started. */
-  takeWaiting(intake: Intake): ReceivedMessage[];
-  runningOf(intake: Intake): readonly unknown[];
-  /** Resolves when none of the intake's messages runs or is being moved. */
-  quiet(intake: Intake): Promise<unknown>;
+  /** Calls `then` at a moment when none of the intake's messages runs, and resolves when none is being moved either. */
+  quiet(intake: Intake, then: () => void): Promise<unknown>;
   /** Resolves when a further message would not have to wait. */
   room(): Promise<unknown>;
   lost(intake: Intake, cause: Error): void;
@@ -59,7 +61,7 @@ export class Intake {
       lost: (cause) => host.lost(this, cause),
       // A failed message is acked after its job has ended, once its copy is safe.
       spent: () => {
-        if (host.runningOf(this).length === 0) this.resize(true);
+        if (host.workload.runningOf(source).length === 0) this.resize(true);
       },
     });
   }
@@ -78,6 +80,26 @@ export class Intake {
   /** Whether messages that were returned before may lie in the queue, behind those that it holds. */
   get isPartial(): boolean {
     return this.host.isOrdered && this.size < this.prefetch.range.most;
+  }
+
+  /** Whether those that wait can go back with half of their delivery limit left, and a fresh one can go back at all. */
+  canReturn(...others: ReceivedMessage[]): boolean {
+    const planned = this.services.topology.queue(this.source);
+    const limit = asCount(planned?.arguments['x-delivery-limit']) ?? DEFAULTS.deliveryLimit;
+    const messages = [...others, ...this.host.workload.waitingOf(this.source)];
+    return limit > 0 && messages.every(({ deliveryCount }) => (deliveryCount + 1) * 2 <= limit);
+  }
+
+  /** An ack may just have called up the next returned message. If that crossed a close, it would lose its place. */
+  catchUp(): Promise<unknown> {
+    const { workload } = this.host;
+    const deadline = realNow() + DEFAULTS.closeGrace;
+    const ask = async (): Promise<void> => {
+      const hasMore = await this.subscription.catchUp();
+      const isIdle = !workload.isBusy(this.source) && workload.waitingOf(this.source).length === 0;
+      if (hasMore && isIdle && this.prefetch.isReturning && realNow() < deadline) await ask();
+    };
+    return settlesWithin(DEFAULTS.closeGrace, ask());
   }
 
   async start(): Promise<void> {
@@ -133,12 +155,10 @@ export class Intake {
   /** True if it has taken the message, to return it. */
   turnsBack({ channel, delivery }: ReceivedMessage): boolean {
     const tags = this.returning?.tags;
-    if (tags)
-      tags
-        .set(channel, tags.get(channel) ?? [])
-        .get(channel)!
-        .push(delivery.tag);
-    return tags !== undefined;
+    if (!tags) return false;
+    if (!tags.has(channel)) tags.set(channel, []);
+    tags.get(channel)!.push(delivery.tag);
+    return true;
   }
 
   private get endsWithConsumer(): boolean {
@@ -170,11 +190,12 @@ export class Intake {
     if (this.returning) return this.returning.done;
     const { host, subscription } = this;
     const tags = new Map<ConsumerChannel, number[]>();
-    const collect = (): void => host.takeWaiting(this).forEach((message) => this.turnsBack(message));
+    const collect = (): void => host.workload.takeWaiting(this.source).forEach((message) => this.turnsBack(message));
     const returnAll = async (): Promise<void> => {
       const { isOrdered } = host;
       if (!isOrdered) await subscription.stop();
-      if (isOrdered || finishes) await host.quiet(this);
+      // A retry that started during the wait for copies would still be running when its message goes back.
+      if (isOrdered || finishes) await host.quiet(this, collect);
       collect();
       if (isOrdered) await subscription.leave();
       else for (const [channel, held] of tags) channel.requeue(held);

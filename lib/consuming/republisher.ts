@@ -129,11 +129,12 @@ export class Republisher {
     this.state.changed();
   }
 
-  /** Waits for the moves that can finish. The broker still has the original of any other. */
+  /** Waits for the moves that can finish, out of one queue or partition or out of all. The broker still has the original of any other. */
   async finish(timeout: number, queue?: string): Promise<void> {
     this.isClosing ||= queue === undefined;
     this.state.changed();
-    const isMoving = (): boolean => [...this.moving].some((message) => queue === undefined || message.queue === queue);
+    const isMoving = (): boolean =>
+      [...this.moving].some((message) => queue === undefined || message.queue === queue || message.source === queue);
     await this.state.until(() => this.services.connector.status !== 'connected' || !isMoving(), timeout);
   }
 }

@@ -10,13 +10,16 @@ interface Note {
   fail?: () => Promise<never>;
 }
 
+/** Whether it has an attempt or a time that only this consumer knows. */
+export const keepsPlace = ({ isRepeat, notBefore }: Job): boolean => isRepeat || notBefore > 0;
+
 /** What a consumer knew of messages that went back to their queue, for when they come again. */
 export class Returns {
   private readonly notes = new RecentMap<string, Note>(CONSUMING.remembered);
 
   /** For a job that has not started, so that a retry in place keeps its attempt and its time. */
   keep(job: Job): void {
-    if (job.isRepeat || job.notBefore > 0) this.note(job);
+    if (keepsPlace(job)) this.note(job);
   }
 
   keepFailed(job: Job, fail: Note['fail']): void {

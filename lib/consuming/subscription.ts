@@ -96,6 +96,10 @@ export class Subscription {
     return this.consumerTag !== undefined;
   }
 
+  get unsettledCount(): number {
+    return this.channel?.unsettledCount ?? 0;
+  }
+
   /** Resolves after one attempt, whatever came of it; see `problem`. Further attempts follow by themselves. */
   start(): Promise<void> {
     this.isWanted = true;

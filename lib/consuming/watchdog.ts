@@ -6,11 +6,8 @@ import { AckTimeout } from './ack-timeout.js';
 import type { Breaker } from './breaker.js';
 import { EventJob } from './event-job.js';
 import type { Intake } from './intake.js';
-import type { Job } from './job.js';
-import type { Reader } from './reader.js';
 import type { ReceivedMessage } from './received-message.js';
-import type { Returns } from './returns.js';
-import type { Scheduler } from './scheduler.js';
+import type { Workload } from './workload.js';
 
 /** What a watchdog needs of its consumer. */
 interface WatchedConsumer {
@@ -18,14 +15,10 @@ interface WatchedConsumer {
   readonly settings: { sources: readonly string[]; isKeyed: boolean; keyOf?: unknown };
   readonly clock: Clock;
   readonly intakes: ReadonlyMap<string, Intake>;
-  readonly reader: Reader;
-  readonly scheduler: Scheduler<Job>;
-  readonly returns: Returns;
+  readonly workload: Workload;
   readonly breaker?: Breaker;
   readonly isPaused: boolean;
   readonly isOrdered: boolean;
-  waitingOf(intake: Intake): ReceivedMessage[];
-  runningOf(intake: Intake): Job[];
 }
 
 const arrivalOf = (messages: readonly ReceivedMessage[]): number =>
@@ -46,7 +39,7 @@ export class Watchdog {
   }
 
   received({ delivery, receivedAt }: ReceivedMessage, intake: Intake): void {
-    const { reader } = this.consumer;
+    const { reader } = this.consumer.workload;
     if (this.suspected !== undefined && delivery.redelivered) this.learn(this.suspected);
     this.suspected = undefined;
     if (reader.waiting.length === 0) return;
@@ -60,17 +53,16 @@ export class Watchdog {
 
   /** Call it when a message may have begun to wait. */
   watch(): void {
-    if (this.timer || this.isClosed || !(this.consumer.scheduler.hasWaiting || this.consumer.reader.waiting.length > 0))
-      return;
+    if (this.timer || this.isClosed || !this.consumer.workload.hasWaiting) return;
     this.lookIn(Math.min(CONSUMING.slotWait, this.ackTimeout.longestWait));
   }
 
   /** A handler that has outlasted the ack timeout has failed. Its message says so when it comes again. */
   lost(intake: Intake, cause: Error): void {
-    const { consumer } = this;
-    const running = consumer.runningOf(intake);
-    const now = consumer.clock.now();
-    const held = now - arrivalOf([...running.flatMap((job) => job.messages), ...consumer.waitingOf(intake)]);
+    const { workload, clock } = this.consumer;
+    const running = workload.runningOf(intake.source);
+    const now = clock.now();
+    const held = now - arrivalOf([...running.flatMap((job) => job.messages), ...workload.waitingOf(intake.source)]);
     const timeout = held > 0 ? this.ackTimeout.in(cause, held) : undefined;
     if (timeout === undefined) return;
     this.suspected = timeout;
@@ -79,7 +71,7 @@ export class Watchdog {
       if (job.messages.every(({ outcome, isAckedEarly }) => outcome !== undefined || isAckedEarly)) continue;
       const error = this.ackTimeout.errorFor(job.handler.name, timeout);
       const ended = job.timeOut(error);
-      consumer.returns.keepFailed(job, () => ended.then(() => Promise.reject(error)));
+      workload.returns.keepFailed(job, () => ended.then(() => Promise.reject(error)));
     }
   }
 
@@ -115,11 +107,11 @@ export class Watchdog {
     const slotWait = consumer.isOrdered ? Math.min(CONSUMING.orderedSlotWait, longestWait / 2) : CONSUMING.slotWait;
     let next = Infinity;
     for (const intake of consumer.intakes.values()) {
-      const waited = now - arrivalOf(consumer.waitingOf(intake));
+      const waited = now - arrivalOf(consumer.workload.waitingOf(intake.source));
       if (waited < 0) continue;
       if (waited >= longestWait) this.giveBack(intake, isBlocked, now + longestWait);
       else if (waited >= slotWait && !isKeyed && !keyOf && !consumer.isPaused) {
-        if (isBlocked || consumer.scheduler.freeSlots === 0) intake.prefetch.slowDown(isBlocked);
+        if (isBlocked || consumer.workload.scheduler.freeSlots === 0) intake.prefetch.slowDown(isBlocked);
         intake.resize();
       }
       const usual = waited < slotWait ? slotWait - waited : waited / 2;
@@ -132,10 +124,10 @@ export class Watchdog {
   private giveBack(intake: Intake, isBlocked: boolean, until: number): void {
     if (this.consumer.isPaused) return void intake.stop();
     const { prefetch } = intake;
-    const { isOrdered, scheduler, clock } = this.consumer;
+    const { isOrdered, workload, clock } = this.consumer;
     // What waits for a breaker or a retry would wait as long among fewer.
-    const isBusy = !isBlocked && scheduler.waiting().every(({ notBefore }) => notBefore <= clock.now());
-    const returns = Math.max(...this.consumer.waitingOf(intake).map(({ deliveryCount }) => deliveryCount));
+    const isBusy = !isBlocked && workload.scheduler.waiting().every(({ notBefore }) => notBefore <= clock.now());
+    const returns = Math.max(...workload.waitingOf(intake.source).map(({ deliveryCount }) => deliveryCount));
     if (isBusy && !isOrdered) prefetch.limit(prefetch.size / CONSUMING.cutBy, until);
     // A smaller prefetch hides other keys and lets a crash reorder, so it is the last resort before the delivery limit.
     else if (isBusy && returns >= CONSUMING.quarantine.until) prefetch.limit(1, until);

@@ -59,13 +59,9 @@ export class Handover {
   }
 
   private get isIdle(): boolean {
-    const { oldConsumer } = this;
-    return (
-      !oldConsumer ||
-      [...oldConsumer.intakes.values()].every(
-        (intake) => oldConsumer.waitingOf(intake).length + oldConsumer.runningOf(intake).length === 0,
-      )
-    );
+    if (!this.oldConsumer) return true;
+    const { workload } = this.oldConsumer;
+    return !workload.hasWaiting && workload.scheduler.running.length === 0;
   }
 
   private async isWorkedOff(old: string, sources: string[]): Promise<boolean> {

@@ -89,7 +89,7 @@ export class Inbound {
     const { consumer } = this;
     const target = this.targetOf(handler!);
     if (!isRequest) return target.events.add(message, payload);
-    consumer.reader.charge(message);
+    consumer.workload.reader.charge(message);
     const Job = target.request.contract ? CheckedRequestJob : RequestJob;
     consumer.schedule(new Job(consumer, this.services, target.request, message, payload));
   }

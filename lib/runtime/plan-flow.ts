@@ -110,6 +110,7 @@ export function planFlow(
     quarantines: !plan.holdsDeadLetters && !isManual,
     isOrdered,
     isKeyed,
+    isManual,
     keyOf,
     rateLimit,
     breaker: breaker && { failures: breaker.failures, coolDown: toMilliseconds(breaker.coolDown, 'coolDown') },

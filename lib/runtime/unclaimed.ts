@@ -67,7 +67,7 @@ export class Unclaimed {
     const now = consumer.clock.now();
     if (now - (this.madeWayAt.get(source) ?? -Infinity) < UNCLAIMED.makeWayEvery) return false;
     const intake = consumer.intakes.get(source)!;
-    if (!consumer.canReturn([message, ...consumer.waitingOf(intake)])) return false;
+    if (!intake.canReturn(message)) return false;
     this.madeWayAt.set(source, now);
     intake.renew();
     return intake.turnsBack(message);
@@ -83,7 +83,7 @@ export class Unclaimed {
     job.key = key;
     job.notBefore = since + this.services.unclaimedTimeout;
     job.load = () => Promise.reject(error);
-    consumer.reader.charge(message);
+    consumer.workload.reader.charge(message);
     consumer.schedule(job);
     consumer.intakes.get(message.source)!.remind(UNCLAIMED.makeWayEvery, () => {
       if (message.outcome === undefined && message.channel.isOpen) this.makeWay(message);
