@@ -36,6 +36,10 @@ export function keptDeath({ death, wireHeaders }: ReceivedMessage): FieldTable {
     : {};
 }
 
+/** Whether the copy had room for all of the message's headers and properties. */
+export const isWhole = (copy: WireMessage, { wireHeaders }: StoredMessage): boolean =>
+  copy.properties.headers?.[Header.droppedHeaders] === wireHeaders[Header.droppedHeaders];
+
 /** Moves a message by publishing a copy, and acks the original only once the copy is confirmed and routed. */
 export class Republisher {
   /** The messages whose copies fail time after time, and why. */
@@ -76,12 +80,6 @@ export class Republisher {
     };
     this.makePublishable(properties, DELAY_ROOM);
     return { exchange: address.exchange, routingKey: address.routingKey, content: delivery.content, properties };
-  }
-
-  /** Whether a copy with these further headers would keep all of the message's own, and its properties. */
-  fits(message: StoredMessage, added: FieldTable): boolean {
-    const { headers } = this.copy(message, message, added).properties;
-    return headers?.[Header.droppedHeaders] === message.wireHeaders[Header.droppedHeaders];
   }
 
   /** The broker refuses another login's user id, and headers that overflow a frame. */

@@ -1,4 +1,4 @@
-import { keptDeath, queueAddress } from '../consuming/republisher.js';
+import { isWhole, keptDeath, queueAddress } from '../consuming/republisher.js';
 import type { Breaker } from '../consuming/breaker.js';
 import type { Job } from '../consuming/job.js';
 import type { Failure } from '../consuming/middleware-run.js';
@@ -140,8 +140,15 @@ export class FailurePolicy implements FailurePath {
   ): string {
     const { republisher, delayer, connector } = this.services;
     const attempt = outcome === 'retried' ? message.attempt + 1 : message.attempt;
+    const fate = `retrying in ${formatDuration(delay)}`;
+    if (message.repeatInPlace) {
+      if (!message.claim(outcome)) return unchanged(message);
+      message.repeatInPlace(attempt, delay);
+      return fate;
+    }
     const added = Object.assign(returnAddress(message, attempt), keptDeath(message), further);
-    if (!message.repeatInPlace && !republisher.fits(message, added)) {
+    const copy = republisher.copy(message, queueAddress(message.queue), added);
+    if (!isWhole(copy, message)) {
       return `${this.park(message, stated('A retry could not carry all its headers and properties.'))}, as a retry could not carry all its headers and properties`;
     }
     if (!message.claim(outcome)) return unchanged(message);
@@ -149,12 +156,11 @@ export class FailurePolicy implements FailurePath {
       // The time for which its copy was refused counts as waited.
       const left = message.dueAt === undefined ? delay : Math.max(1, message.dueAt - connector.clock.now());
       if (delay > 0) message.dueAt ??= connector.clock.after(delay);
-      return delayer.send(republisher.copy(message, queueAddress(message.queue), added), left, terms);
+      return delayer.send(copy, left, terms);
     };
-    if (message.repeatInPlace) message.repeatInPlace(attempt, delay);
-    else if (after) void after.then(() => republisher.move(message, send));
+    if (after) void after.then(() => republisher.move(message, send));
     else void republisher.move(message, send);
-    return `retrying in ${formatDuration(delay)}`;
+    return fate;
   }
 }
 

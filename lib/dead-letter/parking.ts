@@ -1,4 +1,4 @@
-import { keptDeath, queueAddress, type Address } from '../consuming/republisher.js';
+import { isWhole, keptDeath, queueAddress, type Address } from '../consuming/republisher.js';
 import { deathHeaders, type DeadLetterInfo } from '../consuming/death-record.js';
 import type { ReceivedMessage } from '../consuming/received-message.js';
 import type { ForwarderSettings } from '../consuming/forwarder.js';
@@ -7,7 +7,7 @@ import { DEAD_LETTERS } from '../util/defaults.js';
 import { summarize } from '../message/describe.js';
 import { quote, TopologyError, UnroutableError } from '../util/errors.js';
 import { asCount } from '../message/headers.js';
-import type { FieldTable } from '../message/message.js';
+import type { WireMessage } from '../message/message.js';
 import { Header } from '../message/stored-format.js';
 import type { RelayServices } from '../delay/relay.js';
 import type { SendTerms } from '../publishing/publisher.js';
@@ -60,10 +60,13 @@ export class Parking {
       record[Header.deadCount] = (asCount(message.wireHeaders[Header.deadCount]) ?? 1) + 1;
     }
 
+    const newCopy = (): WireMessage => republisher.copy(message, message, record);
+    // One that was acked early outlasts its connection, and the next may have less room for headers.
+    const copy = message.isAckedEarly ? undefined : newCopy();
     // The broker can move headers that are too large for us to write.
-    if (!republisher.fits(message, record) && this.isBackedByBroker && !message.isAckedEarly)
+    if (copy && !isWhole(copy, message) && this.isBackedByBroker)
       return Promise.resolve(message.channel.reject(message.delivery.tag));
-    return republisher.move(message, (terms) => this.send(message, routingKey, record, terms));
+    return republisher.move(message, (terms) => this.send(message, routingKey, copy ?? newCopy(), terms));
   }
 
   /**
@@ -71,11 +74,14 @@ export class Parking {
    * Where the target is another, a forwarder takes them on.
    */
   forwarding(): ForwarderSettings {
-    const { topology, logger } = this.services;
+    const { republisher, topology, logger } = this.services;
     const source = brokerDeadLetterQueue(this.queue, topology.names);
     return {
       queue: source,
-      send: (message, terms) => this.send(message, (message.death ?? message).routingKey, keptDeath(message), terms),
+      send: (message, terms) => {
+        const copy = republisher.copy(message, message, keptDeath(message));
+        return this.send(message, (message.death ?? message).routingKey, copy, terms);
+      },
       endsAt: ({ delivery }) => {
         const cameFromTarget = this.target.exchange !== '' && delivery.exchange === this.target.exchange;
         if (cameFromTarget) logger.warn(`${quote(source)} is bound to its own target, so its messages stay in it.`);
@@ -105,11 +111,11 @@ export class Parking {
       .some(({ source, routingKey }) => takesKey(routingTypeOf(topology.exchange(source)), routingKey, key));
   }
 
-  private async send(message: ReceivedMessage, ownKey: string, record: FieldTable, terms: SendTerms): Promise<void> {
-    const { republisher, publisher, topology, logger } = this.services;
+  private async send(message: ReceivedMessage, ownKey: string, copy: WireMessage, terms: SendTerms): Promise<void> {
+    const { publisher, topology, logger } = this.services;
     const address = this.addressFor(message, ownKey);
     try {
-      await publisher.send(republisher.copy(message, address, record), terms);
+      await publisher.send({ ...copy, ...address }, terms);
     } catch (error) {
       const { parked } = topology.names;
       // A missing queue of the plan is declared again by the caller. An exchange's bindings are not ours to mend.
@@ -117,7 +123,7 @@ export class Parking {
         address.exchange === '' && address.routingKey !== parked && topology.queue(address.routingKey) !== undefined;
       if (isMendable || !(error instanceof UnroutableError || error instanceof TopologyError)) throw error;
       await topology.ensure({ queues: [generatedQueue(parked)] });
-      await publisher.send(republisher.copy(message, queueAddress(parked), record), terms);
+      await publisher.send({ ...copy, ...queueAddress(parked) }, terms);
       if (address.routingKey !== parked)
         logger.warn(`No queue takes dead letters from ${destinationOf(address)}, so this one is in ${quote(parked)}.`);
     }

@@ -2,7 +2,7 @@ import { randomUUID } from 'node:crypto';
 import { hasReplyCode, ReplyCode } from '../broker/broker-error.js';
 import type { ConnectionPair } from '../connection/connection-pair.js';
 import type { ReceivedMessage } from '../consuming/received-message.js';
-import { queueAddress } from '../consuming/republisher.js';
+import { isWhole, queueAddress } from '../consuming/republisher.js';
 import type { RelayServices } from '../delay/relay.js';
 import { EMPTY_BODY } from '../message/codecs.js';
 import { encodedSize, omitHeaders } from '../message/headers.js';
@@ -148,10 +148,9 @@ export class Rotation {
       [Header.scan]: this.id,
       [Header.priority]: priority === message.priority ? undefined : (message.priority ?? null),
     };
-    if (!republisher.fits(message, kept)) return undefined;
     const copy = republisher.copy(message, queueAddress(this.queue), kept);
     copy.properties.priority = priority;
-    return copy;
+    return isWhole(copy, message) ? copy : undefined;
   }
 
   /** Declaring it again changes nothing. */
