@@ -41,6 +41,10 @@ export class ConsumedQueue {
     return state === 'consuming' && this.partitioner?.subscription.isConsuming === false ? 'recovering' : state;
   }
 
+  get drainRank(): number {
+    return this.parts.plan.kind.drainRank;
+  }
+
   /** Why the broker turns it down. */
   get problem(): Error | undefined {
     const own = this.consumer.problem ?? this.partitioner?.subscription.problem;

@@ -133,19 +133,17 @@ export class Consumers {
   async drain(queues: readonly string[] | undefined, timeout: number): Promise<void> {
     this.isDraining ||= queues === undefined;
     const running = this.running(queues);
-    const rankOf = (each: ConsumedQueue | Replacement): number =>
-      'parts' in each ? each.parts.plan.kind.drainRank : 0;
     const deadline = realNow() + timeout;
-    const late: string[][] = [];
-    for (const rank of new Set(running.map(rankOf).sort())) {
+    const late = new Set<string>();
+    for (const rank of new Set(running.map(({ drainRank }) => drainRank).sort())) {
       const left = Math.max(deadline - realNow(), Math.min(timeout, DEFAULTS.closeGrace));
-      late.push(
-        ...(await Promise.all(running.filter((each) => rankOf(each) === rank).map((each) => each.drain(left)))),
-      );
+      const draining = running.filter(({ drainRank }) => drainRank === rank).map((each) => each.drain(left));
+      for (const name of (await Promise.all(draining)).flat()) late.add(name);
     }
-    const names = [...new Set(late.flat())];
-    if (names.length > 0)
-      this.services.logger.warn(`${names.join(', ')} outlasted drainTimeout. Their messages go back to their queues.`);
+    if (late.size > 0)
+      this.services.logger.warn(
+        `${[...late].join(', ')} outlasted drainTimeout. Their messages go back to their queues.`,
+      );
   }
 
   async close(queues?: readonly string[]): Promise<void> {

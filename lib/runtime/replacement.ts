@@ -33,6 +33,8 @@ export interface ReplacementSettings {
  * The old queue is never deleted, as retries may be on their way to it.
  */
 export class Replacement {
+  /** No handler calls it, so it stops with the first. */
+  readonly drainRank = 0;
   /** Why the last round failed. */
   problem?: Error;
   private readonly forwarders = new Map<string, Forwarder>();
