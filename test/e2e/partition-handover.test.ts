@@ -229,7 +229,7 @@ describeOnBrokers('a connection that is lost during a handover', (world) => {
   /** In the order in which a handover takes them. `taken` is the taker's first run. */
   const STEPS = ['begun', 'ack', 'close', 'taken', 'consume'] as const;
   const KEYS = [...first.slice(0, 2), ...second.slice(0, 2)];
-  const EACH = 5;
+  const EACH = 3;
 
   test.each([[['giver']], [['taker']], [['giver', 'taker']]])(
     "loses nothing and keeps each key's order, at every step, when it is that of %j",
@@ -270,6 +270,10 @@ describeOnBrokers('a connection that is lost during a handover', (world) => {
       const publisher = await world.start({ transport: false });
       const consumers = async () => (await world.raw((channel) => channel.checkQueue('q.v1.instances'))).consumers;
       let sent = 0;
+      const publishMore = async () => {
+        for (const last = sent + EACH; sent < last; sent++)
+          await Promise.all(KEYS.map((key) => publish(publisher, key, { key, index: sent })));
+      };
 
       // A turn of the event loop is one trip over the memory broker's wire. A real one brings its own variety.
       for (const lag of world.memory ? [0, 1, 2] : [0]) {
@@ -277,9 +281,7 @@ describeOnBrokers('a connection that is lost during a handover', (world) => {
           await apps.taker.server.pause('q');
           await world.until(async () => (await consumers()) === 1);
           gate = deferred();
-          const indexes = range(EACH).map((index) => sent + index);
-          await Promise.all(indexes.flatMap((index) => KEYS.map((key) => publish(publisher, key, { key, index }))));
-          sent += EACH;
+          await publishMore();
           // Each key's handler runs on the giver, and others wait behind it.
           await world.until(() => expect(running).toBe(KEYS.length));
 
@@ -296,7 +298,8 @@ describeOnBrokers('a connection that is lost during a handover', (world) => {
           };
           reach = (reached) => {
             if (reached !== 'begun') return;
-            gate.resolve();
+            // These would overtake if the taker got the partition too soon.
+            publishMore().then(() => gate.resolve(), gate.reject);
             (reach = reachStep)(reached);
           };
           const connected = victims.map((name) => new Promise((resolve) => apps[name].server.on('connect', resolve)));
