@@ -483,3 +483,22 @@ describeOnBrokers('dead letters', (world) => {
     expect((await world.take('failed'))[0].json).toBe('a');
   });
 });
+
+describeOnBrokers(
+  'a small frame',
+  (world) => {
+    test('has a message parked whole where a retry would lose one of its headers', async () => {
+      const handle = recorder(() => fail());
+      await world.start({
+        options: { url: `${world.connection.url}?frameMax=8192` },
+        controllers: [controllerWith([QueueConsumer('q'), DeadLetter({ retry: [0] })], handle)],
+      });
+
+      await world.send('q', '1', { headers: { big: 'x'.repeat(7500) } });
+
+      expect((await world.take('q.dlq'))[0].properties.headers!.big).toHaveLength(7500);
+      expect(handle.calls).toHaveLength(1);
+    });
+  },
+  { only: (world) => !!world.node },
+);
