@@ -158,9 +158,11 @@ describeOnBrokers('the relay', (world) => {
     await client.publish('q', 'short', { delay: 1 });
 
     await world.until(() => handle.calls.length > 0);
-    expect(handle.payloads()[0]).toBe('short');
+    // Only a clock that stands still tells lateness from a slow disk.
+    if (world.memory) expect(handle.payloads()).toEqual(['short']);
     await world.pass(940);
-    await world.until(() => expect(handle.calls).toHaveLength(101));
+    await world.until(() => expect(new Set(handle.payloads())).toEqual(new Set(['short', ...range(100)])));
+    expect(handle.calls).toHaveLength(101);
   });
 
   test('large messages come a few at a time, and all arrive', async () => {
