@@ -1,5 +1,4 @@
 import type { Clock } from '../util/clock.js';
-import { DELAYS } from '../util/defaults.js';
 import type { Delayed } from './delayed.js';
 
 /** What one process knows of the delayed messages that are due and have not arrived. */
@@ -12,15 +11,13 @@ export interface DelayHealth {
   oldestAge: number;
 }
 
-/** Counts the due messages, and gives up on a destination that answers nothing. */
+/** Counts the due messages. */
 export class Backlog {
   /** In the due queue, when it was last looked at. */
   queued = 0;
   readonly sending = new Set<Delayed>();
   /** By the tenth of a second in which they come back. */
   private readonly postponed = new Map<number, { count: number; dueAt: number }>();
-  /** One for the sends of each tick, newest first. */
-  private readonly stalls: (AbortController | undefined)[] = [];
 
   constructor(private readonly clock: Clock) {}
 
@@ -29,16 +26,6 @@ export class Backlog {
     const group = this.postponed.get(key);
     if (!group) this.forgetReturned();
     this.postponed.set(key, { count: (group?.count ?? 0) + 1, dueAt: Math.min(group?.dueAt ?? dueAt, dueAt) });
-  }
-
-  /** Aborts after some ticks. A timeout would also count the time in which the broker takes no publishes at all. */
-  stallSignal(): AbortSignal {
-    return (this.stalls[0] ??= new AbortController()).signal;
-  }
-
-  tick(): void {
-    this.stalls.unshift(undefined);
-    for (const stall of this.stalls.splice(DELAYS.silentTicks)) stall?.abort();
   }
 
   read(): Omit<DelayHealth, 'relaying'> {

@@ -11,6 +11,7 @@ import { quote, TopologyError, UnroutableError } from '../util/errors.js';
 import { sleep } from '../util/waiting.js';
 import { wrap } from './delayed.js';
 import { checkDelay, Ladder, queuesFor, rungFor, rungsOf, SECOND } from './ladder.js';
+import type { LastHops } from './last-hops.js';
 import { Relay, type RelayServices } from './relay.js';
 
 /** The way into a delay, and this application's share in relaying. */
@@ -20,10 +21,13 @@ export class Delayer {
   /** When the last of the delays that the application asked for is due. */
   private lastDue?: number;
 
-  constructor(private readonly services: RelayServices & { health: HealthChecks; telemetry: Telemetry }) {
+  constructor(
+    private readonly services: RelayServices & { health: HealthChecks; telemetry: Telemetry },
+    lastHops: LastHops,
+  ) {
     const { topology, logger, health, telemetry } = services;
     this.ladder = new Ladder(topology, logger);
-    const relay = (this.relay = new Relay(services, this.ladder));
+    const relay = (this.relay = new Relay(services, this.ladder, lastHops));
     health.add(() => ({ problem: relay.problem, fields: { delays: relay.health } }));
     const attributes = { 'messaging.destination.name': topology.names.dueQueue };
     telemetry.gauge({

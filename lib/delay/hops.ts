@@ -14,7 +14,8 @@ import { ThrottledLog } from '../util/logger.js';
 import type { Backlog } from './backlog.js';
 import { wrap, type Delayed } from './delayed.js';
 import { DUE, type Ladder, type Rung } from './ladder.js';
-import { isForbidden, nextTry, Shunned } from './setbacks.js';
+import type { LastHops } from './last-hops.js';
+import { isForbidden, nextTry } from './setbacks.js';
 
 export interface RelayServices extends SubscriptionServices {
   publisher: Publisher;
@@ -23,16 +24,14 @@ export interface RelayServices extends SubscriptionServices {
 
 /** The places that a relay can take a message to. Each method resolves once it is safely in one of them. */
 export class Hops {
-  private readonly shunned: Shunned;
   private readonly warnings: ThrottledLog;
 
   constructor(
     private readonly services: RelayServices,
     private readonly ladder: Ladder,
     private readonly backlog: Backlog,
+    private readonly lastHops: LastHops,
   ) {
-    this.shunned = new Shunned(services.connector.clock);
-    services.connector.events.on('disconnect', () => this.shunned.forget());
     this.warnings = new ThrottledLog(services.logger);
   }
 
@@ -49,17 +48,12 @@ export class Hops {
   async deliver(received: ReceivedMessage, delayed: Delayed, terms: SendTerms): Promise<void> {
     const { message, mandatory } = delayed;
     const { isWanted } = terms;
-    let error = this.shunned.verdictOn(message);
-    if (error === undefined) {
-      const signal = this.backlog.stallSignal();
-      try {
-        return await this.services.publisher.send(this.publishable(message), { isWanted, mandatory, signal });
-      } catch (failure) {
-        if (isWanted?.() === false) throw failure;
-        this.shunned.note(message, (error = failure), signal.aborted);
-      }
+    try {
+      await this.lastHops.send(this.publishable(message), { isWanted, mandatory });
+    } catch (error) {
+      if (isWanted?.() === false) throw error;
+      await this.putOff(received, delayed, error, terms);
     }
-    await this.putOff(received, delayed, error, terms);
   }
 
   /** To where a person can see it. */
@@ -79,14 +73,14 @@ export class Hops {
     };
     const letter = new StoredMessage(received.queue, { ...received.delivery, ...due });
     const record = { ...deathHeaders(death), [Header.bcc]: due.properties.headers?.BCC };
-    const parkIn = (queue: string): Promise<string> =>
-      publisher.send(republisher.copy(letter, queueAddress(queue), record), terms).then(() => queue);
+    const parkIn = (queue: string, sender: Pick<Publisher, 'send'>): Promise<string> =>
+      sender.send(republisher.copy(letter, queueAddress(queue), record), terms).then(() => queue);
     const parkShared = async (): Promise<string> => {
       await this.ladder.require(DUE);
-      return parkIn(topology.names.parked);
+      return parkIn(topology.names.parked, publisher);
     };
     const queue = await (death.reason === 'maxlen'
-      ? parkIn(deadLetterQueueOf(death.queue)).catch(parkShared)
+      ? parkIn(deadLetterQueueOf(death.queue), this.lastHops).catch(parkShared)
       : parkShared());
     this.warnings.report(
       `A delayed message for ${destinationOf(due)} is parked in ${quote(queue)}. ${printable(messageOf(error))}`,

@@ -12,6 +12,7 @@ import { unwrap, unwrapV1, type Delayed } from './delayed.js';
 import { Hold } from './hold.js';
 import { Hops, type RelayServices } from './hops.js';
 import { DUE, queueOf, type Ladder } from './ladder.js';
+import type { LastHops } from './last-hops.js';
 import { isForbidden } from './setbacks.js';
 import { V1Intake } from './v1-intake.js';
 
@@ -51,11 +52,12 @@ export class Relay {
   constructor(
     private readonly services: RelayServices,
     private readonly ladder: Ladder,
+    private readonly lastHops: LastHops,
   ) {
     const { connector, topology } = services;
     this.queue = topology.names.dueQueue;
     this.backlog = new Backlog(connector.clock);
-    this.hops = new Hops(services, ladder, this.backlog);
+    this.hops = new Hops(services, ladder, this.backlog, lastHops);
     this.hold = new Hold(connector.clock, ({ received, delayed }) => this.deliver(received, delayed));
     this.intake = new V1Intake(services, (received, exchange) => {
       this.count(received, 1);
@@ -108,7 +110,7 @@ export class Relay {
   }
 
   async close(): Promise<void> {
-    await Promise.all([this.subscription.close(), this.intake.close()]);
+    await Promise.all([this.subscription.close(), this.intake.close(), this.lastHops.close()]);
   }
 
   /** The due queue, if the broker can be asked. */
@@ -245,7 +247,7 @@ export class Relay {
     const { inHand, backlog } = this;
     const isOut = this.isNeeded && !this.health.relaying;
     const isBehind = this.isPaused || inHand.count * 2 >= this.prefetch || backlog.queued > 0;
-    if (this.services.connector.status === 'connected') backlog.tick();
+    if (this.services.connector.status === 'connected') this.lastHops.tick();
     if (inHand.mostBytes * 8 < DELAYS.bytesInHand) this.setPrefetch(DELAYS.prefetch);
     inHand.mostBytes = inHand.bytes;
 

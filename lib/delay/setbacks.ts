@@ -53,17 +53,22 @@ export function nextTry(stored: FieldTable, error: unknown, now: number): NextTr
   return { ...next, wait: 0 };
 }
 
+const addressOf = ({ exchange, routingKey }: WireMessage): string => `${exchange}\n${routingKey}`;
+
 /** Spares, for a while, the destinations that each try would cost a channel or a long wait. */
 export class Shunned {
-  private readonly entries = new Map<string, { error: unknown; until: number }>();
+  private readonly entries = new Map<string, { error: unknown; until: number; wasSilent: boolean }>();
 
   constructor(private readonly clock: Clock) {}
 
-  /** The error that a try would meet. */
-  verdictOn({ exchange, routingKey }: WireMessage): unknown {
+  /** The error that a try would meet. One message finds out for all whether a silent destination answers again. */
+  verdictOn(message: WireMessage): unknown {
     if (this.entries.size === 0) return undefined;
-    const entry = this.entries.get(exchange) ?? this.entries.get(`${exchange}\n${routingKey}`);
-    return entry && entry.until > this.clock.now() ? entry.error : undefined;
+    const entry = this.entries.get(message.exchange) ?? this.entries.get(addressOf(message));
+    const now = this.clock.now();
+    if (entry && entry.until > now) return entry.error;
+    if (entry?.wasSilent) entry.until = now + DELAYS.shun;
+    return undefined;
   }
 
   /** The fault may have been the lost connection's, which an error's stack would also keep in memory. */
@@ -71,15 +76,17 @@ export class Shunned {
     this.entries.clear();
   }
 
-  note({ exchange, routingKey }: WireMessage, error: unknown, wasSilent: boolean): void {
+  /** How a try has ended: with no error, if the message has arrived. */
+  note(message: WireMessage, error: unknown, wasSilent: boolean): void {
+    const { entries } = this;
+    if (entries.size > 0) for (const key of [message.exchange, addressOf(message)]) entries.delete(key);
     const isExchange = isMissingExchange(error) || (isForbidden(error) && !String(error).includes('access to topic'));
     if (!isExchange && !isForbidden(error) && !wasSilent) return;
     const now = this.clock.now();
-    const period = isMissingExchange(error) ? DELAYS.shunMissing : DELAYS.shun;
-    // The oldest come first, so this keeps the map small without a timer.
-    for (const [key, { until }] of this.entries) if (until > now || !this.entries.delete(key)) break;
-    const key = isExchange ? exchange : `${exchange}\n${routingKey}`;
-    this.entries.delete(key);
-    this.entries.set(key, { error, until: now + period });
+    // The oldest come first, so this keeps the map small without a timer. Each outlasts the wait of what it put off.
+    for (const [key, { until }] of entries)
+      if (until + DELAYS.patience.refused.longestWait > now || !entries.delete(key)) break;
+    const until = now + (isMissingExchange(error) ? DELAYS.shunMissing : DELAYS.shun);
+    entries.set(isExchange ? message.exchange : addressOf(message), { error, until, wasSilent });
   }
 }

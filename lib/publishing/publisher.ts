@@ -139,6 +139,11 @@ export class Publisher {
     });
   }
 
+  /** What is unconfirmed, and still wanted, is sent again on the next. */
+  replaceChannel(): void {
+    this.channel.sendChannel.closeChannel();
+  }
+
   private enqueue(message: WireMessage, terms: SendTerms): Promise<void> {
     return new Promise((resolve, reject) => {
       const { timeout, signal } = terms;

@@ -55,7 +55,7 @@ export class SendChannel<Item extends Sendable> {
       this.flow();
     });
     connector.channels.onShortage(() => {
-      if (this.isEmpty && owner.isIdle) void this.channel?.close();
+      if (this.isEmpty && owner.isIdle) this.closeChannel();
     });
   }
 
@@ -127,6 +127,11 @@ export class SendChannel<Item extends Sendable> {
       // To the back, so that a long line cannot starve the others.
       if (this.movable.delete(line)) this.movable.add(line);
     }
+  }
+
+  /** Another opens when there is something to send. */
+  closeChannel(): void {
+    void this.channel?.close();
   }
 
   async close(): Promise<void> {

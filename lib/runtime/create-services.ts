@@ -10,6 +10,7 @@ import { DEFAULT_LIMITS, DEFAULTS, UNCLAIMED, type Limits } from '../util/defaul
 import { toMilliseconds } from '../util/duration.js';
 import { GeneratedNames } from '../message/stored-format.js';
 import { Delayer } from '../delay/delayer.js';
+import { LastHops } from '../delay/last-hops.js';
 import { Committer } from '../publishing/commit.js';
 import { Preflight } from '../publishing/preflight.js';
 import { Publisher } from '../publishing/publisher.js';
@@ -46,7 +47,8 @@ export function createServices(options: RabbitModuleOptions, broker: Broker, log
   const publisher = new Publisher(connector, preflight, topology, limits);
   health.add(() => ({ problem: connector.channels.problem ?? publisher.problem }));
   const republisher = new Republisher({ connector, topology, logger });
-  const delayer = new Delayer({ connector, topology, logger, publisher, republisher, health, telemetry });
+  const lastHops = new LastHops(connector, new Publisher(connector, preflight, topology, limits));
+  const delayer = new Delayer({ connector, topology, logger, publisher, republisher, health, telemetry }, lastHops);
   const outbound = new Outbound({
     connector,
     telemetry,

@@ -147,6 +147,9 @@ export const DELAYS = {
   tick: 1000,
   /** A destination that has not confirmed within this many ticks counts as refusing. */
   silentTicks: 6,
+  /** RabbitMQ's flow control: with that many unconfirmed at one queue, a channel is sure of only so many more messages. */
+  mostStragglers: 32,
+  mostPassing: 199,
   /** For how long a forbidden or silent destination, and a missing exchange, are not tried again. */
   shun: 10_000,
   shunMissing: 500,

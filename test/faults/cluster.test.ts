@@ -1,7 +1,9 @@
 import { afterAll, afterEach, beforeAll, expect, test } from '@jest/globals';
 import { Controller } from '@nestjs/common';
 import { Payload } from '@nestjs/microservices';
+import { connect } from 'amqplib';
 import { QueueConsumer, RabbitHealthIndicator, RpcHandler } from 'nestjs-warren';
+import { controllerWith, range, recorder } from '../support/handlers.js';
 import { startCluster } from '../support/rabbit/cluster.js';
 import { describeOnVersions, newest } from '../support/rabbit/suites.js';
 import { World } from '../support/world.js';
@@ -55,6 +57,35 @@ describeOnVersions(
         async () => expect(await client.request('echo', 'back', { timeout: 1000 })).toBe('back'),
         90_000,
       );
+    }, 240_000);
+
+    test('relays and publishes on while thousands of delays fall due for a quorum queue that has lost its majority', async () => {
+      const [node, , away] = cluster.nodes;
+      const connection = await connect(away.url);
+      const alone = { 'x-queue-type': 'quorum', 'x-quorum-initial-group-size': 1 };
+      await (await connection.createChannel()).assertQueue('alone', { arguments: alone });
+      await connection.close();
+      const healthy = recorder();
+      const { client, server } = await world.start({
+        controllers: [controllerWith(QueueConsumer('healthy'), healthy)],
+        options: { url: node.url },
+      });
+      // A channel that has not used the queue before would be refused at once.
+      await client.publish('alone', 'before', { delay: 1 });
+      await world.until(async () => expect(await client.stats('alone')).toMatchObject({ messages: 1 }));
+      await away.kill();
+
+      await Promise.all(range(2000).map((number) => client.publish('alone', number, { delay: '1s' })));
+      await client.publish('healthy', 'delayed', { delay: '2s' });
+      await world.until(() => expect(world.logger.text).toMatch(/"alone".*does not answer/), PATIENCE);
+      await client.publish('healthy', 'plain', { timeout: PATIENCE });
+      await world.until(() => expect(new Set(healthy.payloads())).toEqual(new Set(['delayed', 'plain'])), PATIENCE);
+
+      await away.start();
+      const arrived = new Set();
+      await world.until(() => client.stats('alone'), 90_000);
+      await server.subscribe('alone', (payload) => arrived.add(payload));
+      await world.until(() => expect(arrived).toEqual(new Set(['before', ...range(2000)])), 90_000);
     }, 240_000);
   },
   { only: newest },

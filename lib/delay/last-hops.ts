@@ -1,0 +1,97 @@
+import type { Connector } from '../connection/connector.js';
+import type { WireMessage } from '../message/message.js';
+import type { Publisher, SendTerms } from '../publishing/publisher.js';
+import { gaveUp } from '../publishing/refusals.js';
+import { DELAYS } from '../util/defaults.js';
+import { Shunned } from './setbacks.js';
+
+interface Hop {
+  message: WireMessage;
+  terms: SendTerms;
+  resolve(): void;
+  reject(error: unknown): void;
+  /** Its place among all that have been sent. */
+  number: number;
+  /** For how long it has had no answer. */
+  ticks: number;
+}
+
+const isGivenUp = ({ ticks }: Hop): boolean => ticks >= DELAYS.silentTicks;
+
+/**
+ * Publishes due messages to destinations that may be any application's, on a channel of their own.
+ *
+ * A quorum queue without a majority confirms nothing. Once a channel has a few dozen messages unconfirmed there, the
+ * broker reads only some hundreds more of that channel, and then nothing of the whole connection. So this stops short
+ * of that, gives up on what stays unanswered, and goes on with a new channel.
+ */
+export class LastHops {
+  private readonly waiting: Hop[] = [];
+  /** Oldest first. */
+  private readonly unconfirmed = new Set<Hop>();
+  private readonly shunned: Shunned;
+  private sent = 0;
+
+  constructor(
+    connector: Connector,
+    private readonly publisher: Publisher,
+  ) {
+    this.shunned = new Shunned(connector.clock);
+    connector.events.on('disconnect', () => this.shunned.forget());
+  }
+
+  send(message: WireMessage, terms: SendTerms): Promise<void> {
+    return new Promise((resolve, reject) => {
+      if (this.waiting.push({ message, terms, resolve, reject, number: 0, ticks: 0 }) === 1) this.flow();
+    });
+  }
+
+  /** Call it while the broker takes publishes. A timeout would also count the time in which it takes none. */
+  tick(): void {
+    for (const hop of this.unconfirmed) {
+      if (++hop.ticks !== DELAYS.silentTicks) continue;
+      const error = gaveUp(hop.message, true, 'a queue does not answer.');
+      this.shunned.note(hop.message, error, true);
+      hop.reject(error);
+    }
+    this.flow();
+  }
+
+  close(): Promise<void> {
+    return this.publisher.close(0);
+  }
+
+  private flow(): void {
+    while (this.waiting.length > 0 && this.makeRoom()) this.start(this.waiting.shift()!);
+  }
+
+  private makeRoom(): boolean {
+    let stragglers = 0;
+    for (const hop of this.unconfirmed) {
+      if (this.sent - hop.number < DELAYS.mostPassing) return true;
+      if (++stragglers < DELAYS.mostStragglers) continue;
+      if (!isGivenUp(hop)) return false;
+      this.publisher.replaceChannel();
+      for (const each of this.unconfirmed) if (isGivenUp(each)) this.unconfirmed.delete(each);
+      return this.makeRoom();
+    }
+    return true;
+  }
+
+  private start(hop: Hop): void {
+    const { message, terms } = hop;
+    const verdict = this.shunned.verdictOn(message);
+    if (verdict !== undefined) return hop.reject(verdict);
+    hop.number = ++this.sent;
+    this.unconfirmed.add(hop);
+    const isWanted = (): boolean => !isGivenUp(hop) && terms.isWanted?.() !== false;
+    const settle = (error?: unknown): void => {
+      this.unconfirmed.delete(hop);
+      if (error === undefined || isWanted()) this.shunned.note(message, error, false);
+      if (error === undefined) hop.resolve();
+      else hop.reject(error);
+      this.flow();
+    };
+    this.publisher.send(message, { mandatory: terms.mandatory, isWanted }).then(settle, settle);
+  }
+}
