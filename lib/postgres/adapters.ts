@@ -13,10 +13,7 @@ const has = (value: unknown, method: string): boolean =>
   typeof (Object(value) as Record<string, unknown>)[method] === 'function';
 
 function expectMethods(value: unknown, adapter: string, expectation: string, ...methods: string[]): void {
-  const what = `The argument of ${adapter}`;
-  // It is not shown, since it may hold a password.
-  if (typeof value === 'string') refuse(`${what} must be ${expectation}, not a connection string.`);
-  satisfies(expectation, () => methods.every((method) => has(value, method)))(value, what);
+  satisfies(expectation, () => methods.every((method) => has(value, method)))(value, `The argument of ${adapter}`);
 }
 
 /** For a library that hides what PostgreSQL says of a command, such as that `COMMIT` rolled back after a swallowed error. */

@@ -1,7 +1,7 @@
 import { inspect, types } from 'node:util';
 import { LONGEST_TTL } from './defaults.js';
 import { toMilliseconds, type Duration } from './duration.js';
-import { ConfigurationError, messageOf, printable } from './errors.js';
+import { ConfigurationError, describeValue, messageOf, printable } from './errors.js';
 
 /** Throws a `ConfigurationError` that calls the value `what`. */
 export type Check = (value: unknown, what: string) => void;
@@ -27,10 +27,7 @@ export function within<T>(origin: string, step: () => T): T {
 
 export function satisfies(expectation: string, holds: (value: unknown) => boolean): Check {
   return (value, what) => {
-    if (holds(value)) return;
-    // An object may hold a password, so only its kind is shown.
-    const shown = inspect(value, { depth: -1, maxStringLength: 40 });
-    refuse(`${what} must be ${expectation}; got ${shown}.`);
+    if (!holds(value)) refuse(`${what} must be ${expectation}; got ${describeValue(value)}.`);
   };
 }
 

@@ -1,5 +1,4 @@
-import { inspect } from 'node:util';
-import { ConfigurationError } from './errors.js';
+import { ConfigurationError, describeValue } from './errors.js';
 
 /** Milliseconds, or a string such as `'250ms'`, `'30s'`, `'30m'`, `'12h'`, `'7d'`. */
 export type Duration = number | string;
@@ -17,7 +16,7 @@ export function toMilliseconds(duration: Duration, what: string): number {
   }
   if (!(milliseconds >= 0 && milliseconds <= Number.MAX_SAFE_INTEGER)) {
     throw new ConfigurationError(
-      `${what} must be zero or more milliseconds, or a string such as '250ms', '30s', '30m', '12h' or '7d'; got ${inspect(duration)}.`,
+      `${what} must be zero or more milliseconds, or a string such as '250ms', '30s', '30m', '12h' or '7d'; got ${describeValue(duration)}.`,
     );
   }
   return Math.ceil(milliseconds);

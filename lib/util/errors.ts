@@ -1,3 +1,5 @@
+import { inspect } from 'node:util';
+
 /** The base of every error that this library raises. */
 export abstract class RabbitError extends Error {
   /** Stable across releases, unlike the message. */
@@ -126,6 +128,12 @@ export function printable(text: string): string {
 
 export function quote(text: string): string {
   return `"${printable(text)}"`;
+}
+
+/** A value that was refused. An object or a connection string may hold a password, so only its kind is shown. */
+export function describeValue(value: unknown): string {
+  if (typeof value === 'string' && /:\/\/|password/i.test(value)) return 'a connection string';
+  return inspect(value, { depth: -1, maxStringLength: 40 });
 }
 
 export function messageOf(error: unknown): string {

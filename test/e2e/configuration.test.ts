@@ -30,6 +30,16 @@ describeOnBrokers(
       return error.message;
     }
 
+    test.each([
+      { database: 'postgres://app:secret@db/shop' },
+      { database: 'host=db password=secret' },
+      { heartbeat: 'amqp://app:secret@broker' },
+    ])('and show no password of %j', async (options) => {
+      const message = await refusal({ options });
+      expect(message).toContain('got a connection string');
+      expect(message).not.toContain('secret');
+    });
+
     test.each<[RegExp, ...MethodDecorator[]]>([
       [/routingkey is not an option. The options are .*routingKey/, consumer({ routingkey: 'a' })],
       [/queue is required/, QueueConsumer({} as never)],
