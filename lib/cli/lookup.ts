@@ -1,19 +1,15 @@
 // Asks the broker for a queue or exchange by name, and says plainly which one is missing.
-import { hasReplyCode, ReplyCode } from '../broker/broker-error.js';
 import type { Services } from '../runtime/services.js';
-import { isOutage } from '../topology/reconcile/declarer.js';
+import { isMissing } from '../topology/reconcile/declarer.js';
 import { quote, TopologyError } from '../util/errors.js';
 
-/** A queue whose node is down gets the same reply code, and is not missing. */
-const meansMissing = (error: unknown): boolean => hasReplyCode(error, ReplyCode.notFound) && !isOutage(error);
-
 /** Whether the library failed because the broker lacks a queue or exchange. */
-export const isForMissing = (error: unknown): boolean => error instanceof TopologyError && meansMissing(error.cause);
+export const isForMissing = (error: unknown): boolean => error instanceof TopologyError && isMissing(error.cause);
 
 /** Resolves to nothing if the queue or exchange is missing. */
 export const ifFound = <T>(asking: Promise<T>): Promise<T | undefined> =>
   asking.catch((error: unknown) => {
-    if (!meansMissing(error)) throw error;
+    if (!isMissing(error)) throw error;
     return undefined;
   });
 

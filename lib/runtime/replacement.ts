@@ -1,4 +1,3 @@
-import { hasReplyCode, ReplyCode } from '../broker/broker-error.js';
 import type { BindingDefinition, BrokerChannel } from '../broker/port.js';
 import { forwarded, Forwarder, partitioner } from '../consuming/forwarder.js';
 import type { ReceivedMessage } from '../consuming/received-message.js';
@@ -7,7 +6,7 @@ import type { WireMessage } from '../message/message.js';
 import { deadLetterQueueOf, Header } from '../message/stored-format.js';
 import { intoPartitions, partitionsOf } from '../topology/plan/partitions.js';
 import { generatedQueue } from '../topology/plan/topology.js';
-import { isOutage } from '../topology/reconcile/declarer.js';
+import { isMissing } from '../topology/reconcile/declarer.js';
 import { systemClock, type Timer } from '../util/clock.js';
 import { DEFAULTS } from '../util/defaults.js';
 import { messageOf, printable, quote, TopologyError } from '../util/errors.js';
@@ -184,7 +183,7 @@ async function isThere(channel: BrokerChannel, queue: string): Promise<boolean> 
     await channel.checkQueue(queue);
     return true;
   } catch (error) {
-    if (hasReplyCode(error, ReplyCode.notFound) && !isOutage(error)) return false;
+    if (isMissing(error)) return false;
     throw error;
   }
 }

@@ -1,6 +1,6 @@
 import { expect, test } from '@jest/globals';
 import { BrokerError } from '../../lib/broker/broker-error.js';
-import { ifFound } from '../../lib/cli/survey.js';
+import { ifFound } from '../../lib/cli/lookup.js';
 
 test('the command takes a queue whose node is down for one that it cannot ask about, not for a missing one', async () => {
   const missing = new BrokerError(404, "NOT_FOUND - no queue 'q' in vhost '/'");

@@ -55,6 +55,9 @@ export const isOutage = (error: unknown): boolean =>
   hasReplyCode(error, ReplyCode.notFound) &&
   /(is down or inaccessible|stopped by supervisor|failed to restart|due to timeout)$/.test(error.message);
 
+/** A queue whose node is down gets the same reply code, and is not missing. */
+export const isMissing = (error: unknown): boolean => hasReplyCode(error, ReplyCode.notFound) && !isOutage(error);
+
 /** The broker's refusal as a `TopologyError`; any other error as it is. */
 export function refusal(subject: string, error: unknown, remedy = NEEDS_RIGHTS): unknown {
   if (!(error instanceof BrokerError)) return error;
@@ -169,7 +172,7 @@ export class Declarer {
       const channel = await this.open();
       await (isQueue(item) ? channel.checkQueue(item.name) : channel.checkExchange(item.name));
     } catch (cause) {
-      if (!hasReplyCode(cause, ReplyCode.notFound) || isOutage(cause)) throw cause;
+      if (!isMissing(cause)) throw cause;
       throw new TopologyError(
         `${describe(item)} does not exist. Create it, for example from "warren topology --format definitions", or set topology: 'declare'.`,
         { cause },
