@@ -98,7 +98,7 @@ test.each(['URL', 'topology URL', 'topology URL --json', 'publish q --file URL',
   async (line) => {
     const { stderr } = await warren(line.replace('URL', 'amqp://me:s3cr@t@127.0.0.1').split(' '));
 
-    expect(stderr).toContain('me:***@127.0.0.1');
+    expect(stderr).toContain(line.includes('--older-than') ? 'got a connection string' : 'me:***@127.0.0.1');
     expect(stderr).not.toContain('s3cr');
   },
 );
