@@ -39,6 +39,9 @@ export const CONNECTING = {
   longestBackoff: { afterLoss: 200, unreachable: 1000, afterRefusal: 5000 },
   /** Room for a turn's worth of small frames; past it, amqplib waits for the socket to drain. */
   socketBuffer: MiB,
+  /** A channel's messages go to the socket at the end of the tick, or when they are this many or this large. */
+  writesTogether: 32,
+  bytesTogether: 64 * KiB,
   /** A held event loop is named in the log if it lasted the shortest heartbeat, and ended shortly before a loss. */
   stallCheck: 500,
   notableStall: 1000,

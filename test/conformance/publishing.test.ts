@@ -94,6 +94,8 @@ conformance('the wire', (it) => {
   it('a publisher that outruns the wire is asked to wait, and told when to go on', async ({ open }) => {
     const client = await open({ confirms: false });
     const message = { exchange: '', routingKey: 'nowhere', content: Buffer.alloc(1), properties: {} };
+    // More than the socket takes at once, however fast the broker reads.
+    client.channel.publish({ ...message, content: Buffer.alloc(2_000_000) }, false);
     let taken = 1;
     while (client.channel.publish(message, false) && taken < 5000) taken++;
     await until(() => client.drains === 1);

@@ -6,12 +6,14 @@ import {
   innerConnection,
   messageSender,
   methodSender,
+  pendingFrames,
   translateError,
   wasRefusedAtOpen,
   withTag,
 } from '../../lib/broker/amqp/internals.js';
 import { NO_CHANNELS_LEFT } from '../../lib/broker/broker-error.js';
-import { failureOf } from '../support/waiting.js';
+import { range } from '../support/handlers.js';
+import { failureOf, sleep } from '../support/waiting.js';
 import { describeOnBrokers } from '../support/world.js';
 
 test('an amqplib without a part that a guarantee needs is refused by name', () => {
@@ -22,6 +24,7 @@ test('an amqplib without a part that a guarantee needs is refused by name', () =
   }
   expect(() => methodSender({} as never)).toThrow('amqplib has no channel.rpc');
   expect(() => messageSender({} as never)).toThrow('amqplib has no channel.sendMessage');
+  expect(() => pendingFrames({ connection } as never, {} as never)).toThrow('amqplib has no connection.channels');
 });
 
 describeOnBrokers(
@@ -92,6 +95,43 @@ describeOnBrokers(
       await channel.close();
       expect(() => messageSender(channel)(frames, Buffer.alloc(0))).toThrow('Channel closed');
     });
+
+    test("keeps a channel's frames until the next turn, and lets another write them", async () => {
+      const { model, channel } = await open();
+      await world.declareQueue('q');
+      const frames = pendingFrames(model, channel);
+      channel.publish('', 'q', Buffer.from('1'));
+      channel.publish('', 'q', Buffer.from('2'));
+      expect(frames.readableLength).toBe(2);
+      innerConnection(model).stream.write(frames.read());
+
+      expect((await world.take('q', 2)).map(({ json }) => json)).toEqual([1, 2]);
+    });
+
+    test.each(['', '?frame_max=8192'])(
+      'and our own writes keep every frame in order when the socket is full%s',
+      async (query) => {
+        await world.declareQueue('q');
+        const options = { url: world.connection.url + query };
+        const { client } = await world.start({ transport: false, options });
+        const sizes = range(4000).map((index) =>
+          index === 3000 ? 12e6 : index % 100 === 0 ? 300_000 : (index % 7) * 500,
+        );
+        await client.publish('q', Buffer.alloc(12e6));
+        world.proxy.freeze();
+        const sent = sizes.map((size, index) => client.publish('q', Buffer.alloc(size, index)));
+        await sleep(20);
+        world.proxy.thaw();
+        await Promise.all(sent);
+
+        const arrived: Buffer[] = [];
+        await world.raw(async (channel) => {
+          await channel.consume('q', { noAck: true }, ({ content }) => arrived.push(content));
+          await world.until(() => arrived.length > sizes.length, 25_000);
+        });
+        expect(sizes.findIndex((size, index) => !arrived[index + 1]!.equals(Buffer.alloc(size, index)))).toBe(-1);
+      },
+    );
 
     test('reports confirms on a plain channel', async () => {
       const { channel } = await open();

@@ -30,7 +30,6 @@ class AmqpConnection implements BrokerConnection {
   readonly version: string;
   readonly frameSize: number;
   private readonly ended: Promise<void>;
-  private readonly batcher: WriteBatcher;
   private leaving = false;
   private hasEnded = false;
 
@@ -41,7 +40,6 @@ class AmqpConnection implements BrokerConnection {
   ) {
     this.version = model.connection.serverProperties.version;
     this.frameSize = innerConnection(model).frameMax;
-    this.batcher = new WriteBatcher(innerConnection(model).stream);
     let failure: Error | undefined;
     model.on('error', (error: Error) => (failure ??= error));
     model.on('blocked', (reason: string) => events.blocked(reason));
@@ -61,7 +59,7 @@ class AmqpConnection implements BrokerConnection {
     const channel = await this.model.createChannel();
     // A close in the same read as the open-ok has passed before anyone could listen on the channel.
     if (this.hasEnded) throw new Error('The connection closed');
-    return new AmqpChannel(channel, events, this.batcher);
+    return new AmqpChannel(channel, events, new WriteBatcher(this.model, channel));
   }
 
   async updateSecret(password: string): Promise<void> {

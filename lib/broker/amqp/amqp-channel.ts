@@ -46,7 +46,8 @@ export class AmqpChannel implements BrokerChannel {
     channel.on('nack', (nack) => events.confirmed?.(nack.deliveryTag, nack.multiple, false));
     channel.on('return', (message: Message) => events.returned?.(toDelivery(message)));
     channel.on('cancel', ({ consumerTag }) => events.cancelled?.(consumerTag));
-    channel.on('drain', () => events.drained?.());
+    // It comes from within a read of the pending frames, which a publish may have caused.
+    channel.on('drain', () => process.nextTick(() => events.drained?.()));
     this.ended = new Promise((resolve) => {
       channel.once('close', () => {
         this.isOpen = false;
@@ -129,7 +130,7 @@ export class AmqpChannel implements BrokerChannel {
       appId: properties.appId,
     };
     const hasRoom = this.sendMessage(frames, content);
-    this.batcher.written();
+    this.batcher.written(content.length);
     return hasRoom;
   }
 

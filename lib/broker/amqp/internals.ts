@@ -1,5 +1,5 @@
 // All that this library uses of amqplib beyond its documented API. test/interop/amqplib.test.ts fails when one changes.
-import { Writable } from 'node:stream';
+import { Readable, Writable } from 'node:stream';
 import type { Channel, ChannelModel, Message } from 'amqplib';
 import type { MessageProperties } from '../../message/message.js';
 import { refuse } from '../../util/checks.js';
@@ -36,6 +36,13 @@ export function innerConnection(model: ChannelModel): InnerConnection {
   if (typeof inner.expectSocketClose !== 'boolean') unsupported('connection.expectSocketClose');
   if (!(inner.stream instanceof Writable)) unsupported('connection.stream');
   return inner as InnerConnection;
+}
+
+/** The encoded frames of a channel that are not yet written to the socket, in order. */
+export function pendingFrames(model: ChannelModel, channel: Channel): Readable {
+  const { channels } = model.connection as { channels?: ({ buffer?: unknown } | null)[] };
+  const buffer = channels?.[(channel as unknown as { ch: number }).ch]?.buffer;
+  return buffer instanceof Readable && buffer.readableObjectMode ? buffer : unsupported('connection.channels[].buffer');
 }
 
 const methodId = (classId: number, method: number): number => (classId << 16) + method;

@@ -1,27 +1,45 @@
-import type { Writable } from 'node:stream';
-import { setImmediate } from '../../util/real-time.js';
+import type { Readable, Writable } from 'node:stream';
+import type { Channel, ChannelModel } from 'amqplib';
+import { CONNECTING } from '../../util/defaults.js';
+import { innerConnection, pendingFrames } from './internals.js';
 
 /**
- * amqplib writes each frame to the socket by itself, in the event loop's next turn. With Nagle's algorithm off, each is
- * a system call here and a packet for the broker to read. Corked around that turn, the socket sends them in one.
+ * Left alone, amqplib writes a channel's frames in the event loop's next turn, each by itself. With Nagle's algorithm
+ * off, each is a system call here and a packet for the broker to read, and the broker idles until that turn. This writes
+ * them together, and part-way through a long run, so that the broker works meanwhile.
  */
 export class WriteBatcher {
-  private frames = 0;
+  private readonly frames: Readable;
+  private readonly socket: Writable;
+  private count = 0;
+  private bytes = 0;
+  private isScheduled = false;
 
-  constructor(private readonly socket: Writable) {}
+  constructor(model: ChannelModel, channel: Channel) {
+    this.frames = pendingFrames(model, channel);
+    this.socket = innerConnection(model).stream;
+  }
 
-  /** Call it after handing amqplib a frame. A lone one is left alone. */
-  written(): void {
-    if (++this.frames === 1) process.nextTick(this.afterTick);
+  /** Call it after handing amqplib a message with a body of this size, or a method. */
+  written(size = 0): void {
+    if (++this.count >= CONNECTING.writesTogether || (this.bytes += size) >= CONNECTING.bytesTogether) this.flush();
+    else if (!this.isScheduled) {
+      this.isScheduled = true;
+      process.nextTick(this.afterTick);
+    }
   }
 
   private readonly afterTick = (): void => {
-    if (this.frames > 1) {
-      this.socket.cork();
-      setImmediate(this.uncork);
-    }
-    this.frames = 0;
+    this.isScheduled = false;
+    this.flush();
   };
 
-  private readonly uncork = (): void => this.socket.uncork();
+  /** What the socket has no room for is left to amqplib. */
+  private flush(): void {
+    const { frames, socket } = this;
+    this.count = this.bytes = 0;
+    socket.cork();
+    while (frames.readableLength > 0 && socket.writable && !socket.writableNeedDrain) socket.write(frames.read());
+    socket.uncork();
+  }
 }

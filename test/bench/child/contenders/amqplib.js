@@ -1,4 +1,4 @@
-// The limit: amqplib's public API, with its writes and acks batched, sending the same properties.
+// The limit: amqplib's public API, with its writes batched as ours are and its acks too, sending the same properties.
 // It has no timeouts, recovery or failure handling.
 import { connect } from 'amqplib';
 import { eventProperties, QUEUE } from '../messages.js';
@@ -51,10 +51,12 @@ export async function start(job, { onEvent, onRequest }) {
   const connections = await Promise.all(
     [1, 2].map(() => connect(job.url, { noDelay: true, highWaterMark: CONNECTING.socketBuffer })),
   );
-  const [serverWrites, clientWrites] = connections.map(({ connection }) => new WriteBatcher(connection.stream));
   const ids = new MessageIds();
   const server = await connections[0].createChannel();
   const client = await (onRequest ? connections[1].createChannel() : connections[1].createConfirmChannel());
+  const [serverWrites, clientWrites] = [server, client].map(
+    (channel, index) => new WriteBatcher(connections[index], channel),
+  );
   const { ack, flush } = coalescedAcks(server);
   const calls = new Map();
   let nextId = 0;
@@ -66,12 +68,13 @@ export async function start(job, { onEvent, onRequest }) {
   };
   const handleRequest = (message) => {
     const { replyTo, correlationId } = message.properties;
-    server.publish('', replyTo, encode(onRequest(decode(message))), {
+    const content = encode(onRequest(decode(message)));
+    server.publish('', replyTo, content, {
       contentType: 'application/json',
       correlationId,
       headers,
     });
-    serverWrites.written();
+    serverWrites.written(content.length);
     ack(message);
   };
   const handleReply = (message) => {
@@ -93,14 +96,16 @@ export async function start(job, { onEvent, onRequest }) {
     publish: (payload) =>
       new Promise((resolve, reject) => {
         const properties = eventProperties(ids.next(), headers);
-        client.publish('', QUEUE, encode(payload), properties, (error) => (error ? reject(error) : resolve()));
-        clientWrites.written();
+        const content = encode(payload);
+        client.publish('', QUEUE, content, properties, (error) => (error ? reject(error) : resolve()));
+        clientWrites.written(content.length);
       }),
     request: (payload) =>
       new Promise((resolve) => {
         const correlationId = `twelve-chars${nextId++}@${Date.now() + TIMEOUT}`;
         calls.set(correlationId, resolve);
-        client.publish('', QUEUE, encode(payload), {
+        const content = encode(payload);
+        client.publish('', QUEUE, content, {
           contentType: 'application/json',
           mandatory: true,
           correlationId,
@@ -108,7 +113,7 @@ export async function start(job, { onEvent, onRequest }) {
           expiration: TIMEOUT,
           headers,
         });
-        clientWrites.written();
+        clientWrites.written(content.length);
       }),
     async close() {
       flush();
