@@ -46,8 +46,8 @@ export class AmqpChannel implements BrokerChannel {
     channel.on('nack', (nack) => events.confirmed?.(nack.deliveryTag, nack.multiple, false));
     channel.on('return', (message: Message) => events.returned?.(toDelivery(message)));
     channel.on('cancel', ({ consumerTag }) => events.cancelled?.(consumerTag));
-    // It comes from within a read of the pending frames, which a publish may have caused.
-    channel.on('drain', () => process.nextTick(() => events.drained?.()));
+    // It comes from within a read of the pending frames, which a publish may have caused. Jest can fake `nextTick`.
+    channel.on('drain', () => void Promise.resolve().then(() => events.drained?.()));
     this.ended = new Promise((resolve) => {
       channel.once('close', () => {
         this.isOpen = false;
