@@ -55,6 +55,9 @@ export function nextTry(stored: FieldTable, error: unknown, now: number): NextTr
 
 const addressOf = ({ exchange, routingKey }: WireMessage): string => `${exchange}\n${routingKey}`;
 
+/** A shun is remembered until all that it put off has had its next try. */
+const isStale = (until: number, now: number): boolean => until + DELAYS.patience.refused.longestWait <= now;
+
 /** Spares, for a while, the destinations that each try would cost a channel or a long wait. */
 export class Shunned {
   private readonly entries = new Map<string, { error: unknown; until: number; wasSilent: boolean }>();
@@ -67,7 +70,7 @@ export class Shunned {
     const entry = this.entries.get(message.exchange) ?? this.entries.get(addressOf(message));
     const now = this.clock.now();
     if (entry && entry.until > now) return entry.error;
-    if (entry?.wasSilent) entry.until = now + DELAYS.shun;
+    if (entry?.wasSilent && !isStale(entry.until, now)) entry.until = now + DELAYS.shun;
     return undefined;
   }
 
@@ -83,9 +86,8 @@ export class Shunned {
     const isExchange = isMissingExchange(error) || (isForbidden(error) && !String(error).includes('access to topic'));
     if (!isExchange && !isForbidden(error) && !wasSilent) return;
     const now = this.clock.now();
-    // The oldest come first, so this keeps the map small without a timer. Each outlasts the wait of what it put off.
-    for (const [key, { until }] of entries)
-      if (until + DELAYS.patience.refused.longestWait > now || !entries.delete(key)) break;
+    // The oldest come first, so this keeps the map small without a timer.
+    for (const [key, { until }] of entries) if (!isStale(until, now) || !entries.delete(key)) break;
     const until = now + (isMissingExchange(error) ? DELAYS.shunMissing : DELAYS.shun);
     entries.set(isExchange ? message.exchange : addressOf(message), { error, until, wasSilent });
   }
