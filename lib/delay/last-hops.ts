@@ -54,6 +54,7 @@ export class LastHops {
       this.shunned.note(hop.message, error, true);
       hop.reject(error);
     }
+    this.publisher.dropUnwanted();
     this.flow();
   }
 

@@ -144,6 +144,12 @@ export class Publisher {
     this.channel.sendChannel.closeChannel();
   }
 
+  /** One that waits to be sent is not asked again until its wait is over, and holds up its exchange meanwhile. */
+  dropUnwanted(): void {
+    for (const publish of this.channel.sendChannel.waiting())
+      if (publish.terms.isWanted?.() === false) this.giveUp(publish, 'it is no longer needed.');
+  }
+
   private enqueue(message: WireMessage, terms: SendTerms): Promise<void> {
     return new Promise((resolve, reject) => {
       const { timeout, signal } = terms;

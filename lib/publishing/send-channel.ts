@@ -55,7 +55,8 @@ export class SendChannel<Item extends Sendable> {
       this.flow();
     });
     connector.channels.onShortage(() => {
-      if (this.isEmpty && owner.isIdle) this.closeChannel();
+      // A line that is held may be waiting for the preflight, which needs a channel itself.
+      if (this.movable.size === 0 && owner.isIdle) this.closeChannel();
     });
   }
 

@@ -2,6 +2,7 @@ import { setFlagsFromString } from 'node:v8';
 import { runInNewContext } from 'node:vm';
 import { expect, jest, test } from '@jest/globals';
 import { DeadLetter, QueueConsumer, RabbitHealthIndicator } from 'nestjs-warren';
+import { AmqpChannel } from '../../lib/broker/amqp/amqp-channel.js';
 import { ConnectionPair } from '../../lib/connection/connection-pair.js';
 import { DELAYS } from '../../lib/util/defaults.js';
 import { controllerWith, fail, range, recorder } from '../support/handlers.js';
@@ -307,4 +308,55 @@ describeOnBrokers('the relay', (world) => {
     answer();
     await world.expectDepth('slow', 10);
   });
+
+  test('a message that was given up before it was sent holds up no other of its exchange', async () => {
+    tune('tick', 20);
+    tune('shun', 200);
+    const queues = ['slow', 'q'].map((name) => ({ name, bindings: [{ exchange: 'e', routingKey: name }] }));
+    const { client } = await publisher({ queues });
+    let answer!: () => void;
+    const answered = new Promise<void>((resolve) => (answer = resolve));
+    world.onClose(answer);
+    world.intercept(
+      'declareQueue',
+      async (queue, declare) => (queue.name === 'slow' && (await answered), declare(queue)),
+    );
+    const connected = new Promise((resolve) => client.on('connect', resolve));
+    world.dropConnections();
+    await connected;
+    // The sender would wait for the declaration as well.
+    const job = await publisher({ exchanges: ['e'] });
+    await job.client.publish('slow', 1, { exchange: 'e', delay: '1s' });
+    await job.close();
+    await world.until(() => expect(world.logger.text).toMatch(/"slow".*does not answer/));
+
+    await client.publish('q', 1, { exchange: 'e', delay: 1 });
+    await world.expectDepth('q', 1);
+    answer();
+    await world.expectDepth('slow', 1);
+  });
+
+  if (world.node) {
+    test('two channels to publish on are enough when delays fall due as a publish begins', async () => {
+      const queues = [{ name: 'q', bindings: [{ exchange: 'e' }] }];
+      const job = await publisher({ queues });
+      await job.client.publish('k', 'due', { exchange: 'e', delay: '1s' });
+      await job.close();
+      await world.expectDepth('warren.v2.due', 1);
+      // Both are open before either sender asks for a third, to try the exchange on.
+      let opened = 0;
+      const { enableConfirms } = AmqpChannel.prototype;
+      const spy = jest.spyOn(AmqpChannel.prototype, 'enableConfirms').mockImplementation(async function (this: never) {
+        opened++;
+        await world.until(() => opened >= 2);
+        return enableConfirms.call(this);
+      });
+      world.onClose(() => spy.mockRestore());
+
+      const { client } = await world.start({ options: { queues, url: `${world.connection.url}?channel_max=2` } });
+      await client.publish('k', 'plain', { exchange: 'e', timeout: 10_000 });
+      await world.expectDepth('q', 2);
+      expect(world.logger.text).not.toContain('does not answer');
+    });
+  }
 });
