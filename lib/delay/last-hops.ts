@@ -33,7 +33,7 @@ export class LastHops {
   private sent = 0;
 
   constructor(
-    connector: Connector,
+    private readonly connector: Connector,
     private readonly publisher: Publisher,
   ) {
     this.shunned = new Shunned(connector.clock);
@@ -50,7 +50,7 @@ export class LastHops {
   tick(): void {
     for (const hop of this.unconfirmed) {
       if (++hop.ticks !== DELAYS.silentTicks) continue;
-      const error = gaveUp(hop.message, true, 'a queue does not answer.');
+      const error = gaveUp(hop.message, true, `there was no answer.${this.connector.hindrance}`);
       this.shunned.note(hop.message, error, true);
       hop.reject(error);
     }

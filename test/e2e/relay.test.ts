@@ -328,7 +328,7 @@ describeOnBrokers('the relay', (world) => {
     const job = await publisher({ exchanges: ['e'] });
     await job.client.publish('slow', 1, { exchange: 'e', delay: '1s' });
     await job.close();
-    await world.until(() => expect(world.logger.text).toMatch(/"slow".*does not answer/));
+    await world.until(() => expect(world.logger.text).toMatch(/"slow".*no answer/));
 
     await client.publish('q', 1, { exchange: 'e', delay: 1 });
     await world.expectDepth('q', 1);
@@ -356,7 +356,7 @@ describeOnBrokers('the relay', (world) => {
       const { client } = await world.start({ options: { queues, url: `${world.connection.url}?channel_max=2` } });
       await client.publish('k', 'plain', { exchange: 'e', timeout: 10_000 });
       await world.expectDepth('q', 2);
-      expect(world.logger.text).not.toContain('does not answer');
+      expect(world.logger.text).not.toContain('no answer');
     });
   }
 });

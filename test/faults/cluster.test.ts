@@ -77,7 +77,7 @@ describeOnVersions(
 
       await Promise.all(range(2000).map((number) => client.publish('alone', number, { delay: '1s' })));
       await client.publish('healthy', 'delayed', { delay: '2s' });
-      await world.until(() => expect(world.logger.text).toMatch(/"alone".*does not answer/), PATIENCE);
+      await world.until(() => expect(world.logger.text).toMatch(/"alone".*no answer/), PATIENCE);
       await client.publish('healthy', 'plain', { timeout: PATIENCE });
       await world.until(() => expect(new Set(healthy.payloads())).toEqual(new Set(['delayed', 'plain'])), PATIENCE);
 

@@ -8,7 +8,7 @@ import { DELAYS } from '../../lib/util/defaults.js';
 import { range } from '../support/handlers.js';
 
 const WINDOW = DELAYS.mostStragglers + DELAYS.mostPassing;
-const SILENT = expect.stringContaining('does not answer');
+const SILENT = expect.stringContaining('no answer');
 
 const turn = () => new Promise((resolve) => setImmediate(resolve));
 
