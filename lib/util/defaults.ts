@@ -99,6 +99,8 @@ export const DEFAULTS = {
   memoryHistory: 10_000,
   /** How long after it refused a declaration the broker is asked again. */
   topologyRetry: 5000,
+  /** How long a deleted queue stays away on RabbitMQ 3, which looks for it again after 30 ms. */
+  repairPause: 200,
   /** How often what was made on first use is declared again while it is in use. */
   topologyRefresh: 60_000,
   /** How long one declaration may hold up the others after a reconnect. */

@@ -2,7 +2,7 @@ import { expect, test } from '@jest/globals';
 import { Controller } from '@nestjs/common';
 import { DeadLetter, NonRetryableError, QueueConsumer } from 'nestjs-warren';
 import { encodedSize } from '../../lib/message/headers.js';
-import { controllerOf, controllerWith, fail, recorder } from '../support/handlers.js';
+import { controllerOf, controllerWith, fail, range, recorder } from '../support/handlers.js';
 import { sleep } from '../support/waiting.js';
 import { describeOnBrokers } from '../support/world.js';
 
@@ -170,6 +170,17 @@ describeOnBrokers('retries', (world) => {
 
     expect((await world.take('q.dlq'))[0].json).toBe('b');
     expect(attemptsOf(handle)).toEqual(['a1', 'a2', 'b1', 'b2']);
+  });
+
+  test('a relay goes on each time that its queue is deleted just before a retry', async () => {
+    const handle = recorder((_, { attempt }) => attempt === 1 && fail());
+    const { client } = await start({ retry: [1] }, handle);
+
+    for (const round of range(6)) {
+      if (round > 0) await world.raw((channel) => channel.deleteQueue('warren.v2.due'));
+      await client.publish('q', round);
+      await world.until(() => expect(attemptsOf(handle)).toContain(`${round}2`));
+    }
   });
 
   test('a retry whose queue is full by then is tried for a quarter of an hour, and then dead-lettered', async () => {

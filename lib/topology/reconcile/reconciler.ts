@@ -6,7 +6,7 @@ import { DEFAULTS } from '../../util/defaults.js';
 import type { TopologyError } from '../../util/errors.js';
 import { ThrottledLog, type Log } from '../../util/logger.js';
 import { realNow } from '../../util/real-time.js';
-import { ignore } from '../../util/waiting.js';
+import { ignore, sleep } from '../../util/waiting.js';
 import { partitionCountIn, partitionsOf } from '../plan/partitions.js';
 import { Plan, type TopologyNeed } from '../plan/plan-topology.js';
 import {
@@ -158,8 +158,14 @@ export class Reconciler {
     return this.make(itemsOf(part).map(idOf).join('\n'), () => part);
   }
 
-  /** Declares everything again, after a sign that something was deleted. Callers share one pass. Never rejects. */
-  repair(): Promise<void> {
+  /**
+   * Declares everything again, after a sign that something was deleted. Callers share one pass. Never rejects.
+   *
+   * For a moment, RabbitMQ 3 tries to put a deleted queue's consumers on a new queue of that name. One that it puts on a
+   * quorum queue takes messages and delivers none, and its client is told nothing. So there the moment must pass first.
+   */
+  async repair(): Promise<void> {
+    if (this.progress.connection?.version.startsWith('3.')) await sleep(DEFAULTS.repairPause);
     return (this.nextRepair ??= this.restoreInTurn(() => {
       this.nextRepair = undefined;
       this.progress.repeat(this.planned.index.ids());
