@@ -60,6 +60,8 @@ export interface BrokerConnection {
   readonly version: string;
   /** The bytes that a message's properties may take, when the connection bounds them. */
   readonly frameSize?: number;
+  /** How long a deleted queue must stay away before it is safe to declare again. */
+  readonly repairPause?: number;
   openChannel(events?: ChannelEvents): Promise<BrokerChannel>;
   /** Replaces a password or token that would expire, on a broker that has logins. */
   updateSecret?(password: string): Promise<void>;

@@ -101,7 +101,14 @@ export class ConnectionPair {
           events.closed?.(isExpiry ? undefined : error);
         },
       });
-    const { version, frameSize } = connection;
-    return { version, frameSize, openChannel, close: () => connection.close(), destroy: () => connection.destroy() };
+    const { version, frameSize, repairPause } = connection;
+    return {
+      version,
+      frameSize,
+      repairPause,
+      openChannel,
+      close: () => connection.close(),
+      destroy: () => connection.destroy(),
+    };
   }
 }

@@ -46,6 +46,8 @@ export const CONNECTING = {
   stallCheck: 500,
   notableStall: 1000,
   recentStall: 5000,
+  /** How long a deleted queue stays away on RabbitMQ 3. */
+  repairPause: 200,
   credentialsTimeout: 15_000,
   shortestRenewal: 250,
   renewalRetry: 5000,
@@ -99,8 +101,6 @@ export const DEFAULTS = {
   memoryHistory: 10_000,
   /** How long after it refused a declaration the broker is asked again. */
   topologyRetry: 5000,
-  /** How long a deleted queue stays away on RabbitMQ 3, which looks for it again after 30 ms. */
-  repairPause: 200,
   /** How often what was made on first use is declared again while it is in use. */
   topologyRefresh: 60_000,
   /** How long one declaration may hold up the others after a reconnect. */

@@ -10,7 +10,6 @@ import { deferred, until } from '../support/waiting.js';
 
 /** Notes what it is asked, and answers as `answers` says. */
 class Connection {
-  version = '4.3.0';
   calls: string[] = [];
   answers: Record<string, () => unknown> = {};
   open = 0;

@@ -29,6 +29,7 @@ export interface AmqpSettings {
 class AmqpConnection implements BrokerConnection {
   readonly version: string;
   readonly frameSize: number;
+  readonly repairPause?: number;
   private readonly ended: Promise<void>;
   private leaving = false;
   private hasEnded = false;
@@ -40,6 +41,9 @@ class AmqpConnection implements BrokerConnection {
   ) {
     this.version = model.connection.serverProperties.version;
     this.frameSize = innerConnection(model).frameMax;
+    // For 30 ms, RabbitMQ 3 tries to put a deleted queue's consumers on a new queue of that name. One that it puts on a
+    // quorum queue takes messages and delivers none, and its client is told nothing.
+    if (this.version.startsWith('3.')) this.repairPause = CONNECTING.repairPause;
     let failure: Error | undefined;
     model.on('error', (error: Error) => (failure ??= error));
     model.on('blocked', (reason: string) => events.blocked(reason));

@@ -158,14 +158,10 @@ export class Reconciler {
     return this.make(itemsOf(part).map(idOf).join('\n'), () => part);
   }
 
-  /**
-   * Declares everything again, after a sign that something was deleted. Callers share one pass. Never rejects.
-   *
-   * For a moment, RabbitMQ 3 tries to put a deleted queue's consumers on a new queue of that name. One that it puts on a
-   * quorum queue takes messages and delivers none, and its client is told nothing. So there the moment must pass first.
-   */
+  /** Declares everything again, after a sign that something was deleted. Callers share one pass. Never rejects. */
   async repair(): Promise<void> {
-    if (this.progress.connection?.version.startsWith('3.')) await sleep(DEFAULTS.repairPause);
+    const pause = this.progress.connection?.repairPause;
+    if (pause) await sleep(pause);
     return (this.nextRepair ??= this.restoreInTurn(() => {
       this.nextRepair = undefined;
       this.progress.repeat(this.planned.index.ids());
