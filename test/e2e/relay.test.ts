@@ -285,6 +285,30 @@ describeOnBrokers('the relay', (world) => {
     });
   }
 
+  /** The declaration of `slow` is not answered until the result is called. */
+  async function reconnectWithoutAnswer(client) {
+    let answer!: () => void;
+    const answered = new Promise<void>((resolve) => (answer = resolve));
+    world.onClose(answer);
+    world.intercept(
+      'declareQueue',
+      async (queue, declare) => (queue.name === 'slow' && (await answered), declare(queue)),
+    );
+    const connected = new Promise((resolve) => client.on('connect', resolve));
+    world.dropConnections();
+    await connected;
+    return answer;
+  }
+
+  /** With short ticks, a busy machine can make a message that has arrived be sent again. */
+  async function expectArrivals(queue: string, payloads: unknown[]) {
+    const arrived = new Set();
+    await world.until(async () => {
+      for (const { json } of await world.take(queue, await world.depth(queue))) arrived.add(json);
+      expect(arrived).toEqual(new Set(payloads));
+    });
+  }
+
   test('a destination that answers nothing holds up no other, and gets its messages later', async () => {
     tune('prefetch', 4);
     tune('tick', 20);
@@ -292,21 +316,12 @@ describeOnBrokers('the relay', (world) => {
     const queues = [{ name: 'slow', bindings: [{ exchange: 'e' }] }, 'q'];
     const { client } = await publisher({ queues });
     await publishAll(client, 10, 'k', { exchange: 'e', delay: '1s' });
-    let answer!: () => void;
-    const answered = new Promise<void>((resolve) => (answer = resolve));
-    world.onClose(answer);
-    world.intercept(
-      'declareQueue',
-      async (queue, declare) => (queue.name === 'slow' && (await answered), declare(queue)),
-    );
-    const connected = new Promise((resolve) => client.on('connect', resolve));
-    world.dropConnections();
-    await connected;
+    const answer = await reconnectWithoutAnswer(client);
     await client.publish('q', 1, { delay: '1s' });
 
-    await world.expectDepth('q', 1);
+    await expectArrivals('q', [1]);
     answer();
-    await world.expectDepth('slow', 10);
+    await expectArrivals('slow', range(10));
   });
 
   test('a message that was given up before it was sent holds up no other of its exchange', async () => {
@@ -314,16 +329,7 @@ describeOnBrokers('the relay', (world) => {
     tune('shun', 200);
     const queues = ['slow', 'q'].map((name) => ({ name, bindings: [{ exchange: 'e', routingKey: name }] }));
     const { client } = await publisher({ queues });
-    let answer!: () => void;
-    const answered = new Promise<void>((resolve) => (answer = resolve));
-    world.onClose(answer);
-    world.intercept(
-      'declareQueue',
-      async (queue, declare) => (queue.name === 'slow' && (await answered), declare(queue)),
-    );
-    const connected = new Promise((resolve) => client.on('connect', resolve));
-    world.dropConnections();
-    await connected;
+    const answer = await reconnectWithoutAnswer(client);
     // The sender would wait for the declaration as well.
     const job = await publisher({ exchanges: ['e'] });
     await job.client.publish('slow', 1, { exchange: 'e', delay: '1s' });
@@ -331,9 +337,9 @@ describeOnBrokers('the relay', (world) => {
     await world.until(() => expect(world.logger.text).toMatch(/"slow".*no answer/));
 
     await client.publish('q', 1, { exchange: 'e', delay: 1 });
-    await world.expectDepth('q', 1);
+    await expectArrivals('q', [1]);
     answer();
-    await world.expectDepth('slow', 1);
+    await expectArrivals('slow', [1]);
   });
 
   if (world.node) {

@@ -37,32 +37,15 @@ describeOnBrokers('what a consumer takes', (world) => {
     gate.resolve();
   });
 
-  test.each([false, true])(
-    'a fast one gets its full prefetch, in order and once (single active: %s)',
-    async (single) => {
-      const gate = deferred();
-      const handle = recorder((number) => number === 150 && gate.promise);
-      const { client, server } = await start(
-        { queue: { name: 'q', singleActiveConsumer: single }, concurrency: 1 },
-        handle,
-      );
-      await server.pause('q');
-      await publishAll(client, range(300));
-      await server.resume('q');
-
-      await world.until(async () => expect(await world.depth('q')).toBeLessThan(120));
-      gate.resolve();
-      await world.until(() => expect(handle.payloads()).toEqual(range(300)));
-    },
-  );
-
   test.each([
-    ['parked', []],
-    ['retried', [DeadLetter({ retry: ['1h'] })]],
-  ])('so does one whose messages are all %s, which would otherwise wait for each copy', async (_, decorators) => {
+    ['succeeds', {}, [], () => undefined],
+    ['succeeds as a single active consumer', { singleActiveConsumer: true }, [], () => undefined],
+    ['has its messages parked', {}, [], fail],
+    ['has its messages retried', {}, [DeadLetter({ retry: ['1h'] })], fail],
+  ])('a fast one that %s gets its full prefetch, in order and once', async (_, queue, decorators, work) => {
     const gate = deferred();
-    const handle = recorder((number) => (number === 150 ? gate.promise : number < 150 && fail()));
-    const { client, server } = await start({ concurrency: 1 }, handle, decorators);
+    const handle = recorder((number) => (number === 150 ? gate.promise : number < 150 && work()));
+    const { client, server } = await start({ queue: { name: 'q', ...queue }, concurrency: 1 }, handle, decorators);
     await server.pause('q');
     await publishAll(client, range(300));
     await server.resume('q');
