@@ -22,7 +22,7 @@ import type { SubscriptionServices } from './subscription.js';
 import { Watchdog } from './watchdog.js';
 import { sourceOf, Workload } from './workload.js';
 
-export interface ConsumerServices extends SubscriptionServices, Pick<JobHost, 'middleware'> {
+export interface ConsumerServices extends SubscriptionServices, Pick<JobHost, 'middleware' | 'outbound'> {
   telemetry: Telemetry;
   publisher: Publisher;
   republisher: Republisher;
@@ -65,6 +65,7 @@ export class Consumer implements JobHost, IntakeHost {
   readonly clock: Clock;
   readonly telemetry: Telemetry;
   readonly middleware: JobHost['middleware'];
+  readonly outbound: JobHost['outbound'];
   readonly intakes = new Map<string, Intake>();
   readonly workload: Workload;
   readonly breaker?: Breaker;
@@ -86,6 +87,7 @@ export class Consumer implements JobHost, IntakeHost {
     this.clock = connector.clock;
     this.telemetry = services.telemetry;
     this.middleware = services.middleware;
+    this.outbound = services.outbound;
     const wake = (): void => this.workload.scheduler.wake();
     this.breaker = settings.breaker && new Breaker(services, this.queue, settings.breaker, wake);
     this.rateLimit = settings.rateLimit && new RateLimit(services, settings.rateLimit, wake);

@@ -1,4 +1,6 @@
 import { isDeepStrictEqual } from 'node:util';
+import type { EventContract, InputOf } from '../contracts/contract.js';
+import type { PublishOptions } from '../message/compose.js';
 import { omitHeaders } from '../message/headers.js';
 import { refuse } from '../util/checks.js';
 import type { Duration } from '../util/duration.js';
@@ -17,18 +19,49 @@ export type Settlement =
 /** A database transaction around the handler, whose end the handler's settlements wait for. */
 export interface TransactionScope {
   transaction: unknown;
+  /** Takes each settlement that is asked for through the context, and calls `settle` once the transaction has ended. */
   hold(kind: Settlement['kind'], settle: () => void): void;
+  /** The job calls it when the handler has really ended, which may be long after its `timeout`. */
   ended(): void;
+  /** The job calls it when its signal aborts. */
   interrupt?(reason: Error): void;
+}
+
+/** Sends what a handler gives to `context.publish`. */
+export interface ContextPublisher {
+  publishFor(job: ContextJob, to: string | EventContract, payload: unknown, options?: PublishOptions): Promise<void>;
 }
 
 /** The part of a `Job` that can be reached through its context. */
 export interface ContextJob {
   readonly signal: AbortSignal;
+  readonly outbound: ContextPublisher;
+  /** Its outcome is decided. */
+  readonly isDone: boolean;
+  /** Its handler has `@Inbox`, whether or not the transaction is open at the moment. */
+  readonly isTransactional: boolean;
   readonly scope?: TransactionScope;
+  /** What the handler threw. It is set before exception filters run. */
   caught?: { error: unknown };
   settle(message: ReceivedMessage, settlement: Settlement): void;
 }
+
+/** All that `@Inbox` needs of a job. */
+export interface TransactionalJob {
+  readonly payload: unknown;
+  readonly context: RabbitContext;
+  /** Why its signal has aborted, if it has. */
+  readonly abortReason?: Error;
+  readonly caught?: { error: unknown };
+  scope?: TransactionScope;
+  /** Stops the handler's `timeout`. */
+  clearDeadline(): void;
+  /** Gives the handler its whole `timeout`, from now. */
+  startTimeout(): void;
+}
+
+/** Runs `next`, which calls the handler, inside a database transaction. */
+export type AroundHandler = (context: RabbitContext, next: () => Promise<void>, job: TransactionalJob) => Promise<void>;
 
 /** A message as its publisher sent it, whatever retries, delays and dead-letter queues it has been through. */
 export class MessageView {
@@ -137,6 +170,21 @@ export class RabbitContext<Transaction = unknown> extends MessageView {
   /** In a batch, one context per payload, to settle it alone. The batch's own context describes the first and settles all. */
   get messages(): readonly RabbitContext[] {
     return (this.#contexts ??= this.#messages.map((message) => new RabbitContext(this.#job, [message])));
+  }
+
+  /** Publishes an event by its contract. In an `@Inbox` handler, it commits or rolls back with that handler. */
+  publish<C extends EventContract>(
+    contract: C,
+    payload: InputOf<C>,
+    options?: Omit<PublishOptions, 'exchange'>,
+  ): Promise<void>;
+  /**
+   * Like `client.publish`, on the handler's connection. In an `@Inbox` handler, the message commits or rolls back with
+   * that handler, whatever async context makes the call. After the handler has ended, the call is refused.
+   */
+  publish(routingKey: string, payload: unknown, options?: PublishOptions): Promise<void>;
+  publish(to: string | EventContract, payload: unknown, options?: PublishOptions): Promise<void> {
+    return this.#job.outbound.publishFor(this.#job, to, payload, options);
   }
 
   /** The message is handled. */

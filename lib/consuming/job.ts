@@ -2,7 +2,15 @@ import type { Unsubscribable } from 'rxjs';
 import type { Activity } from '../broker/port.js';
 import type { Operation, Telemetry } from '../telemetry/telemetry.js';
 import type { Clock, Timer } from '../util/clock.js';
-import { RabbitContext, type ContextJob, type Settlement, type TransactionScope } from './context.js';
+import {
+  RabbitContext,
+  type AroundHandler,
+  type ContextJob,
+  type ContextPublisher,
+  type Settlement,
+  type TransactionalJob,
+  type TransactionScope,
+} from './context.js';
 import { failure, MiddlewareRun, type Ending, type Layered, type Next } from './middleware-run.js';
 import type { ReceivedMessage } from './received-message.js';
 import type { Schedulable } from './scheduler.js';
@@ -14,13 +22,14 @@ export interface Callable {
   /** `Class.method`, for logs and errors. */
   name: string;
   invoke: Invoke;
-  /** Middleware for this handler alone, inside the application's. */
-  around?: (context: RabbitContext, next: Next, job: Job) => Promise<void>;
+  /** The transaction of `@Inbox`, inside the application's middleware. */
+  around?: AroundHandler;
 }
 
 export interface JobHost {
   readonly clock: Clock;
   readonly telemetry: Telemetry;
+  readonly outbound: ContextPublisher;
   /** Outermost first. */
   readonly middleware: readonly { receive?(context: RabbitContext, next: Next): Promise<void> }[];
   /** Its outcome is decided. */
@@ -40,7 +49,7 @@ function guarded(teardown: () => void): void {
 }
 
 /** One run of a handler, for one message or one batch. It ends once, however many ways it is told to. */
-export abstract class Job implements Schedulable, Layered, ContextJob {
+export abstract class Job implements Schedulable, Layered, ContextJob, TransactionalJob {
   key?: string;
   notBefore = 0;
   isRepeat = false;
@@ -84,6 +93,14 @@ export abstract class Job implements Schedulable, Layered, ContextJob {
     this.controller ??= new AbortController();
     if (this.abortReason) this.controller.abort(this.abortReason);
     return this.controller.signal;
+  }
+
+  get outbound(): ContextPublisher {
+    return this.host.outbound;
+  }
+
+  get isTransactional(): boolean {
+    return this.handler.around !== undefined;
   }
 
   get activityKind(): Activity['kind'] {

@@ -1,4 +1,4 @@
-import type { Callable } from '../consuming/job.js';
+import type { AroundHandler } from '../consuming/context.js';
 import { notSent, type Composed } from '../message/compose.js';
 import { gaveUp } from '../publishing/refusals.js';
 import type { AttachedDatabase, InboxOptions, OutboxSink } from '../runtime/database.js';
@@ -90,7 +90,7 @@ export class AttachedPostgres implements AttachedDatabase {
     return this.store.cancel(messageId, outbox || scope?.transaction);
   }
 
-  inbox(options: InboxOptions): Callable['around'] {
+  inbox(options: InboxOptions): AroundHandler {
     const { connector, logger } = this.services;
     const host = { clock: connector.clock, warnings: new ThrottledLog(logger) };
     return (_context, next, job) => this.database.inbox.run(options, host, job, next);

@@ -1,6 +1,5 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
-import type { RabbitContext, Settlement, TransactionScope } from '../consuming/context.js';
-import type { Job } from '../consuming/job.js';
+import type { RabbitContext, Settlement, TransactionalJob, TransactionScope } from '../consuming/context.js';
 import { logicalQueueOf } from '../message/stored-format.js';
 import type { InboxOptions } from '../runtime/database.js';
 import { type Clock } from '../util/clock.js';
@@ -84,7 +83,7 @@ export class Inbox {
     return scope?.state === 'committed' ? undefined : scope;
   }
 
-  async run(options: InboxOptions, host: InboxHost, job: Job, next: () => Promise<void>): Promise<void> {
+  async run(options: InboxOptions, host: InboxHost, job: TransactionalJob, next: () => Promise<void>): Promise<void> {
     const id = idOf(options, job.payload, job.context);
     // The wait for the database is not the handler's time.
     job.clearDeadline();
@@ -112,7 +111,12 @@ export class Inbox {
   }
 
   /** Resolves to a failure that came before the handler, and rejects with any later one. */
-  private async attempt(id: string, now: number, job: Job, next: () => Promise<void>): Promise<Failure | undefined> {
+  private async attempt(
+    id: string,
+    now: number,
+    job: TransactionalJob,
+    next: () => Promise<void>,
+  ): Promise<Failure | undefined> {
     let scope: Scope | undefined;
     try {
       await this.driver.transact(async (transaction) => {

@@ -51,6 +51,7 @@ export function createServices(options: RabbitModuleOptions, broker: Broker, log
   const delayer = new Delayer({ connector, topology, logger, publisher, republisher, health, telemetry }, lastHops);
   const outbound = new Outbound({
     connector,
+    codecs,
     telemetry,
     middleware,
     publisher,

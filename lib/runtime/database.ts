@@ -1,6 +1,5 @@
 // What the runtime knows of `nestjs-warren/postgres`. An application with no database loads none of that.
-import type { RabbitContext } from '../consuming/context.js';
-import type { Callable } from '../consuming/job.js';
+import type { AroundHandler, RabbitContext } from '../consuming/context.js';
 import type { Composed } from '../message/compose.js';
 import { aFunction, options } from '../util/checks.js';
 import { ConfigurationError } from '../util/errors.js';
@@ -27,7 +26,7 @@ export interface AttachedDatabase {
   /** For this `outbox` option, in the caller's async context. `undefined` leaves the message to the broker. */
   sinkFor(outbox: object | false | undefined): OutboxSink | undefined;
   cancel(messageId: string, outbox: object | false | undefined): Promise<boolean>;
-  inbox(options: InboxOptions): Callable['around'];
+  inbox(options: InboxOptions): AroundHandler;
 }
 
 export const noDatabase = (feature: string): ConfigurationError =>

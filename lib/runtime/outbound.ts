@@ -1,7 +1,10 @@
 import { types } from 'node:util';
 import type { Connector } from '../connection/connector.js';
-import type { ContractDraft } from '../contracts/draft.js';
+import type { ContextJob, ContextPublisher } from '../consuming/context.js';
+import type { EventContract } from '../contracts/contract.js';
+import { draftOf, type ContractDraft } from '../contracts/draft.js';
 import type { Delayer } from '../delay/delayer.js';
+import type { Codecs } from '../message/codecs.js';
 import { notSent, type Composed, type Composer, type MessageKind, type PublishOptions } from '../message/compose.js';
 import type { Committer, Staged } from '../publishing/commit.js';
 import type { Publisher } from '../publishing/publisher.js';
@@ -25,6 +28,7 @@ export interface Draft extends ContractDraft {
 
 export interface OutboundServices {
   connector: Connector;
+  codecs: Codecs;
   composer: Composer;
   telemetry: Telemetry;
   middleware: readonly RabbitMiddleware[];
@@ -44,7 +48,7 @@ interface Prepared {
 }
 
 /** The one way out for what users send: middleware, encode, check, trace, and then a sink. */
-export class Outbound {
+export class Outbound implements ContextPublisher {
   /** By exchange: the last publish that waits for a check. Later ones line up behind it, to keep their order. */
   private readonly lastInLine = new Map<string, Promise<unknown>>();
   private readonly progress = new Condition();
@@ -68,6 +72,14 @@ export class Outbound {
     } catch (error) {
       return Promise.reject(error as Error);
     }
+  }
+
+  publishFor(job: ContextJob, to: string | EventContract, payload: unknown, options?: PublishOptions): Promise<void> {
+    const draft = draftOf('event', to, payload, options, this.services.codecs);
+    if (job.isDone || (job.isTransactional && !job.scope))
+      return Promise.reject(notSent(draft.routingKey, new Error('Its handler is not running. Use client.publish.')));
+    if (job.scope) draft.options = { outbox: job.scope.transaction as object, ...draft.options };
+    return this.publish(draft);
   }
 
   /** Throws if the call cannot begin. */
