@@ -6,6 +6,8 @@ export interface Broker {
   readonly clock: Clock;
   /** Where connections go, without credentials, in failover order. */
   readonly addresses: readonly string[];
+  /** By address. */
+  readonly virtualHosts: readonly string[];
   /** By address: how long a connect may take, where the URL says. */
   readonly connectTimeouts?: readonly (number | undefined)[];
   /** The login, when it is the same at every address. */

@@ -72,6 +72,8 @@ export class MemoryBroker implements Broker {
   readonly clock: Clock;
   /** For the library. */
   readonly addresses = ['memory://'];
+  /** For the library. */
+  readonly virtualHosts = ['/'];
   /** The login that a `userId` must match. */
   readonly user = MEMORY_USER;
   readonly #server: MemoryServer;
@@ -110,6 +112,7 @@ export class MemoryBroker implements Broker {
     this.#standIns = new StandIns({
       clock: this.clock,
       addresses: this.addresses,
+      virtualHosts: this.virtualHosts,
       user: this.user,
       // A stand-in knows only its exchange's name, and may come before the application that knows the rest.
       connect: (request, events) => this.#server.connect(request, events, true),

@@ -94,6 +94,7 @@ class AmqpConnection implements BrokerConnection {
 export class AmqpBroker implements Broker {
   readonly clock = deadlineClock();
   readonly addresses: readonly string[];
+  readonly virtualHosts: readonly string[];
   readonly connectTimeouts: readonly (number | undefined)[];
   readonly user?: string;
   // Truly private, so that logging this object shows no password or key.
@@ -104,6 +105,7 @@ export class AmqpBroker implements Broker {
     this.#endpoints = urls.map(parseAmqpUrl);
     this.#settings = settings;
     this.addresses = this.#endpoints.map(({ address }) => address);
+    this.virtualHosts = this.#endpoints.map(({ vhost }) => vhost);
     this.connectTimeouts = this.#endpoints.map(({ connectTimeout }) => connectTimeout || undefined);
     const users = new Set(
       this.#endpoints.map(({ username, mechanism }) => (mechanism === 'external' ? undefined : username)),
