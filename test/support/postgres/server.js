@@ -9,6 +9,7 @@ import { promisify } from 'node:util';
 import pg from 'pg';
 import { createOwnedFolder, spawnOwned } from '../rabbit/owned.js';
 import { LOOPBACK, reservePorts } from '../rabbit/ports.js';
+import { startProxy } from '../rabbit/proxy.js';
 
 const VERSIONS = '/usr/lib/postgresql';
 const PGBOUNCER = '/usr/sbin/pgbouncer';
@@ -48,15 +49,43 @@ async function serve(command, options, url) {
   }
 }
 
+const run = (program, args, options) => promisify(execFile)(join(bin, program), args, options);
+
 /** `durable: false` skips fsync, which only a crash of the machine would show. */
-export async function startPostgres({ durable = false } = {}) {
+export function startPostgres({ durable = false } = {}) {
+  const settings = ['-U', 'postgres', '-A', 'trust', '-E', 'UTF8', '--no-locale', '--no-sync'];
+  return startServer(durable, (data, options) => run('initdb', ['-D', data, ...settings], options));
+}
+
+/** A copy of the server on `port` that follows it asynchronously. */
+async function startStandby(port, durable) {
+  const stream = await startProxy(port);
+  const source = ['-h', LOOPBACK, '-p', String(stream.port), '-U', 'postgres'];
+  const settings = ['--write-recovery-conf', '--checkpoint=fast', '--no-sync', '--no-manifest'];
+  const copy = (data, options) => run('pg_basebackup', ['-D', data, ...source, ...settings], options);
+  const standby = await startServer(durable, copy).catch((error) => stream.close().then(() => Promise.reject(error)));
+  return {
+    ...standby,
+    /** From now on, nothing that the primary commits arrives. */
+    lag: () => stream.freeze(),
+    async promote() {
+      stream.refuse();
+      stream.cut();
+      const [{ pg_promote: isPromoted }] = await query(standby.url, 'select pg_promote()');
+      if (!isPromoted) throw new Error('The standby was not promoted.');
+    },
+    dispose: () => Promise.all([stream.close(), standby.dispose()]),
+  };
+}
+
+/** `initialize` fills the data folder. */
+async function startServer(durable, initialize) {
   if (!hasPostgres) throw new Error(`PostgreSQL or PgBouncer is not installed: ${REMEDY}.`);
   const folder = await createOwnedFolder(join(tmpdir(), 'warren-postgres-'));
   const options = { ...owner(), cwd: folder.path };
   if (options.uid) await chown(folder.path, options.uid, options.gid);
   const data = join(folder.path, 'data');
-  const initdb = ['-D', data, '-U', 'postgres', '-A', 'trust', '-E', 'UTF8', '--no-locale', '--no-sync'];
-  await promisify(execFile)(join(bin, 'initdb'), initdb, options);
+  await initialize(data, options);
 
   const { ports, release } = await reservePorts();
   const [port, bouncerPort] = ports;
@@ -90,6 +119,7 @@ export async function startPostgres({ durable = false } = {}) {
       }
       await ended;
     },
+    startStandby: () => startStandby(port, durable),
     /** Resolves to the name of an empty database. */
     async createDatabase() {
       const name = `test_${++databases}`;

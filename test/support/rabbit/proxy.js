@@ -45,6 +45,10 @@ export async function startProxy(targetPort) {
     accept() {
       refusing = false;
     },
+    /** New connections go to another loopback port. */
+    retarget(port) {
+      targetPort = port;
+    },
     async close() {
       cut();
       await Promise.all([close(server), release()]);
