@@ -1,4 +1,4 @@
-import { aSchema, createSchema, LATEST_VERSION, statementsFrom, Tables } from '../postgres/tables.js';
+import { aSchema, createSchema, LATEST_VERSION, stepsFrom, Tables } from '../postgres/tables.js';
 import { OUTBOX } from '../util/defaults.js';
 import { defineCommand, misuse, wholeNumber } from './command.js';
 
@@ -16,8 +16,8 @@ export const sql = defineCommand({
     const from = wholeNumber(flags.from, 'from') ?? 0;
     if (from > LATEST_VERSION) misuse(`--from must be at most ${LATEST_VERSION}, the latest version.`);
     const tables = new Tables(schema);
-    const steps = [...(from === 0 ? [createSchema(tables)] : []), ...statementsFrom(from, tables)];
-    const statements = steps.map(({ text }) => text);
+    const changes = stepsFrom(from, tables).flatMap((step) => step.statements);
+    const statements = [...(from === 0 ? [createSchema(tables)] : []), ...changes].map(({ text }) => text);
     terminal.result({ version: LATEST_VERSION, statements }, () => [
       `-- The tables of nestjs-warren, version ${LATEST_VERSION}`,
       ...statements.flatMap((statement) => `\n${statement};`.split('\n')),

@@ -2,6 +2,7 @@ import { types } from 'node:util';
 import {
   aBoolean,
   aDuration,
+  aName,
   anInteger,
   anything,
   aPositiveDuration,
@@ -65,6 +66,8 @@ export interface PublishOptions extends MessageOptions {
   delay?: Duration;
   /** Waits in the broker until this `Date`, or these milliseconds since 1970. A past time means now. */
   deliverAt?: Date | number;
+  /** For a delayed outbox message. At most one waits under each key: a later one replaces it. */
+  delayKey?: string;
   /** Expires if it waits in its queue this long. Starts after any delay. */
   ttl?: Duration;
   /** True by default: survives a broker restart. */
@@ -99,6 +102,7 @@ export const PUBLISH_CHECKS: Checks<PublishOptions> = {
   ...MESSAGE_CHECKS,
   delay: aDuration,
   deliverAt: aTime,
+  delayKey: aName,
   ttl: aTtl,
   persistent: aBoolean,
   mandatory: aBoolean,
@@ -115,6 +119,7 @@ const checkRoutingKeys = listOf(aShortString);
 export interface Composed extends WireMessage {
   mandatory: boolean;
   delay: number;
+  delayKey?: string;
   timeout: number;
   signal: AbortSignal | undefined;
 }
@@ -145,7 +150,8 @@ function withDefaults(defaults: PublishOptions | undefined, given: PublishOption
   return { ...chosen, delay: given.delay, deliverAt: given.deliverAt };
 }
 
-function delayOf({ delay, deliverAt }: PublishOptions, now: number): number {
+function delayOf({ delay, deliverAt, delayKey }: PublishOptions, now: number): number {
+  if (delayKey !== undefined && (delay ?? deliverAt) === undefined) refuse('delayKey needs delay or deliverAt.');
   if (deliverAt === undefined) return delay === undefined ? 0 : toMilliseconds(delay, 'delay');
   if (delay !== undefined) refuse('Give delay or deliverAt, not both.');
   if (typeof deliverAt === 'number' && deliverAt >= 1e9 && deliverAt < 1e11)
@@ -193,6 +199,7 @@ export class Composer {
         properties.headers = Object.assign(partitionHeaders(String(chosen.partitionKey)), properties.headers);
       message.mandatory = chosen.mandatory ?? true;
       message.delay = delayOf(chosen, now);
+      if (chosen.delayKey !== undefined) message.delayKey = chosen.delayKey;
       return message;
     } catch (error) {
       throw notSent(routingKey, error);

@@ -1,7 +1,7 @@
 import type { AroundHandler } from '../consuming/context.js';
 import { notSent, type Composed } from '../message/compose.js';
 import { gaveUp } from '../publishing/refusals.js';
-import type { AttachedDatabase, InboxOptions, OutboxSink } from '../runtime/database.js';
+import type { AttachedDatabase, CancelTarget, InboxOptions, OutboxSink } from '../runtime/database.js';
 import { inTime } from '../util/in-time.js';
 import type { Services } from '../runtime/services.js';
 import { refuse } from '../util/checks.js';
@@ -13,14 +13,18 @@ import { ignore, settlesWithin } from '../util/waiting.js';
 import { describeFailure, type Driver } from './driver.js';
 import { Housekeeper } from './housekeeper.js';
 import type { Inbox } from './inbox.js';
+import { prepareTables } from './migration.js';
+import { OutboxLease } from './outbox-lease.js';
 import { OutboxRelay } from './outbox-relay.js';
 import { OutboxStore } from './outbox-store.js';
-import { prepareTables, type Tables } from './tables.js';
+import { ReadCommitted } from './read-committed.js';
+import type { Tables } from './tables.js';
 
 export interface Database {
   driver: Driver<unknown>;
   tables: Tables;
   mayMigrate: boolean;
+  pollInterval: number;
   inbox: Inbox;
 }
 
@@ -29,6 +33,7 @@ const IS_OVER = 'the transaction of its @Inbox handler is over.';
 /** One connection's outbox and inbox. */
 export class AttachedPostgres implements AttachedDatabase {
   private readonly store: OutboxStore;
+  private readonly lease: OutboxLease;
   private readonly relay: OutboxRelay;
   private readonly housekeeper: Housekeeper;
   private prepared?: Promise<void>;
@@ -43,18 +48,23 @@ export class AttachedPostgres implements AttachedDatabase {
     const { driver, tables } = database;
     // Not sooner: a handler that was rolled back and runs on must be known as such while the client can still send.
     services.connector.events.on('status', (status) => status === 'closed' && database.inbox.close());
-    this.store = new OutboxStore(driver, tables, connection);
-    this.housekeeper = new Housekeeper(services, driver, tables, this.store);
-    this.relay = new OutboxRelay(services, this.store, (count) => this.housekeeper.noteRemoved(count));
+    const statements = new ReadCommitted(driver);
+    const { virtualHosts } = services.connector.broker;
+    const { namespace } = services.topology.names;
+    this.store = new OutboxStore(driver, statements.run, tables, connection);
+    this.lease = new OutboxLease(statements, tables, { connection, virtualHosts, namespace });
+    this.housekeeper = new Housekeeper(services, driver, statements.run, tables, this.store);
+    this.relay = new OutboxRelay(services, this.store, this.lease, this.housekeeper, database.pollInterval);
   }
 
   prepare(): Promise<void> {
-    const { driver, tables, mayMigrate } = this.database;
-    return (this.prepared ??= prepareTables(driver, tables, mayMigrate).catch((cause: unknown) => {
-      if (cause instanceof ConfigurationError) throw cause;
-      const lead = `Cannot prepare the outbox tables in schema ${quote(tables.schema)}`;
-      throw new ConnectionError(`${lead}: ${describeFailure(cause)}`, { cause });
-    }));
+    return (this.prepared ??= prepareTables(this.database, this.services.logger)
+      .then(() => this.lease.claimOwnership())
+      .catch((cause: unknown) => {
+        if (cause instanceof ConfigurationError || cause instanceof ConnectionError) throw cause;
+        const lead = `Cannot prepare the outbox tables in schema ${quote(this.database.tables.schema)}`;
+        throw new ConnectionError(`${lead}: ${describeFailure(cause)}`, { cause });
+      }));
   }
 
   startRelay(): void {
@@ -83,11 +93,11 @@ export class AttachedPostgres implements AttachedDatabase {
     };
   }
 
-  async cancel(messageId: string, outbox: object | false | undefined): Promise<boolean> {
+  async cancel(target: CancelTarget, outbox: object | false | undefined): Promise<boolean> {
     const scope = outbox === undefined ? this.database.inbox.scope : undefined;
     if (scope && scope.state !== 'open') refuse(`Nothing was cancelled: ${IS_OVER}`);
     if (outbox) this.checkTransaction(outbox);
-    return this.store.cancel(messageId, outbox || scope?.transaction);
+    return this.store.cancel(target, outbox || scope?.transaction);
   }
 
   inbox(options: InboxOptions): AroundHandler {
@@ -103,7 +113,7 @@ export class AttachedPostgres implements AttachedDatabase {
 
   /** The insert is issued in the caller's own turn, so that it cannot fall behind the end of its transaction. */
   private async write(message: Composed, transaction: object, checked?: Promise<void>): Promise<void> {
-    const { routingKey, delay, signal } = message;
+    const { routingKey, delay, delayKey, signal } = message;
     try {
       this.checkTransaction(transaction);
     } catch (error) {
@@ -112,16 +122,24 @@ export class AttachedPostgres implements AttachedDatabase {
     if (signal?.aborted) throw gaveUp(message, false, 'the call was aborted.', signal.reason);
     // The clock counts whole milliseconds, so the call may have come at the very end of this one.
     const dueAt = this.services.connector.clock.now() + (delay && delay + 1);
-    const entry = { message, dueAt, isDelayed: delay > 0 };
-    const inserted = this.store.insert(entry, transaction, checked !== undefined).catch((cause: unknown) => {
+    const entry = { message, dueAt, isDelayed: delay > 0 || delayKey !== undefined };
+    const notWritten = (cause: unknown): never => {
       throw gaveUp(message, false, `its row could not be written: ${describeFailure(cause)}`, cause);
-    });
-    const withdraw = async (error: unknown): Promise<never> => {
-      await this.store.withdraw(entry, (await inserted)[0]!.id as string, transaction).catch(ignore);
-      throw error;
     };
-    await this.inTime(message, checked ? inserted.then(() => checked.catch(withdraw)) : inserted);
-    this.relay.expect(delay > 0 ? dueAt : undefined);
+    // A message that may yet fail its check must not replace another, so it gets its key afterwards.
+    const writeChecked = async (): Promise<void> => {
+      const id = (await this.store.insert(entry, transaction, true).catch(notWritten))!;
+      await checked?.catch(async (error: unknown) => {
+        await this.store.withdraw(entry, id, transaction).catch(ignore);
+        throw error;
+      });
+      if (delayKey !== undefined) await this.store.assignKey(entry, id, delayKey, transaction).catch(notWritten);
+    };
+    const written = checked
+      ? writeChecked()
+      : this.store.insert({ ...entry, delayKey }, transaction, false).catch(notWritten);
+    await this.inTime(message, written);
+    this.relay.expect(entry.isDelayed ? dueAt : undefined);
   }
 
   private inTime(message: Composed, written: Promise<unknown>): Promise<unknown> {

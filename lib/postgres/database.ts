@@ -17,6 +17,8 @@ export interface DatabaseOptions {
   migrate?: boolean;
   /** How long `@Inbox` remembers a message; 7 days by default. */
   inboxRetention?: Duration;
+  /** How often an idle instance looks for rows that another instance left behind; every second by default. */
+  pollInterval?: Duration;
   /** The most connections of the pool. Prisma and Kysely do not tell, and are taken to have 10. */
   poolSize?: number;
 }
@@ -25,6 +27,7 @@ const checkOptions = options<DatabaseOptions>({
   schema: aSchema,
   migrate: aBoolean,
   inboxRetention: aPositiveDuration,
+  pollInterval: aPositiveDuration,
   poolSize: anInteger(1),
 });
 
@@ -32,6 +35,7 @@ const checkOptions = options<DatabaseOptions>({
 export class PostgresDatabase implements RabbitDatabase {
   readonly tables: Tables;
   readonly mayMigrate: boolean;
+  readonly pollInterval: number;
   readonly inbox: Inbox;
 
   constructor(
@@ -41,6 +45,7 @@ export class PostgresDatabase implements RabbitDatabase {
     within('The database adapter', () => checkOptions(given, ''));
     this.tables = new Tables(given.schema ?? OUTBOX.schema);
     this.mayMigrate = given.migrate ?? true;
+    this.pollInterval = toMilliseconds(given.pollInterval ?? OUTBOX.poll, 'pollInterval');
     const retention = toMilliseconds(given.inboxRetention ?? OUTBOX.inboxRetention, 'inboxRetention');
     this.inbox = new Inbox(driver, this.tables, retention, () => given.poolSize ?? driver.poolSize ?? OUTBOX.poolSize);
   }

@@ -38,10 +38,9 @@ export function toEnvelope({ exchange, routingKey, mandatory, properties }: Outb
   return JSON.stringify({ exchange, routingKey, mandatory, properties: stored });
 }
 
-export function fromEnvelope(envelope: string, body: Uint8Array): OutboxMessage {
+export function fromEnvelope(envelope: string, content: Buffer): OutboxMessage {
   const { exchange, routingKey, mandatory, properties } = JSON.parse(envelope) as Envelope;
   const restored = properties as MessageProperties;
   if (properties.headers) restored.headers = mapValues(properties.headers, restore);
-  const content = Buffer.isBuffer(body) ? body : Buffer.from(body.buffer, body.byteOffset, body.byteLength);
   return { exchange, routingKey, mandatory, properties: restored, content };
 }

@@ -4,8 +4,9 @@ import { ThrottledLog } from '../util/logger.js';
 import { realNow } from '../util/real-time.js';
 import { describeFailure, type Driver } from './driver.js';
 import type { Measurement, OutboxStore } from './outbox-store.js';
+import type { Run } from './read-committed.js';
 import { Repeater } from './repeater.js';
-import { sql } from './sql.js';
+import { bigint, fieldsOf, packed, sql } from './sql.js';
 import type { Tables } from './tables.js';
 import type { OutboxHealth } from '../runtime/health.js';
 
@@ -14,11 +15,13 @@ export class Housekeeper {
   readonly repeater: Repeater;
   private measured: Measurement = { backlog: 0, oldest: undefined, stuck: 0 };
   private measureAt = 0;
+  private ranAt = -Infinity;
   private deadRows = 0;
 
   constructor(
     private readonly services: Services,
     private readonly driver: Driver<unknown>,
+    private readonly run: Run,
     private readonly tables: Tables,
     private readonly store: OutboxStore,
   ) {
@@ -35,13 +38,18 @@ export class Housekeeper {
     return { backlog, age, stuck };
   }
 
+  /** The relay calls this whenever it polls, so that an idle database is woken once and not twice. */
+  runSoon(): void {
+    this.repeater.runWithin(Math.max(0, this.ranAt + OUTBOX.poll - realNow()));
+  }
+
   noteRemoved(count: number): void {
     this.deadRows += count;
     if (this.deadRows >= OUTBOX.vacuumAfter) this.repeater.runWithin(0);
   }
 
   private async step(): Promise<number> {
-    const began = realNow();
+    const began = (this.ranAt = realNow());
     if (began >= this.measureAt) {
       this.measured = await this.store.measure();
       // Counting a large backlog must not take the database from those who drain it.
@@ -52,17 +60,17 @@ export class Housekeeper {
       // Autovacuum comes once a minute at best, and every read steps over the dead rows. A role that may not gets a warning.
       await this.driver.query(sql`vacuum (skip_locked, truncate false) ${this.tables.outbox}`);
     }
-    return (await this.forgetExpired()) === OUTBOX.batch ? OUTBOX.busyPause : OUTBOX.poll;
+    return (await this.forgetExpired()) === OUTBOX.batch ? OUTBOX.busyPause : Infinity;
   }
 
   private async forgetExpired(): Promise<number> {
     const { inbox } = this.tables;
-    const [row] = await this.driver.query(sql`with gone as (
+    const rows = await this.run(sql`with gone as (
         delete from ${inbox} where ctid = any(array(
-          select ctid from ${inbox} where expires_at < ${String(this.services.connector.clock.now())}
-          order by expires_at limit ${String(OUTBOX.batch)} for update skip locked
+          select ctid from ${inbox} where expires_at < ${bigint(this.services.connector.clock.now())}
+          order by expires_at limit ${bigint(OUTBOX.batch)} for update skip locked
         )) returning 1
-      ) select count(*)::text as count from gone`);
-    return Number(row!.count);
+      ) select ${packed(sql`count(*)`)} from gone`);
+    return Number(rows.flatMap(fieldsOf)[0]);
   }
 }

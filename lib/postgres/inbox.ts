@@ -143,7 +143,7 @@ export class Inbox {
   /** False for a message that has been handled. */
   private record(queue: string, id: string, now: number, transaction: unknown): Promise<boolean> {
     const statement = sql`insert into ${this.tables.inbox} (queue, message_id, expires_at)
-      values (${storable(queue)}, ${storable(id)}, ${String(now + this.retention)})
+      values (${storable(queue)}, ${storable(id)}, ${String(now + this.retention)}::text::bigint)
       on conflict do nothing`;
     return this.driver.changes(statement, transaction);
   }

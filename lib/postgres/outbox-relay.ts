@@ -7,7 +7,9 @@ import { ThrottledLog } from '../util/logger.js';
 import { realNow } from '../util/real-time.js';
 import { Condition, ignore, settlesWithin } from '../util/waiting.js';
 import { describeFailure } from './driver.js';
-import type { OutboxStore } from './outbox-store.js';
+import type { Housekeeper } from './housekeeper.js';
+import type { OutboxLease } from './outbox-lease.js';
+import type { OutboxStore, RowIdentity } from './outbox-store.js';
 import { Refusals } from './refusals.js';
 import { Repeater } from './repeater.js';
 import { Shipment, type Fate } from './shipment.js';
@@ -23,7 +25,7 @@ export class OutboxRelay {
   private readonly warnings: ThrottledLog;
   private readonly progress = new Condition();
   /** Rows whose fate the table does not know yet. They outlast the lease and any outage of the database. */
-  private readonly fates: Record<Fate, string[]> = { done: [], stuck: [] };
+  private readonly fates: Record<Fate, RowIdentity[]> = { done: [], stuck: [] };
   /** Present while this instance holds the lease. */
   private shipment?: Shipment;
   private leaseEnd?: Timer;
@@ -33,6 +35,8 @@ export class OutboxRelay {
   private activeAt = -Infinity;
   private readAt = -Infinity;
   private shortestPause: number = OUTBOX.quietPause;
+  /** The last survey found rows that are due, here or with another relay. */
+  private hasWork = false;
   /** The last read may have left rows behind. */
   private hasMore = false;
   /** Calls of `catchUp`, and how many of them a finished look has followed. */
@@ -43,7 +47,9 @@ export class OutboxRelay {
   constructor(
     private readonly services: Services,
     private readonly store: OutboxStore,
-    private readonly removed: (count: number) => void,
+    private readonly lease: OutboxLease,
+    private readonly housekeeper: Housekeeper,
+    private readonly pollInterval: number,
   ) {
     this.refusals = new Refusals(services.connector.clock);
     this.warnings = new ThrottledLog(services.logger);
@@ -125,7 +131,9 @@ export class OutboxRelay {
     if (hasRead && this.hasMore) return 0;
     this.answered = asked;
     if (shipment?.inHand.size === 0 && realNow() - this.readAt > OUTBOX.linger) await this.resign();
-    return Math.min(OUTBOX.poll, Math.max(this.shortestPause, (realNow() - this.activeAt) / 8));
+    // Only an idle relay may sleep for long: a busy one has a lease to renew, or may have to take one over.
+    const longest = Math.min(this.pollInterval, this.shipment || this.hasWork ? OUTBOX.poll : Infinity);
+    return Math.min(longest, Math.max(this.shortestPause, (realNow() - this.activeAt) / 8));
   }
 
   /** Takes or renews the lease, and resolves to how many delayed messages have fallen due. */
@@ -133,8 +141,9 @@ export class OutboxRelay {
     const { connector } = this.services;
     const began = realNow();
     const { pair } = connector;
-    const { isHolder, hasRows, nextDue } = await this.store.survey(pair && this.isOn ? this.holder : null);
+    const { isHolder, hasRows, nextDue } = await this.lease.survey(pair && this.isOn ? this.holder : null);
     this.surveyedAt = began;
+    this.housekeeper.runSoon();
     this.leaseEnd?.cancel();
     if (isHolder) {
       const shipment = (this.shipment ??= new Shipment(this.services, this.refusals, this.warnings, this.settled));
@@ -147,6 +156,7 @@ export class OutboxRelay {
       this.shortestPause = !pair ? OUTBOX.poll : hasRows ? OUTBOX.standbyPause : OUTBOX.quietPause;
     }
     const now = connector.clock.now();
+    this.hasWork = hasRows || (nextDue ?? Infinity) <= now;
     if (nextDue === undefined) return 0;
     if (nextDue <= now) return this.store.releaseDue(now);
     this.wakeAt(nextDue);
@@ -167,8 +177,8 @@ export class OutboxRelay {
     return true;
   }
 
-  private readonly settled = (id: string, fate: Fate): void => {
-    const count = this.fates[fate].push(id);
+  private readonly settled = (row: RowIdentity, fate: Fate): void => {
+    const count = this.fates[fate].push(row);
     if (count === 1) this.repeater.runWithin(OUTBOX.busyPause);
     if (this.hasMore && (count === OUTBOX.batch || this.shipment?.bytes === 0)) this.repeater.runWithin(0);
     this.progress.changed();
@@ -176,14 +186,14 @@ export class OutboxRelay {
 
   private async record(): Promise<void> {
     for (const fate of ['done', 'stuck'] as const) {
-      const ids = [...this.fates[fate]];
-      if (ids.length === 0) continue;
-      if (fate === 'done') await this.store.remove(ids);
-      else await this.store.postpone(ids, this.services.connector.clock.now() + OUTBOX.stuckRetry);
-      this.fates[fate].splice(0, ids.length);
+      const rows = [...this.fates[fate]];
+      if (rows.length === 0) continue;
+      if (fate === 'done') await this.store.remove(rows);
+      else await this.store.postpone(rows, this.services.connector.clock.now() + OUTBOX.stuckRetry);
+      this.fates[fate].splice(0, rows.length);
       if (this.fates[fate].length > 0) this.repeater.runWithin(this.hasMore ? 0 : OUTBOX.busyPause);
-      for (const id of ids) this.shipment?.inHand.delete(id);
-      this.removed(ids.length);
+      for (const { token } of rows) this.shipment?.inHand.delete(token);
+      this.housekeeper.noteRemoved(rows.length);
     }
   }
 
@@ -193,7 +203,7 @@ export class OutboxRelay {
     if (!this.shipment) return;
     this.leaseEnd?.cancel();
     this.shipment = undefined;
-    await this.store.resign(this.holder);
+    await this.lease.resign(this.holder);
   }
 
   /** On the broker's clock, so that a test's `advance` stops there. */

@@ -1,30 +1,31 @@
 import { asText } from '../message/headers.js';
 import { Header } from '../message/stored-format.js';
+import type { CancelTarget } from '../runtime/database.js';
 import { OUTBOX } from '../util/defaults.js';
 import type { Driver } from './driver.js';
 import { toEnvelope, type OutboxMessage } from './envelope.js';
-import { sql, storable, Verbatim, type Row, type Statement } from './sql.js';
+import type { Run } from './read-committed.js';
+import { bigint, fieldsOf, optionalNumber, packed, sql, storable, Verbatim, type Row, type Statement } from './sql.js';
 import { RELEASE_LOCK, type Tables } from './tables.js';
 
 export interface Entry {
   message: OutboxMessage;
   dueAt: number;
   isDelayed: boolean;
+  /** The entry replaces the delayed message that waits under this key. */
+  delayKey?: string;
 }
 
-export interface OutboxRow {
+/** The id finds a row, but may repeat after a failover. The token says that it is the same row. */
+export interface RowIdentity {
   id: string;
+  token: string;
+}
+
+export interface OutboxRow extends RowIdentity {
   key: string | null;
   envelope: string;
-  body: Uint8Array;
-}
-
-export interface Survey {
-  /** The caller holds the lease now. */
-  isHolder: boolean;
-  hasRows: boolean;
-  /** When the next delayed message is due. */
-  nextDue: number | undefined;
+  body: Buffer;
 }
 
 export interface Measurement {
@@ -34,21 +35,43 @@ export interface Measurement {
   stuck: number;
 }
 
-const RETURNING_ID = new Verbatim('returning id::text');
+const RETURNING_ID = sql`returning ${packed(sql`id`)}`;
 const NULL = new Verbatim('null');
 const NOTHING = new Verbatim('');
+const REPLACING = sql`on conflict (connection, delay_key) where delay_key is not null do update set id = default,
+  due_at = excluded.due_at, message_id = excluded.message_id, partition_key = excluded.partition_key,
+  envelope = excluded.envelope, body = excluded.body`;
 
-const numberIn = (column: unknown): number | undefined => (column === null ? undefined : Number(column));
+/** The key has a prefix, which tells an empty key from none. The envelope is last, since JSON may hold tabs. */
+const ROW_FIELDS = packed(sql`id`, sql`token`, sql`'=' || partition_key`, sql`encode(body, 'base64')`, sql`envelope`);
+
+function toOutboxRow(row: Row): OutboxRow {
+  const [id = '', token = '', key, body = '', ...envelope] = fieldsOf(row);
+  return {
+    id,
+    token,
+    key: key ? key.slice(1) : null,
+    envelope: envelope.join('\t'),
+    body: Buffer.from(body, 'base64'),
+  };
+}
+
+const bigints = (values: string[]): Statement => sql`string_to_array(${values.join()}::text, ',')::bigint[]`;
+
+/** "is true" makes PostgreSQL hash the tokens. As a join or with "= any", it may compare each with every row. */
+const hasTokenIn = (tokens: string[]): Statement => sql`((token in (select unnest(${bigints(tokens)}))) is true)`;
 
 /**
- * The statements on one connection's rows. Each of the relay's stands alone, with no transaction or session behind it.
+ * The statements on one connection's rows. Each of the relay's stands alone, with no session behind it.
  * A delete whose rows matter is wrapped in a select, as some libraries answer a bare one in another shape.
  */
 export class OutboxStore {
   private readonly connection: string;
 
+  /** `driver` runs statements in the application's transactions, and `run` all others. */
   constructor(
     private readonly driver: Driver<unknown>,
+    private readonly run: Run,
     private readonly tables: Tables,
     connection: string,
   ) {
@@ -56,123 +79,115 @@ export class OutboxStore {
   }
 
   /** With `wantsId`, which costs a little, it resolves to the row's id. */
-  insert({ message, dueAt, isDelayed }: Entry, transaction: unknown, wantsId: boolean): Promise<Row[]> {
+  async insert(entry: Entry, transaction: unknown, wantsId: boolean): Promise<string | undefined> {
     const { connection, tables } = this;
+    const { message, dueAt, isDelayed, delayKey } = entry;
     const { content, properties } = message;
     const partitionKey = asText(properties.headers?.[Header.partitionKey]);
     const key = partitionKey === undefined ? NULL : storable(partitionKey);
-    const [envelope, due, end] = [toEnvelope(message), String(dueAt), wantsId ? RETURNING_ID : NOTHING];
+    const values = sql`${connection}, ${bigint(dueAt)}, ${key}, ${toEnvelope(message)}, ${content}`;
+    const end = wantsId ? RETURNING_ID : NOTHING;
     const statement = isDelayed
-      ? sql`insert into ${tables.delayed} (connection, due_at, partition_key, envelope, body, message_id)
-          values (${connection}, ${due}, ${key}, ${envelope}, ${content}, ${storable(properties.messageId!)}) ${end}`
-      : sql`insert into ${tables.outbox} (connection, due_at, partition_key, envelope, body)
-          values (${connection}, ${due}, ${key}, ${envelope}, ${content}) ${end}`;
-    return this.driver.query(statement, transaction);
+      ? sql`insert into ${tables.delayed} (connection, due_at, partition_key, envelope, body, message_id, delay_key)
+          values (${values}, ${storable(properties.messageId!)}, ${delayKey === undefined ? NULL : storable(delayKey)})
+          ${delayKey === undefined ? NOTHING : REPLACING} ${end}`
+      : sql`insert into ${tables.outbox} (connection, due_at, partition_key, envelope, body) values (${values}) ${end}`;
+    const rows = await this.driver.query(statement, transaction);
+    return wantsId ? rows.flatMap(fieldsOf)[0] : undefined;
   }
 
   /** Undoes an insert, in its own transaction. */
-  async withdraw({ dueAt, isDelayed }: Entry, id: string, transaction: unknown): Promise<void> {
-    const statement = sql`delete from ${isDelayed ? this.tables.delayed : this.tables.outbox}
-      where connection = ${this.connection} and due_at = ${String(dueAt)} and id = ${id}`;
+  async withdraw(entry: Entry, id: string, transaction: unknown): Promise<void> {
+    await this.driver.query(this.deleteInserted(entry, id), transaction);
+  }
+
+  /** Gives a delayed row its key, in the transaction that inserted it, and so replaces the row that had the key. */
+  async assignKey(entry: Entry, id: string, delayKey: string, transaction: unknown): Promise<void> {
+    const statement = sql`with inserted as (${this.deleteInserted(entry, id)} returning *)
+      insert into ${this.tables.delayed} (connection, due_at, partition_key, envelope, body, message_id, delay_key)
+      select connection, due_at, partition_key, envelope, body, message_id, ${storable(delayKey)}::text from inserted
+      ${REPLACING}`;
     await this.driver.query(statement, transaction);
   }
 
   /** A row is either deleted here or moved by `releaseDue`: the row's lock admits only one of them. */
-  async cancel(messageId: string, transaction?: unknown): Promise<boolean> {
-    const statement = sql`with gone as (
-        delete from ${this.tables.delayed}
-        where message_id = ${storable(messageId)} and connection = ${this.connection} returning 1
-      ) select 1 from gone`;
-    return (await this.driver.query(statement, transaction)).length > 0;
+  async cancel(target: CancelTarget, transaction?: unknown): Promise<boolean> {
+    const { connection, tables } = this;
+    const statement =
+      typeof target === 'string'
+        ? sql`with gone as (
+            delete from ${tables.delayed} where message_id = ${storable(target)} and connection = ${connection} returning 1
+          ) select 1 from gone`
+        : sql`select 1 where ${tables.name('cancel_delay_key')}(${connection}::text, ${storable(target.delayKey)}::text)`;
+    return (await (transaction ? this.driver.query(statement, transaction) : this.run(statement))).length > 0;
   }
 
   /** Moves a batch of delayed messages into the outbox, one instance at a time, and resolves to how many. */
   async releaseDue(now: number): Promise<number> {
     const { connection, tables } = this;
-    const row = await this.one(sql`with due as (
+    const [count] = await this.fields(sql`with due as (
         delete from ${tables.delayed} where ctid = any(array(
           select ctid from ${tables.delayed}
-          where connection = ${connection} and due_at <= ${String(now)}
+          where connection = ${connection} and due_at <= ${bigint(now)}
             and (select pg_try_advisory_xact_lock(${RELEASE_LOCK}))
-          order by due_at, id limit ${String(OUTBOX.batch)} for update skip locked
+          order by due_at, id limit ${bigint(OUTBOX.batch)} for update skip locked
         )) returning *
       ), moved as (
         insert into ${tables.outbox} (connection, due_at, partition_key, envelope, body)
         select connection, due_at, partition_key, envelope, body from due order by due_at, id returning 1
-      ) select count(*)::text as count from moved`);
-    return Number(row.count);
+      ) select ${packed(sql`count(*)`)} from moved`);
+    return Number(count);
   }
 
-  /** With a `holder`, it also takes or renews the lease, if there are rows and no other has it. Otherwise it writes nothing. */
-  async survey(holder: string | null): Promise<Survey> {
-    const { connection, tables } = this;
-    const row = await this.one(sql`with given as (
-        select ${connection}::text as connection, ${holder}::text as holder,
-          (select min(id) from ${tables.outbox} where connection = ${connection}) is not null as busy
-      ), claimed as (
-        insert into ${tables.lease} as lease
-        select connection, holder, now() + ${`${OUTBOX.lease} ms`}::text::interval from given
-        where holder is not null and coalesce(
-          (select other.holder = given.holder from ${tables.lease} as other
-            where other.connection = given.connection and other.expires_at > now()),
-          busy)
-        on conflict (connection) do update set holder = excluded.holder, expires_at = excluded.expires_at
-        where lease.holder = excluded.holder or lease.expires_at <= now() returning 1
-      ) select exists(select from claimed)::text as held, busy::text,
-        (select min(due_at) from ${tables.delayed} where connection = ${connection})::text as due from given`);
-    return { isHolder: row.held === 'true', hasRows: row.busy === 'true', nextDue: numberIn(row.due) };
-  }
-
-  async resign(holder: string): Promise<void> {
-    await this.run(sql`update ${this.tables.lease} set expires_at = '-infinity'
-      where connection = ${this.connection} and holder = ${holder}`);
-  }
-
-  /** The oldest rows but those in hand. There is no cursor, as a lower id may commit later. The first row may exceed `bytes`. */
+  /**
+   * The oldest rows but those whose tokens are in hand. There is no cursor, as a lower id may commit later.
+   * The first row may exceed `bytes`.
+   */
   async read(holder: string, inHand: string[], bytes: number): Promise<OutboxRow[]> {
     const { connection, tables } = this;
-    const rows = await this.run(sql`select id::text, partition_key as key, envelope, body from (
+    const rows = await this.run(sql`select ${ROW_FIELDS} from (
         select *, sum(octet_length(body) + octet_length(envelope))
           over (order by id rows between unbounded preceding and 1 preceding) as before
         from (
           select * from ${tables.outbox}
-          where connection = ${connection}
-            and id not in (select unnest(string_to_array(${inHand.join()}::text, ',')::bigint[]))
+          where connection = ${connection} and not ${hasTokenIn(inHand)}
             and exists(select from ${tables.lease} where connection = ${connection} and holder = ${holder})
-          order by id limit ${String(OUTBOX.batch)}
+          order by id limit ${bigint(OUTBOX.batch)}
         ) as oldest
-      ) as sized where coalesce(before, 0) < ${String(bytes)} order by sized.id`);
-    return rows as unknown as OutboxRow[];
+      ) as sized where coalesce(before, 0) < ${bigint(bytes)} order by sized.id`);
+    return rows.map(toOutboxRow);
   }
 
-  async remove(ids: string[]): Promise<void> {
-    await this.run(sql`delete from ${this.tables.outbox}
-      where connection = ${this.connection} and id = any(string_to_array(${ids.join()}::text, ',')::bigint[])`);
+  async remove(rows: RowIdentity[]): Promise<void> {
+    await this.run(this.deleteRead(rows));
   }
 
   /** Moves rows to the delayed table until `dueAt`. They get no message id there, so `cancel` never claims to have stopped one. */
-  async postpone(ids: string[], dueAt: number): Promise<void> {
-    const { tables } = this;
-    await this.run(sql`with stuck as (
-        delete from ${tables.outbox}
-        where connection = ${this.connection} and id = any(string_to_array(${ids.join()}::text, ',')::bigint[]) returning *
-      ) insert into ${tables.delayed} (connection, due_at, partition_key, envelope, body)
-      select connection, ${String(dueAt)}, partition_key, envelope, body from stuck order by id`);
+  async postpone(rows: RowIdentity[], dueAt: number): Promise<void> {
+    await this.run(sql`with stuck as (${this.deleteRead(rows)} returning *)
+      insert into ${this.tables.delayed} (connection, due_at, partition_key, envelope, body)
+      select connection, ${bigint(dueAt)}, partition_key, envelope, body from stuck order by id`);
   }
 
   async measure(): Promise<Measurement> {
     const { connection, tables } = this;
-    const row = await this.one(sql`select count(*)::text as backlog, min(due_at)::text as oldest,
-        (select count(*) from ${tables.delayed} where message_id is null and connection = ${connection})::text as stuck
+    const postponed = sql`(select count(*) from ${tables.delayed} where message_id is null and connection = ${connection})`;
+    const [backlog, oldest, stuck] = await this.fields(sql`select ${packed(sql`count(*)`, sql`min(due_at)`, postponed)}
       from ${tables.outbox} where connection = ${connection}`);
-    return { backlog: Number(row.backlog), oldest: numberIn(row.oldest), stuck: Number(row.stuck) };
+    return { backlog: Number(backlog), oldest: optionalNumber(oldest), stuck: Number(stuck) };
   }
 
-  private run(statement: Statement): Promise<Row[]> {
-    return this.driver.query(statement);
+  private deleteInserted({ dueAt, isDelayed }: Entry, id: string): Statement {
+    return sql`delete from ${isDelayed ? this.tables.delayed : this.tables.outbox}
+      where connection = ${this.connection} and due_at = ${bigint(dueAt)} and id = ${bigint(id)}`;
   }
 
-  private async one(statement: Statement): Promise<Row> {
-    return (await this.run(statement))[0]!;
+  private deleteRead(rows: RowIdentity[]): Statement {
+    return sql`delete from ${this.tables.outbox} where connection = ${this.connection}
+      and id = any(${bigints(rows.map(({ id }) => id))}) and ${hasTokenIn(rows.map(({ token }) => token))}`;
+  }
+
+  private async fields(statement: Statement): Promise<string[]> {
+    return (await this.run(statement)).flatMap(fieldsOf);
   }
 }

@@ -14,7 +14,7 @@ export class Repeater {
   private failures = 0;
   private isOn = false;
 
-  /** `step` resolves to the pause before the next one. */
+  /** `step` resolves to the pause before the next one. After `Infinity`, only `runWithin` starts another. */
   constructor(
     private readonly step: () => Promise<number>,
     private readonly failed: (error: unknown) => void,
@@ -41,7 +41,7 @@ export class Repeater {
   }
 
   private arm(): void {
-    if (!this.isOn || this.running) return;
+    if (!this.isOn || this.running || this.nextAt === Infinity) return;
     this.timer?.cancel();
     const pause = Math.max(0, Math.round(this.nextAt - realNow()));
     this.timer = detached(() => systemClock.setTimer(pause, () => void (this.running = this.run())));

@@ -11,7 +11,7 @@ import { messageOf, printable, PublishError, quote, TopologyError } from '../uti
 import type { ThrottledLog } from '../util/logger.js';
 import { backoff, Condition } from '../util/waiting.js';
 import { fromEnvelope, type OutboxMessage } from './envelope.js';
-import type { OutboxRow } from './outbox-store.js';
+import type { OutboxRow, RowIdentity } from './outbox-store.js';
 import { isNack, isUnroutable, type Refusals } from './refusals.js';
 
 /** `done` is confirmed or parked. `stuck` could be neither. */
@@ -26,7 +26,7 @@ const sizeOf = ({ body, envelope }: OutboxRow): number => body.length + envelope
 
 /** The rows that a relay has read under one lease, on their way to the broker. Each key has one unconfirmed at a time. */
 export class Shipment {
-  /** From the read until the row has left the table. */
+  /** Tokens, from the read until the row has left the table. */
   readonly inHand = new Set<string>();
   /** Of the rows that have no fate yet. */
   bytes = 0;
@@ -42,7 +42,7 @@ export class Shipment {
     private readonly services: Services,
     private readonly refusals: Refusals,
     private readonly warnings: ThrottledLog,
-    private readonly settled: (id: string, fate: Fate) => void,
+    private readonly settled: (row: RowIdentity, fate: Fate) => void,
   ) {}
 
   get isAbandoned(): boolean {
@@ -52,7 +52,7 @@ export class Shipment {
   add(rows: Parcel[]): void {
     for (const parcel of rows) {
       const { key } = parcel;
-      this.inHand.add(parcel.id);
+      this.inHand.add(parcel.token);
       this.bytes += sizeOf(parcel);
       const before = key === null ? undefined : this.lastOfKey.get(key);
       if (key !== null) this.lastOfKey.set(key, parcel);
@@ -76,7 +76,7 @@ export class Shipment {
       if (!fate) return;
       this.bytes -= sizeOf(parcel);
       if (parcel.key !== null && !parcel.next) this.lastOfKey.delete(parcel.key);
-      this.settled(parcel.id, fate);
+      this.settled({ id: parcel.id, token: parcel.token }, fate);
     }
   }
 

@@ -1,7 +1,7 @@
-/** Text and bytes are the only types that every library binds alike. Statements cast from there. */
+/** Text and bytes are the only types that every library binds alike. A number goes through `bigint`. */
 export type SqlValue = string | Buffer | null;
 
-/** Columns come back as text or bytes, whatever parsers the user has set, and under names that no plugin would recase. */
+/** The application's parsers and plugins may have changed it. Select `packed` fields, and read them with `fieldsOf`. */
 export type Row = Record<string, unknown>;
 
 /** Text that is safe inside a statement: a quoted name, or a constant of the library's. */
@@ -22,18 +22,40 @@ export class Statement {
   }
 }
 
-export function sql(strings: TemplateStringsArray, ...inserted: (SqlValue | Verbatim)[]): Statement {
+/** An inserted `Statement` becomes part of this one, with its values. */
+export function sql(strings: TemplateStringsArray, ...inserted: (SqlValue | Verbatim | Statement)[]): Statement {
   const parts = [strings[0]!];
   const values: SqlValue[] = [];
   for (const [index, item] of inserted.entries()) {
     if (item instanceof Verbatim) parts[parts.length - 1] += item.text + strings[index + 1]!;
-    else {
+    else if (item instanceof Statement) {
+      values.push(...item.values);
+      parts[parts.length - 1] += item.parts[0]!;
+      parts.push(...item.parts.slice(1));
+      parts[parts.length - 1] += strings[index + 1]!;
+    } else {
       values.push(item);
       parts.push(strings[index + 1]!);
     }
   }
   return new Statement(parts, values);
 }
+
+/** Some libraries bind a string as `text`, which PostgreSQL does not convert unless it is told to. */
+export const bigint = (value: number | string): Statement => sql`${String(value)}::text::bigint`;
+
+/**
+ * Joins fields into one text column, so that the application's result parsers and plugins leave them alone: the text
+ * starts with a word, and so looks like no JSON, number or date. Tabs separate the fields. Null becomes empty, and a
+ * boolean `t` or `f`.
+ */
+export const packed = (...fields: Statement[]): Statement =>
+  sql`concat(${fields.reduce((list, field) => sql`${list}, chr(9), ${field}`, sql`'row'`)}) as fields`;
+
+/** The column is not read by its name, which a plugin may have changed. */
+export const fieldsOf = (row: Row): string[] => String(Object.values(row)[0]).split('\t').slice(1);
+
+export const optionalNumber = (field: string | undefined): number | undefined => (field ? Number(field) : undefined);
 
 /** Any unusual character becomes an escape, so that no library reads a `?` or `$` in it as a placeholder. */
 export function quoteName(name: string): string {

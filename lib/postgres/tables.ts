@@ -1,8 +1,5 @@
-// Users' databases hold these tables, so a change is a new entry in `migrations`, and never an edit.
-import { refuse, satisfies } from '../util/checks.js';
-import { quote } from '../util/errors.js';
-import type { Driver } from './driver.js';
-import { quoteName, sql, Statement, Verbatim } from './sql.js';
+import { satisfies } from '../util/checks.js';
+import { quoteName, sql, type Statement, Verbatim } from './sql.js';
 
 export const aSchema = satisfies(
   'a name of 1 to 63 bytes',
@@ -11,9 +8,17 @@ export const aSchema = satisfies(
 
 /** Advisory locks, from "warr" in ASCII. */
 const LOCKS = 0x77617272;
-const MIGRATION_LOCK = new Verbatim(`${LOCKS}, 1`);
+export const MIGRATION_LOCK = new Verbatim(`${LOCKS}, 1`);
 export const RELEASE_LOCK = new Verbatim(`${LOCKS}, 2`);
 const KEY_LOCKS = new Verbatim(`${LOCKS + 1}`);
+
+export const TABLE_NAMES = [
+  'warren_inbox',
+  'warren_outbox',
+  'warren_outbox_delayed',
+  'warren_outbox_lease',
+  'warren_version',
+];
 
 /** The quoted names of one schema's tables. */
 export class Tables {
@@ -36,14 +41,26 @@ export class Tables {
   }
 }
 
+/** Statements that start-up runs in one transaction. */
+type Step = Statement[];
+
+const triggerFunction = (name: Verbatim, body: Statement): Statement =>
+  sql`create or replace function ${name}() returns trigger language plpgsql set enable_seqscan = off as $$
+${body} $$`;
+
+/** Calls the function of the same name at the commit, for each row that has a partition key. */
+const commitTrigger = (tables: Tables, name: string, event: Statement): Statement[] => [
+  sql`drop trigger if exists ${new Verbatim(name)} on ${tables.outbox}`,
+  sql`create constraint trigger ${new Verbatim(name)} after ${event} on ${tables.outbox} deferrable initially deferred
+  for each row when (new.partition_key is not null) execute function ${tables.name(name)}()`,
+];
+
 /**
  * Ids are drawn at the insert, and transactions commit in another order. So a row with a key draws again as it commits.
  * The lock orders even commits that overlap. A transaction takes only that of its first key, so no two can deadlock.
  * The row is found by `ctid`: reading an index would make serializable transactions fail.
  */
-const commitOrder = (tables: Tables): Statement[] => [
-  sql`create function ${tables.name('order_key')}() returns trigger language plpgsql set enable_seqscan = off as $$
-declare
+const drawIdAgain = (tables: Tables): Statement => sql`declare
   ignored text;
 begin
   if current_setting('warren.key_locked', true) is distinct from 'on' then
@@ -52,16 +69,14 @@ begin
   end if;
   update ${tables.outbox} set id = default where ctid = new.ctid;
   return null;
-end $$`,
-  sql`create constraint trigger order_key after insert on ${tables.outbox} deferrable initially deferred
-  for each row when (new.partition_key is not null) execute function ${tables.name('order_key')}()`,
-];
+end`;
 
-/** The statements that lead to each version, from the one before. */
-const migrations = (tables: Tables): Statement[][] => [
+const version1 = (tables: Tables): Step[] => [
   [
-    sql`create table ${tables.version} (version int primary key)`,
-    sql`create table ${tables.outbox} (
+    sql`create table if not exists ${tables.version} (version int primary key)`,
+    // When this step restores a dropped table, the later versions must be applied again.
+    sql`delete from ${tables.version}`,
+    sql`create table if not exists ${tables.outbox} (
   id bigint generated always as identity,
   due_at bigint not null,
   connection text not null,
@@ -70,8 +85,9 @@ const migrations = (tables: Tables): Statement[][] => [
   body bytea not null,
   primary key (connection, id)
 )`,
-    ...commitOrder(tables),
-    sql`create table ${tables.delayed} (
+    triggerFunction(tables.name('order_key'), drawIdAgain(tables)),
+    ...commitTrigger(tables, 'order_key', sql`insert`),
+    sql`create table if not exists ${tables.delayed} (
   id bigint generated always as identity,
   due_at bigint not null,
   connection text not null,
@@ -81,63 +97,81 @@ const migrations = (tables: Tables): Statement[][] => [
   body bytea not null,
   primary key (connection, due_at, id)
 )`,
-    sql`create index on ${tables.delayed} (message_id)`,
-    sql`create table ${tables.lease} (
+    sql`create index if not exists warren_outbox_delayed_message_id_idx on ${tables.delayed} (message_id)`,
+    sql`create table if not exists ${tables.lease} (
   connection text primary key,
   holder text not null,
   expires_at timestamptz not null
 )`,
-    sql`create table ${tables.inbox} (
+    sql`create table if not exists ${tables.inbox} (
   expires_at bigint not null,
   queue text not null,
   message_id text not null,
   primary key (queue, message_id)
 )`,
-    sql`create index on ${tables.inbox} (expires_at)`,
+    sql`create index if not exists warren_inbox_expires_at_idx on ${tables.inbox} (expires_at)`,
   ],
 ];
 
-export const LATEST_VERSION = migrations(new Tables('')).length;
+/** Each step locks one table, so it cannot deadlock with a running application. No table is new, so grants still hold. */
+const version2 = (tables: Tables): Step[] => [
+  [
+    // A standby that lagged gives out ids again once it is promoted. The random token tells such rows apart.
+    sql`alter table ${tables.outbox}
+  add column if not exists token bigint not null default uuid_hash_extended(gen_random_uuid(), 0)`,
+    // Deferred foreign keys may wait for another transaction, which must not happen while the key's lock is held.
+    // The first trigger therefore only queues a second one, which runs behind all of the application's deferred checks.
+    triggerFunction(tables.name('order_key_last'), drawIdAgain(tables)),
+    ...commitTrigger(tables, 'order_key_last', sql`update of due_at`),
+    triggerFunction(
+      tables.name('order_key'),
+      sql`begin
+  update ${tables.outbox} set due_at = due_at where ctid = new.ctid;
+  return null;
+end`,
+    ),
+  ],
+  [
+    sql`alter table ${tables.delayed} add column if not exists delay_key text`,
+    sql`create unique index if not exists warren_outbox_delayed_delay_key_idx
+  on ${tables.delayed} (connection, delay_key) where delay_key is not null`,
+    // A plain delete would miss a row that an open transaction has just written. An insert waits for that transaction.
+    sql`create or replace function ${tables.name('cancel_delay_key')}(given_connection text, given_key text)
+returns boolean language plpgsql strict set enable_seqscan = off as $$
+declare
+  place tid;
+  was_waiting boolean;
+begin
+  insert into ${tables.delayed} (connection, delay_key, due_at, envelope, body)
+  values (given_connection, given_key, 0, '', '')
+  on conflict (connection, delay_key) where delay_key is not null do update set delay_key = excluded.delay_key
+  returning ctid, envelope <> '' into place, was_waiting;
+  delete from ${tables.delayed} where ctid = place;
+  return was_waiting;
+end $$`,
+  ],
+  [
+    sql`alter table ${tables.lease} add column if not exists virtual_host text, add column if not exists namespace text`,
+  ],
+];
+
+/**
+ * Users' databases hold these tables, so a change is a new version, and never an edit. Every step must be safe to run
+ * again, and must leave the tables usable by the release before, which may still be running.
+ */
+const VERSIONS = [version1, version2];
+
+export const LATEST_VERSION = VERSIONS.length;
 
 export const createSchema = ({ schema }: Tables): Statement =>
   sql`create schema if not exists ${new Verbatim(quoteName(schema))}`;
 
-export function statementsFrom(version: number, tables: Tables): Statement[] {
-  return migrations(tables)
-    .map((steps, index) => [...steps, sql`insert into ${tables.version} values (${new Verbatim(String(index + 1))})`])
-    .slice(version)
-    .flat();
-}
-
-/** 0 where there are no tables. The catalog is queried, as a session's cache of it may be behind. */
-async function versionOf<Tx>(driver: Driver<Tx>, tables: Tables, transaction?: Tx): Promise<number> {
-  const found = await driver.query(
-    sql`select 1 from pg_tables where schemaname = ${tables.schema}::text and tablename = 'warren_version'`,
-    transaction,
-  );
-  if (found.length === 0) return 0;
-  const [row] = await driver.query(sql`select max(version)::text as version from ${tables.version}`, transaction);
-  return Number(row!.version);
-}
-
-/** Needs no right to create anything where the tables are up to date. Instances that start together take turns. */
-export async function prepareTables<Tx>(driver: Driver<Tx>, tables: Tables, mayMigrate: boolean): Promise<void> {
-  const version = await versionOf(driver, tables);
-  if (version === LATEST_VERSION) return;
-  const found = `Schema ${quote(tables.schema)} has ${version ? `version ${version} of the` : 'no'} outbox tables`;
-  if (version > LATEST_VERSION) refuse(`${found}, and this release knows ${LATEST_VERSION}. Upgrade nestjs-warren.`);
-  if (!mayMigrate) {
-    const command = `warren sql --schema ${JSON.stringify(tables.schema)}${version ? ` --from ${version}` : ''}`;
-    refuse(`${found}, and migrate is false. Run the output of: ${command}`);
-  }
-
-  await driver.transact(async (transaction) => {
-    const run = (statement: Statement): Promise<unknown[]> => driver.query(statement, transaction);
-    await run(sql`set transaction isolation level read committed`);
-    await run(sql`select 1 from pg_advisory_xact_lock(${MIGRATION_LOCK})`);
-    // Even with "if not exists", that statement needs a right on the whole database.
-    const schemas = await run(sql`select 1 from pg_namespace where nspname = ${tables.schema}::text`);
-    if (schemas.length === 0) await run(createSchema(tables));
-    for (const statement of statementsFrom(await versionOf(driver, tables, transaction), tables)) await run(statement);
+/** The steps that tables of version `from` lack, each with the version that it leads to. */
+export function stepsFrom(from: number, tables: Tables): { version: number; statements: Statement[] }[] {
+  return VERSIONS.slice(from).flatMap((stepsOf, index) => {
+    const version = from + index + 1;
+    const steps = stepsOf(tables);
+    const record = sql`insert into ${tables.version} values (${new Verbatim(String(version))}) on conflict do nothing`;
+    return steps.map((step) => ({ version, statements: step === steps.at(-1) ? [...step, record] : step }));
   });
 }

@@ -4,7 +4,7 @@ import type { RabbitEvents, RabbitStatus } from '../connection/events.js';
 import { checkReply, reviveContractError } from '../contracts/check.js';
 import { isContract, type EventContract, type InputOf, type ReplyOf, type RpcContract } from '../contracts/contract.js';
 import { draftOf } from '../contracts/draft.js';
-import { aBoolean, aName, aPositiveDuration, aShortString, options } from '../util/checks.js';
+import { aBoolean, aName, aPositiveDuration, aShortString, isRecord, options } from '../util/checks.js';
 import { destinationOf, PUBLISH_CHECKS, type MessageOptions, type PublishOptions } from '../message/compose.js';
 import { DEFAULTS } from '../util/defaults.js';
 import { formatDuration, toMilliseconds, type Duration } from '../util/duration.js';
@@ -147,15 +147,16 @@ export class RabbitClient {
   }
 
   /**
-   * Withdraws a delayed message that waits in the outbox, and resolves to whether it did. After `true` the message is
-   * never sent, unless `outbox`, the transaction that the call joins, rolls back.
+   * Withdraws a delayed message that waits in the outbox, by its id or its `delayKey`, and resolves to whether it did.
+   * After `true` the message is never sent, unless `outbox`, the transaction that the call joins, rolls back.
    */
-  async cancel(messageId: string, where: Pick<PublishOptions, 'outbox'> = {}): Promise<boolean> {
-    aShortString(messageId, 'The message id');
+  async cancel(target: string | { delayKey: string }, where: Pick<PublishOptions, 'outbox'> = {}): Promise<boolean> {
+    if (isRecord(target)) options({ delayKey: PUBLISH_CHECKS.delayKey }, 'delayKey')(target, '');
+    else aShortString(target, 'The message id');
     options({ outbox: PUBLISH_CHECKS.outbox })(where, '');
     const { database } = this.#runtime;
     if (!database) throw noDatabase('cancel');
-    return database.cancel(messageId, where.outbox);
+    return database.cancel(target, where.outbox);
   }
 
   /** The dead letters of a source queue. Give `queue` if they go to one that this application does not know of. */

@@ -15,6 +15,9 @@ export const checkInbox = options<InboxOptions>({ id: aFunction });
 /** Writes a message in a database transaction. If `checked` rejects, the message is taken out again. */
 export type OutboxSink = (message: Composed, checked?: Promise<void>) => Promise<void>;
 
+/** A message id, or the key that a delayed message waits under. */
+export type CancelTarget = string | { delayKey: string };
+
 /** One connection's use of its database. */
 export interface AttachedDatabase {
   /** Makes or checks the tables. */
@@ -25,7 +28,7 @@ export interface AttachedDatabase {
   stopRelay(): Promise<void>;
   /** For this `outbox` option, in the caller's async context. `undefined` leaves the message to the broker. */
   sinkFor(outbox: object | false | undefined): OutboxSink | undefined;
-  cancel(messageId: string, outbox: object | false | undefined): Promise<boolean>;
+  cancel(target: CancelTarget, outbox: object | false | undefined): Promise<boolean>;
   inbox(options: InboxOptions): AroundHandler;
 }
 

@@ -148,7 +148,10 @@ export const checkModuleOptions = options<RabbitModuleOptions>({
   defaults: options({
     consumer: options(HANDLING_CHECKS),
     deadLetter: checkDeadLetter,
-    publish: options(PUBLISH_CHECKS),
+    publish: options({
+      ...PUBLISH_CHECKS,
+      delayKey: (_value, what) => refuse(`${what} is not allowed: every message would replace the one before.`),
+    }),
     request: options(MESSAGE_CHECKS),
   }),
   startup: options({ wait: when((value) => typeof value === 'boolean', oneOf(false), aDuration) }),

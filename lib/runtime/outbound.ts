@@ -142,6 +142,11 @@ export class Outbound implements ContextPublisher {
     const { routingKey, payload } = draft;
     let options = composer.options(kind, routingKey, draft.options);
     const sink = kind === 'event' ? this.sinkFor(routingKey, options.outbox) : undefined;
+    if (options.delayKey !== undefined && !sink)
+      throw notSent(
+        routingKey,
+        new Error('delayKey needs the outbox option: a delay in the broker cannot be replaced.'),
+      );
     if (middleware.length > 0) options = this.applyMiddleware(kind, draft, options);
     const message = composer.encode(kind, routingKey, draft.envelope ? draft.envelope(payload) : payload, options);
     const verdict = draft.check?.(message);

@@ -342,6 +342,9 @@ export const OUTBOX = {
   lastLook: 2000,
   /** Bytes of an inbox id, well within what an index takes. */
   longestId: 1024,
+  /** How long a migration waits for a table's lock before it lets the writers go on, and how long it keeps trying. */
+  migrationLockWait: 2000,
+  migrationPatience: 60_000,
   /** Deleted rows after which the relay vacuums its table. */
   vacuumAfter: 50_000,
 } as const;

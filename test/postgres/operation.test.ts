@@ -29,7 +29,7 @@ describeWithPostgres(
 
       await Promise.all(libraries.map((db) => world.start({ options: { database: db.adapter() } })));
 
-      expect(await site.query('select version from warren.warren_version')).toEqual([{ version: 1 }]);
+      expect(await site.query('select version from warren.warren_version')).toEqual([{ version: 1 }, { version: 2 }]);
     }, 60_000);
 
     test('come from "warren sql" for a role that may create nothing', async () => {
@@ -45,17 +45,17 @@ describeWithPostgres(
 
       for (const migrate of [false, true]) await (await start(migrate)).send('q', migrate, { partitionKey: 'k' });
       await world.expectDepth('q', 2);
-      expect(JSON.parse((await warren(['sql', '--from', '1', '--json'])).stdout)).toEqual({
-        version: 1,
+      expect(JSON.parse((await warren(['sql', '--from', '2', '--json'])).stdout)).toEqual({
+        version: 2,
         statements: [],
       });
-      expect((await warren(['sql', '--from', '2'])).stderr).toContain('--from must be at most 1');
+      expect((await warren(['sql', '--from', '3'])).stderr).toContain('--from must be at most 2');
     });
 
     test('of a later release are refused', async () => {
       await (await site.start()).close();
-      await site.query('insert into warren.warren_version values (2)');
-      expect((await failureOf(site.start())).message).toContain('has version 2 of the outbox tables');
+      await site.query('insert into warren.warren_version values (3)');
+      expect((await failureOf(site.start())).message).toContain('has version 3 of the outbox tables');
     });
 
     test('of version 1 are read as they were written', async () => {
@@ -163,7 +163,10 @@ describeWithPostgres(
       world.memory!.block();
       for (const [index, { send }] of instances.entries()) await send('q', index);
       for (const library of libraries)
-        await world.until(async () => (await site.query(`table "${library}".warren_outbox_lease`)).length === 1);
+        await world.until(
+          async () =>
+            (await site.query(`select from "${library}".warren_outbox_lease where expires_at > now()`)).length === 1,
+        );
 
       await site.server.stop();
       try {

@@ -300,7 +300,7 @@ describeWithPostgres(
 
     test('takes over from a relay that died with the lease', async () => {
       const { send } = await site.start({ options });
-      await site.query("insert into warren.warren_outbox_lease values ('', 'dead', now() + '1 hour')");
+      await site.query("update warren.warren_outbox_lease set holder = 'dead', expires_at = now() + '1 hour'");
       await send('q', 1);
       expect(await delivered()).toEqual([]);
 
@@ -315,7 +315,7 @@ describeWithPostgres(
       const cutOff = await site.start({ options: { ...options, broker } });
       broker.block();
       await cutOff.send('q', 1);
-      await world.until(async () => expect(await site.count('outbox_lease')).toBe(1));
+      await world.until(async () => expect(await site.count('outbox_lease where expires_at > now()')).toBe(1));
       await site.start({ options });
       expect(await delivered()).toEqual([]);
 

@@ -1,0 +1,96 @@
+import { refuse } from '../util/checks.js';
+import { OUTBOX } from '../util/defaults.js';
+import { quote } from '../util/errors.js';
+import type { ReadCommitted } from './read-committed.js';
+import { fieldsOf, optionalNumber, packed, sql, storable } from './sql.js';
+import type { Tables } from './tables.js';
+
+/** Where an application sends its outbox rows. */
+export interface Sender {
+  connection: string;
+  /** One for each broker URL. */
+  virtualHosts: readonly string[];
+  namespace: string;
+}
+
+export interface Survey {
+  /** The caller holds the lease now. */
+  isHolder: boolean;
+  hasRows: boolean;
+  /** When the next delayed message is due. */
+  nextDue: number | undefined;
+}
+
+const DEFAULT_ISOLATION = sql`current_setting('default_transaction_isolation')`;
+
+/** Decides who may send one connection's rows: which virtual host and namespace, and which relay at this moment. */
+export class OutboxLease {
+  private readonly connection: string;
+  private virtualHost: string;
+
+  constructor(
+    private readonly statements: ReadCommitted,
+    private readonly tables: Tables,
+    private readonly sender: Sender,
+  ) {
+    this.connection = storable(sender.connection);
+    this.virtualHost = storable(sender.virtualHosts[0] ?? '');
+  }
+
+  /** The first application to start becomes the owner of the rows. Any other is refused. */
+  async claimOwnership(): Promise<void> {
+    const { tables, sender } = this;
+    const rows = await this.statements.run(sql`with owner as (
+        insert into ${tables.lease} as lease (connection, holder, expires_at, virtual_host, namespace)
+        values (${this.connection}, '', '-infinity', ${this.virtualHost}, ${sender.namespace})
+        on conflict (connection) do update set virtual_host = coalesce(lease.virtual_host, excluded.virtual_host),
+          namespace = coalesce(lease.namespace, excluded.namespace)
+        returning virtual_host, namespace
+      ) select ${packed(sql`virtual_host`, sql`namespace`, DEFAULT_ISOLATION)} from owner`);
+    const [virtualHost = '', namespace = '', isolation] = rows.flatMap(fieldsOf);
+    this.statements.noteDefault(isolation);
+    if (namespace !== sender.namespace || !sender.virtualHosts.map(storable).includes(virtualHost))
+      refuse(
+        `The outbox in schema ${quote(tables.schema)} belongs to virtual host ${quote(virtualHost)} and namespace ` +
+          `${quote(namespace)}, but this application uses ${quote(this.virtualHost)} and ${quote(sender.namespace)}. ` +
+          'Give each service its own schema in the options of the database adapter. If this service has moved, ' +
+          'update virtual_host and namespace in the table warren_outbox_lease.',
+      );
+    this.virtualHost = virtualHost;
+  }
+
+  /** With a `holder`, it also takes or renews the lease, if there are rows and no other has it. Otherwise it writes nothing. */
+  async survey(holder: string | null): Promise<Survey> {
+    const { connection, tables } = this;
+    const isOurs = sql`connection = ${connection}
+      and virtual_host = ${this.virtualHost} and namespace = ${this.sender.namespace}`;
+    const fields = packed(
+      sql`exists(select from ${tables.lease} where ${isOurs})`,
+      sql`exists(select from claimed)`,
+      sql`busy`,
+      sql`(select min(due_at) from ${tables.delayed} where connection = ${connection})`,
+      DEFAULT_ISOLATION,
+    );
+    const rows = await this.statements.run(sql`with given as (
+        select ${holder}::text as candidate,
+          (select min(id) from ${tables.outbox} where connection = ${connection}) is not null as busy
+      ), claimed as (
+        update ${tables.lease} set holder = candidate, expires_at = now() + ${`${OUTBOX.lease} ms`}::text::interval
+        from given where ${isOurs} and candidate is not null
+          and case when expires_at > now() then holder = candidate else busy end
+        returning 1
+      ) select ${fields} from given`);
+    const [isOwner, isHolder, hasRows, nextDue, isolation] = rows.flatMap(fieldsOf);
+    this.statements.noteDefault(isolation);
+    if (isOwner === 't')
+      return { isHolder: isHolder === 't', hasRows: hasRows === 't', nextDue: optionalNumber(nextDue) };
+    // The record of the owner was deleted or changed while this application ran.
+    await this.claimOwnership();
+    return this.survey(holder);
+  }
+
+  async resign(holder: string): Promise<void> {
+    await this.statements.run(sql`update ${this.tables.lease} set expires_at = '-infinity'
+      where connection = ${this.connection} and holder = ${holder}`);
+  }
+}
