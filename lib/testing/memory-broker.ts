@@ -39,7 +39,7 @@ import { StandIns } from './stand-in.js';
 /** The options of `new MemoryBroker`. */
 export interface MemoryBrokerOptions {
   /** The RabbitMQ that it behaves as; `4.3` by default. */
-  version?: '3.10' | '4.3';
+  version?: '3.10' | '4.0' | '4.3';
   /** How long a delivery may stay unsettled, as RabbitMQ's `consumer_timeout`; 30 minutes by default. */
   ackTimeout?: Duration;
   /** How long `idle` and `advance` wait for work to end; 4 s by default, inside a test runner's own 5 s. */
@@ -51,7 +51,7 @@ export interface MemoryBrokerOptions {
 }
 
 const checkOptions = options<MemoryBrokerOptions>({
-  version: oneOf('3.10', '4.3'),
+  version: oneOf('3.10', '4.0', '4.3'),
   ackTimeout: aPositiveDuration,
   idleTimeout: aPositiveDuration,
   history: anInteger(0),

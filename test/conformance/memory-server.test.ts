@@ -44,7 +44,7 @@ describe('the memory server', () => {
     for (const [name, use] of unmodelled) {
       expect(await rig.refusal(use)).toContain(`406 PRECONDITION_FAILED - the memory broker does not model ${name}`);
     }
-    expect(() => new MemoryServer({ version: '4.0' as any })).toThrow(`must be '3.10' or '4.3', not "4.0"`);
+    expect(() => new MemoryServer({ version: '3.8' as any })).toThrow(`must be '3.10', '4.0' or '4.3', not "3.8"`);
   });
 
   test('peek shows copies in delivery order, and takes nothing', async () => {

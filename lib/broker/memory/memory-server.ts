@@ -32,7 +32,7 @@ export class MemoryServer {
   constructor({ version = '4.3', ackTimeout = RABBITMQ_ACK_TIMEOUT, onPublish }: MemoryServerOptions = {}) {
     if (!Object.hasOwn(TRAITS, version)) {
       throw new ConfigurationError(
-        `The memory broker's version must be '3.10' or '4.3', not ${JSON.stringify(version)}.`,
+        `The memory broker's version must be '3.10', '4.0' or '4.3', not ${JSON.stringify(version)}.`,
       );
     }
     const wire = new Wire();

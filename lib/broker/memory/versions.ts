@@ -1,4 +1,4 @@
-export type MemoryVersion = '3.10' | '4.3';
+export type MemoryVersion = '3.10' | '4.0' | '4.3';
 
 /** Everything in which the modelled versions of RabbitMQ differ, besides the arguments that they know. */
 export interface Traits {
@@ -75,6 +75,33 @@ export const TRAITS: Record<MemoryVersion, Traits> = {
       ordersConsumersByAge: false,
       reversesOverflow: true,
       leaksCredit: true,
+      hearsItself: false,
+    },
+  },
+  '4.0': {
+    release: '4.0.5',
+    maxBodySize: 16 * MIB,
+    maxHashWildcards: Infinity,
+    leastMaxPriority: 0,
+    ownsDeathHistory: true,
+    repliesAreRouted: false,
+    repliesTakeTags: false,
+    fillsInQueueType: true,
+    keepsTransientExchanges: false,
+    commitNeedsItsQueues: false,
+    tellsFailuresFromReturns: false,
+    cancelRunsQueue: false,
+    queuesTimeOutAcks: false,
+    quorum: {
+      spelling: 'quorum',
+      defaultDeliveryLimit: 20,
+      hasPriorities: false,
+      countsPropertyBytes: true,
+      purgesHeldDeadLetters: false,
+      preemptsActiveConsumer: true,
+      ordersConsumersByAge: true,
+      reversesOverflow: true,
+      leaksCredit: false,
       hearsItself: false,
     },
   },
