@@ -13,6 +13,18 @@ const sources = [
   },
 ];
 
+/** What hosted brokers run. A third node would make every run too slow, so it counts only when it is asked for by name. */
+const hosted = {
+  version: '4.0',
+  root: resolve(process.env.WARREN_RABBITMQ_4_0_ROOT || join(cache, 'nestjs-warren/rabbitmq-4.0')),
+};
+
+/** The names in `WARREN_TEST_BROKERS`. CI ignores them, so that a stray setting cannot narrow it. */
+export function requestedBrokers() {
+  if (process.env.CI || !process.env.WARREN_TEST_BROKERS) return undefined;
+  return process.env.WARREN_TEST_BROKERS.split(',').map((name) => name.trim());
+}
+
 function inspect({ root }) {
   const releases = join(root, 'usr/lib/rabbitmq/lib');
   const canEnter = root === '/' || process.getuid?.() === 0;
@@ -25,7 +37,8 @@ function inspect({ root }) {
 
 /** Labels such as '3.10' and '4.3', oldest first. */
 export function installedVersions() {
-  const versions = sources.flatMap((source) => inspect(source)?.version ?? []);
+  const wanted = requestedBrokers()?.includes(hosted.version) ? [...sources, hosted] : sources;
+  const versions = wanted.flatMap((source) => inspect(source)?.version ?? []);
   return [...new Set(versions)].sort((a, b) => a.localeCompare(b, 'en', { numeric: true }));
 }
 
@@ -35,7 +48,7 @@ export function missingInstallations() {
 }
 
 export function findInstallation(version = installedVersions().at(-1)) {
-  const installation = sources.map(inspect).find((found) => found && found.version === version);
+  const installation = [...sources, hosted].map(inspect).find((found) => found && found.version === version);
   if (installation) return installation;
   const installed = installedVersions().join(', ') || 'none';
   throw new Error(`RabbitMQ${version ? ` ${version}` : ''} is not installed. Installed versions: ${installed}.`);

@@ -1,13 +1,14 @@
 // Which brokers this run uses. Tests that share a node keep apart through `createVhost`.
-import { installedVersions } from './installations.js';
+import { installedVersions, requestedBrokers } from './installations.js';
 
 function narrowedTo() {
-  if (process.env.CI || !process.env.WARREN_TEST_BROKERS) return undefined;
-  const names = process.env.WARREN_TEST_BROKERS.split(',').map((name) => name.trim());
+  const names = requestedBrokers();
+  if (!names) return undefined;
   const known = ['memory', ...installedVersions()];
   const unknown = names.find((name) => !known.includes(name));
   if (unknown === undefined) return names;
-  throw new Error(`WARREN_TEST_BROKERS names "${unknown}", but the brokers here are: ${known.join(', ')}.`);
+  const remedy = unknown === '4.0' ? ' Run .ci/install-rabbitmq-4 4.0 and the tests as root.' : '';
+  throw new Error(`WARREN_TEST_BROKERS names "${unknown}", but the brokers here are: ${known.join(', ')}.${remedy}`);
 }
 
 function isSelected(broker) {

@@ -1,0 +1,152 @@
+// Draws scenarios. Every list begins with its simplest value, which is where shrinking leads.
+import fc from 'fast-check';
+import { hasKeys, looksLikeOutage, ms, ordersWholeQueue, sum } from './scenario.js';
+
+/** Unlike `fc.constantFrom`, it shrinks through the values in between. */
+const oneOf = (...values) => fc.nat(values.length - 1).map((index) => values[index]);
+
+/** Absent, except in `percent` of the draws. */
+const sometimes = (percent, arbitrary) =>
+  fc.oneof(
+    { withCrossShrink: true },
+    { weight: 100 - percent, arbitrary: fc.constant(undefined) },
+    { weight: percent, arbitrary },
+  );
+
+const record = (fields) => fc.record(fields, { noNullPrototype: true });
+
+const queue = oneOf(
+  {},
+  { type: 'classic' },
+  { singleActiveConsumer: true },
+  { type: 'classic', singleActiveConsumer: true },
+  { partitions: 1 },
+  { partitions: 2 },
+  { partitions: 4 },
+  { type: 'classic', partitions: 2 },
+  {},
+);
+
+const consumer = record({
+  prefetch: sometimes(25, oneOf(1, 3, 10, 50)),
+  concurrency: sometimes(45, oneOf(1, 1, 2, 5)),
+  orderBy: sometimes(35, fc.constant(true)),
+  batch: sometimes(20, record({ size: oneOf(2, 3, 10), wait: oneOf('10ms', '1s', '20s') })),
+  rateLimit: sometimes(25, record({ max: oneOf(1, 3, 10), per: oneOf('200ms', '1s', '1m', '1h') })),
+  breaker: sometimes(35, record({ failures: oneOf(1, 3, 5), coolDown: oneOf('1s', '30s', '10m') })),
+  timeout: sometimes(20, oneOf('1s', '10s', '2m')),
+  ack: sometimes(25, oneOf('manual', 'manual', 'on-delivery')),
+});
+
+const deadLetter = record({
+  retry: sometimes(65, fc.array(oneOf('100ms', '1s', '30s', '4m'), { minLength: 1, maxLength: 3 })),
+  keepOrder: sometimes(30, oneOf(true, true, false)),
+});
+
+const handler = record({
+  takes: oneOf('2ms', '20ms', '300ms', '1s', '5s', '40s'),
+  inOutage: sometimes(45, oneOf('defers', 'defers', 'hangs')),
+  defersFor: oneOf('1s', '30s', '20m'),
+});
+
+const instance = oneOf(0, 1, 2);
+const keys = oneOf(1, 2, 5, 20);
+const repeats = { times: oneOf(1, 1, 1, 2, 3, 6), every: oneOf('100ms', '2s', '30s') };
+const brief = ['1s', '10s', '1m'];
+
+function event(weight, name, fields) {
+  const after = sometimes(70, oneOf('1ms', '10ms', '300ms', '1s', '5s', '1m'));
+  return { weight, arbitrary: record({ after, do: fc.constant(name), ...fields }) };
+}
+
+const backlog = event(6, 'publish', { count: oneOf(1, 3, 8, 15, 30), keys });
+
+const anyEvent = fc.oneof(
+  backlog,
+  event(4, 'publish', {
+    count: oneOf(1, 1, 2, 5, 25),
+    keys,
+    fault: oneOf('throws', 'throws', 'failsOnce', 'isRefused', 'hangs'),
+  }),
+  event(1, 'publish', { count: oneOf(1, 1, 2), keys, fault: oneOf('crashes', 'crashesAtOnce') }),
+  event(3, 'deploy', { ...repeats, stopsFirst: sometimes(30, fc.constant(true)) }),
+  event(2, 'scale', { to: oneOf(1, 2, 3, 4) }),
+  event(2, 'pause', { instance: sometimes(50, instance), for: oneOf(...brief, '1s', '40m', '7h') }),
+  event(2, 'kill', { instance, ...repeats }),
+  event(2, 'disconnect', { instance, ...repeats }),
+  event(1, 'stopBroker', { for: oneOf('10s', '1m') }),
+  event(1, 'memoryAlarm', { for: oneOf(...brief, '40m') }),
+  event(2, 'slowConfirms', { by: oneOf('50ms', '700ms', '5s'), for: oneOf(...brief, '10m') }),
+  event(5, 'outage', { for: oneOf(...brief, ...brief, '10m', '1h', '7h', '2d') }),
+);
+
+const atLeast = (duration, least) => (ms(duration) >= least ? duration : `${Math.ceil(least / 1000)}s`);
+
+/** Each rule changes what start-up would refuse, what nothing could handle, or what would take too long to simulate. */
+const RULES = [
+  function batchesHaveNoOrderBy({ consumer }) {
+    if (consumer.batch) delete consumer.orderBy;
+  },
+  function partitionsBringTheirOwnKey({ queue, consumer }) {
+    if (queue.partitions) delete consumer.orderBy;
+  },
+  function prefetchIsLargeEnough({ consumer }) {
+    if (consumer.prefetch)
+      consumer.prefetch = Math.max(consumer.prefetch, consumer.concurrency ?? 1, consumer.batch?.size ?? 1);
+  },
+  function keepOrderHasAnOrderToKeep(scenario) {
+    const { consumer, deadLetter } = scenario;
+    if (!hasKeys(scenario) && (consumer.concurrency !== 1 || !deadLetter.keepOrder)) delete deadLetter.keepOrder;
+  },
+  function onDeliveryAllowsOneAttempt({ consumer, deadLetter, handler }) {
+    if (consumer.ack !== 'on-delivery') return;
+    delete consumer.breaker;
+    delete deadLetter.retry;
+    if (handler.inOutage === 'defers') delete handler.inOutage;
+  },
+  function healthyHandlersEndInTime({ consumer, handler }) {
+    if (consumer.timeout) consumer.timeout = atLeast(consumer.timeout, 2 * ms(handler.takes));
+  },
+  function onlyATimeoutEndsAHang({ consumer, handler, events }) {
+    if (consumer.timeout) return;
+    if (handler.inOutage === 'hangs') delete handler.inOutage;
+    for (const event of events) if (event.fault === 'hangs') event.fault = 'throws';
+  },
+  // Where no other message may run first, a message that always fails is the same as an outage.
+  function aBreakerHasOtherMessagesToTry(scenario) {
+    const { breaker, prefetch, batch, rateLimit } = scenario.consumer;
+    const isBlocking = ordersWholeQueue(scenario) || (hasKeys(scenario) && (prefetch || batch || rateLimit));
+    if (breaker && isBlocking) for (const event of scenario.events.filter(looksLikeOutage)) event.fault = 'isRefused';
+  },
+  function longTroubleHasLongWaits({ consumer, handler, events }) {
+    const span = sum(events.map((event) => ms(event.after) + ms(event.for)));
+    const { breaker } = consumer;
+    if (breaker) breaker.coolDown = atLeast(breaker.coolDown, Math.min(span / 50, ms('1h')));
+    if (handler.inOutage === 'defers') handler.defersFor = atLeast(handler.defersFor, span / 20);
+    else delete handler.defersFor;
+  },
+  function singleEventsDoNotRepeat({ events }) {
+    for (const event of events.filter(({ times }) => times === 1)) event.times = event.every = undefined;
+  },
+];
+
+function applyRules(drawn) {
+  const scenario = structuredClone(drawn);
+  for (const rule of RULES) rule(scenario);
+  const isEmpty = (value) => JSON.stringify(value) === '{}';
+  return JSON.parse(JSON.stringify(scenario, (_name, value) => (isEmpty(value) ? undefined : value)));
+}
+
+export const scenarios = record({
+  events: fc.array(anyEvent, { maxLength: 7, size: 'max' }),
+  backlog: sometimes(90, backlog.arbitrary),
+  place: fc.nat(2),
+  broker: oneOf('4.3', '4.0', '3.10'),
+  instances: oneOf(1, 2, 3),
+  queue,
+  consumer,
+  deadLetter,
+  handler,
+}).map(({ events, backlog, place, ...options }) =>
+  applyRules({ ...options, events: backlog ? events.toSpliced(place, 0, backlog) : events }),
+);

@@ -1,0 +1,16 @@
+// A check is a generator that gets the finished scenario's world, and yields a sentence for each fault that it sees.
+import { deadLetterChecks } from './dead-letters.js';
+import { deliveryChecks } from './delivery.js';
+import { limitChecks } from './limits.js';
+import { orderChecks } from './order.js';
+
+const CHECKS = { ...deliveryChecks, ...deadLetterChecks, ...orderChecks, ...limitChecks };
+
+/** The first fault that each check finds. */
+export function judge(world) {
+  const violations = Object.entries(CHECKS).flatMap(([check, find]) => {
+    const [text] = find(world);
+    return text ? [{ check, text }] : [];
+  });
+  return world.history.abortedBy ? [world.history.abortedBy, ...violations] : violations;
+}

@@ -1,0 +1,36 @@
+// How soon after the trouble everything must be done. The bounds assume the worst: that all work runs one by one.
+import { RESTART_DELAY } from './fleet.js';
+import { looksLikeOutage, ms, retryDelays, sum } from './scenario.js';
+
+/** For reconnects, handovers and late polls. It is well below an ack timeout, which must not be what ends a stall. */
+const GRACE = ms('5m');
+
+/** Good messages flow within this many cool-downs, however many bad ones came first. */
+export const COOL_DOWNS_TO_RECOVER = 10;
+
+/** How often a message may crash a process before it is dead-lettered. */
+const CRASHES = 25;
+
+/** The longest that one call takes, with its wait for a batch and for the rate limit. */
+export function timePerCall({ consumer = {}, handler }) {
+  const { timeout, batch, rateLimit } = consumer;
+  return ms(timeout ?? handler.takes) + ms(batch?.wait) + (rateLimit ? ms(rateLimit.per) / rateLimit.max : 0);
+}
+
+export function timeToFinish(scenario, messages) {
+  const { consumer = {}, handler } = scenario;
+  const retries = retryDelays(scenario);
+  const call = timePerCall(scenario);
+  const coolDown = ms(consumer.breaker?.coolDown);
+  const window = ms(consumer.rateLimit?.per);
+  const timeFor = (message) => {
+    // A crash wastes the permits that the process had taken.
+    if (message.fault?.startsWith('crashes')) return CRASHES * (call + window + coolDown + RESTART_DELAY);
+    if (looksLikeOutage(message)) return sum(retries) + (retries.length + 2) * 2 * (call + coolDown);
+    return message.fault === 'failsOnce' ? sum(retries) + 2 * call + coolDown : call;
+  };
+  const waitsUnderWay = Math.max(0, ...retries) + ms(handler.defersFor) + window;
+  return (
+    GRACE + COOL_DOWNS_TO_RECOVER * (coolDown && coolDown + call) + 2 * (waitsUnderWay + sum(messages.map(timeFor)))
+  );
+}
