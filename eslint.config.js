@@ -11,8 +11,10 @@ const layers = [
   ['broker'],
   ['connection', 'topology'],
   ['publishing'],
-  ['consuming'],
+  ['receiving'],
+  ['forwarding'],
   ['delay'],
+  ['consuming'],
   ['rpc', 'dead-letter'],
   ['runtime'],
 ];

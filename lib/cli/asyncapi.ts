@@ -1,4 +1,4 @@
-import { ANY_EXCHANGE } from '../consuming/router.js';
+import { ANY_EXCHANGE } from '../consuming/pipeline/router.js';
 import type { PlannedHandler } from '../runtime/planned-handler.js';
 import type { QueuePlan } from '../runtime/queue-plan.js';
 import type { Plan } from '../topology/plan/plan-topology.js';

@@ -1,7 +1,7 @@
 import { isDeepStrictEqual } from 'node:util';
 import type { BindingDefinition } from '../broker/port.js';
-import type { ReceivedMessage } from '../consuming/received-message.js';
-import { StoredMessage } from '../consuming/stored-message.js';
+import type { ReceivedMessage } from '../receiving/received-message.js';
+import { StoredMessage } from '../receiving/stored-message.js';
 import { queuesFor, SECOND } from '../delay/ladder.js';
 import { GeneratedNames, isDeadLetterQueue } from '../message/stored-format.js';
 import { routingByAddress } from '../runtime/routing.js';

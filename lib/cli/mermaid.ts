@@ -2,7 +2,7 @@ import type { BindingDefinition } from '../broker/port.js';
 import { printable } from '../util/errors.js';
 import { asText } from '../message/headers.js';
 import { isDelayQueue, type GeneratedNames } from '../message/stored-format.js';
-import type { DeadLetterTarget } from '../dead-letter/parking.js';
+import type { DeadLetterTarget } from '../forwarding/parking.js';
 import { asWritten } from '../topology/plan/partitions.js';
 import type { PlannedQueue, Topology } from '../topology/plan/topology.js';
 

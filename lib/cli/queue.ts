@@ -1,7 +1,7 @@
 import type { BindingDefinition } from '../broker/port.js';
-import { forwarded } from '../consuming/forwarder.js';
-import type { ReceivedMessage } from '../consuming/received-message.js';
-import { keptDeath } from '../consuming/republisher.js';
+import { forwarded } from '../forwarding/forwarder.js';
+import type { ReceivedMessage } from '../receiving/received-message.js';
+import { keptDeath } from '../forwarding/republisher.js';
 import { scan } from '../dead-letter/scan.js';
 import type { WireMessage } from '../message/message.js';
 import { Header, isDeadLetterQueue, isDelayQueue, logicalQueueOf, partitionNames } from '../message/stored-format.js';

@@ -5,9 +5,9 @@ import { omitHeaders } from '../message/headers.js';
 import { refuse } from '../util/checks.js';
 import type { Duration } from '../util/duration.js';
 import type { FieldTable, MessageProperties } from '../message/message.js';
-import type { DeadLetterInfo } from './death-record.js';
-import type { ReceivedMessage } from './received-message.js';
-import type { StoredMessage } from './stored-message.js';
+import type { DeadLetterInfo } from '../receiving/death-record.js';
+import type { ReceivedMessage } from '../receiving/received-message.js';
+import type { StoredMessage } from '../receiving/stored-message.js';
 
 /** What a handler asks for one of its messages. */
 export type Settlement =

@@ -1,6 +1,6 @@
 import type { Consumer } from './consumer.js';
-import { EventJob, type EventHandler, type KeyOf } from './event-job.js';
-import type { ReceivedMessage } from './received-message.js';
+import { EventJob, type EventHandler, type KeyOf } from './pipeline/event-job.js';
+import type { ReceivedMessage } from '../receiving/received-message.js';
 
 /** Decodes the message again: a handler may have changed its payload. */
 export type Reload = (message: ReceivedMessage) => Promise<unknown>;

@@ -4,10 +4,10 @@ import type { Timer } from '../util/clock.js';
 import { CONSUMING, DEFAULTS } from '../util/defaults.js';
 import { realNow } from '../util/real-time.js';
 import { settlesWithin } from '../util/waiting.js';
-import type { ConsumerChannel } from './consumer-channel.js';
-import type { Prefetch } from './prefetch.js';
-import type { ReceivedMessage } from './received-message.js';
-import { Subscription, type SubscriptionServices } from './subscription.js';
+import type { ConsumerChannel } from '../receiving/consumer-channel.js';
+import type { Prefetch } from './source/prefetch.js';
+import type { ReceivedMessage } from '../receiving/received-message.js';
+import { Subscription, type SubscriptionServices } from '../receiving/subscription.js';
 import type { Workload } from './workload.js';
 
 export interface IntakeHost {

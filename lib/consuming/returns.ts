@@ -1,7 +1,7 @@
 import { CONSUMING } from '../util/defaults.js';
 import { RecentMap } from '../util/recent-map.js';
-import type { EventJob } from './event-job.js';
-import type { Job } from './job.js';
+import type { EventJob } from './pipeline/event-job.js';
+import type { Job } from './pipeline/job.js';
 
 interface Note {
   attempt: number;

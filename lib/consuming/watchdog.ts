@@ -2,11 +2,11 @@ import type { Reconciler } from '../topology/reconcile/reconciler.js';
 import type { Clock, Timer } from '../util/clock.js';
 import { CONSUMING } from '../util/defaults.js';
 import { sleep } from '../util/waiting.js';
-import { AckTimeout } from './ack-timeout.js';
-import type { Breaker } from './breaker.js';
-import { EventJob } from './event-job.js';
+import { AckTimeout } from './source/ack-timeout.js';
+import type { Breaker } from './dispatch/breaker.js';
+import { EventJob } from './pipeline/event-job.js';
 import type { Intake } from './intake.js';
-import type { ReceivedMessage } from './received-message.js';
+import type { ReceivedMessage } from '../receiving/received-message.js';
 import type { Workload } from './workload.js';
 
 /** What a watchdog needs of its consumer. */

@@ -1,10 +1,10 @@
 import type { Activity } from '../broker/port.js';
 import { quote } from '../util/errors.js';
 import { Condition } from '../util/waiting.js';
-import type { Batches } from './batches.js';
-import type { Job } from './job.js';
-import type { Reader } from './reader.js';
-import type { ReceivedMessage } from './received-message.js';
+import type { Batches } from './dispatch/batches.js';
+import type { Job } from './pipeline/job.js';
+import type { Reader } from './pipeline/reader.js';
+import type { ReceivedMessage } from '../receiving/received-message.js';
 import { Returns } from './returns.js';
 import type { Scheduler } from './scheduler.js';
 

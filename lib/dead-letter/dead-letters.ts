@@ -1,8 +1,8 @@
 import type { BrokerChannel } from '../broker/port.js';
 import type { ConnectionPair } from '../connection/connection-pair.js';
 import { MessageView } from '../consuming/context.js';
-import { queueAddress } from '../consuming/republisher.js';
-import type { ReceivedMessage } from '../consuming/received-message.js';
+import { queueAddress } from '../forwarding/republisher.js';
+import type { ReceivedMessage } from '../receiving/received-message.js';
 import { aBoolean, aFunction, anInteger, isRecord, oneOf, options, when } from '../util/checks.js';
 import type { Codecs } from '../message/codecs.js';
 import { DEAD_LETTERS, DEFAULTS } from '../util/defaults.js';

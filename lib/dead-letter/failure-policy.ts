@@ -1,12 +1,12 @@
-import { isWhole, keptDeath, queueAddress } from '../consuming/republisher.js';
-import type { Breaker } from '../consuming/breaker.js';
-import type { Job } from '../consuming/job.js';
-import type { Failure } from '../consuming/middleware-run.js';
+import { isWhole, keptDeath, queueAddress } from '../forwarding/republisher.js';
+import type { Breaker } from '../consuming/dispatch/breaker.js';
+import type { Job } from '../consuming/pipeline/job.js';
+import type { Failure } from '../consuming/pipeline/middleware-run.js';
 import type { FieldTable } from '../message/message.js';
 import { NonRetryableError } from '../util/errors.js';
-import type { DeadLetterInfo } from '../consuming/death-record.js';
-import type { FailurePath } from '../consuming/event-job.js';
-import type { ReceivedMessage } from '../consuming/received-message.js';
+import type { DeadLetterInfo } from '../receiving/death-record.js';
+import type { FailurePath } from '../consuming/pipeline/event-job.js';
+import type { ReceivedMessage } from '../receiving/received-message.js';
 import { DEFAULTS } from '../util/defaults.js';
 import { describeError, describeMessage } from '../message/describe.js';
 import { formatDuration, toMilliseconds, type Duration } from '../util/duration.js';
@@ -17,7 +17,7 @@ import { checkDelay } from '../delay/ladder.js';
 import type { RelayServices } from '../delay/relay.js';
 import type { SendTerms } from '../publishing/publisher.js';
 import type { Telemetry } from '../telemetry/telemetry.js';
-import type { Parking } from './parking.js';
+import type { Parking } from '../forwarding/parking.js';
 import type { RetrySchedule } from './retry-schedule.js';
 
 export interface FailureServices extends RelayServices {

@@ -1,8 +1,8 @@
 import type { Delivery } from '../broker/port.js';
 import type { ConnectionPair } from '../connection/connection-pair.js';
-import { ConsumerChannel } from '../consuming/consumer-channel.js';
+import { ConsumerChannel } from '../receiving/consumer-channel.js';
 import { MessageView } from '../consuming/context.js';
-import { ReceivedMessage } from '../consuming/received-message.js';
+import { ReceivedMessage } from '../receiving/received-message.js';
 import type { Codecs } from '../message/codecs.js';
 import { describeError, describeMessage } from '../message/describe.js';
 import { ConnectionError, quote, TopologyError } from '../util/errors.js';
@@ -12,7 +12,7 @@ import { Condition, ignore } from '../util/waiting.js';
 import type { RelayServices } from '../delay/relay.js';
 import { partitionsOf } from '../topology/plan/partitions.js';
 import { generatedQueue } from '../topology/plan/topology.js';
-import type { Parking } from './parking.js';
+import type { Parking } from '../forwarding/parking.js';
 
 /**
  * A message from `RabbitClient.pull`. It is yours until you settle it or the connection ends. The first settlement wins.

@@ -1,8 +1,8 @@
 import { randomUUID } from 'node:crypto';
 import { hasReplyCode, ReplyCode } from '../broker/broker-error.js';
 import type { ConnectionPair } from '../connection/connection-pair.js';
-import type { ReceivedMessage } from '../consuming/received-message.js';
-import { isWhole, queueAddress } from '../consuming/republisher.js';
+import type { ReceivedMessage } from '../receiving/received-message.js';
+import { isWhole, queueAddress } from '../forwarding/republisher.js';
 import type { RelayServices } from '../delay/relay.js';
 import { EMPTY_BODY } from '../message/codecs.js';
 import { encodedSize, omitHeaders } from '../message/headers.js';

@@ -1,6 +1,6 @@
 import type { BrokerChannel } from '../broker/port.js';
-import { ConsumerChannel } from '../consuming/consumer-channel.js';
-import { ReceivedMessage } from '../consuming/received-message.js';
+import { ConsumerChannel } from '../receiving/consumer-channel.js';
+import { ReceivedMessage } from '../receiving/received-message.js';
 import { systemClock, type Clock } from '../util/clock.js';
 import { DEAD_LETTERS } from '../util/defaults.js';
 import { realNow } from '../util/real-time.js';

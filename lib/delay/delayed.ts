@@ -1,5 +1,5 @@
 // A delayed message as it is stored while it waits.
-import type { StoredMessage } from '../consuming/stored-message.js';
+import type { StoredMessage } from '../receiving/stored-message.js';
 import { asCount, asText, asTexts, omitHeaders } from '../message/headers.js';
 import type { FieldTable, WireMessage } from '../message/message.js';
 import { Header, isBrokerHeader, isDelayHeader } from '../message/stored-format.js';

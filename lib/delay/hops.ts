@@ -1,8 +1,8 @@
-import { deathHeaders, type DeadLetterInfo } from '../consuming/death-record.js';
-import type { ReceivedMessage } from '../consuming/received-message.js';
-import { queueAddress, type Republisher } from '../consuming/republisher.js';
-import { StoredMessage } from '../consuming/stored-message.js';
-import type { SubscriptionServices } from '../consuming/subscription.js';
+import { deathHeaders, type DeadLetterInfo } from '../receiving/death-record.js';
+import type { ReceivedMessage } from '../receiving/received-message.js';
+import { queueAddress, type Republisher } from '../forwarding/republisher.js';
+import { StoredMessage } from '../receiving/stored-message.js';
+import type { SubscriptionServices } from '../receiving/subscription.js';
 import { destinationOf } from '../message/compose.js';
 import { summarize } from '../message/describe.js';
 import { asCount, asText } from '../message/headers.js';

@@ -1,7 +1,7 @@
 import type { QueueStatus } from '../broker/port.js';
-import type { ReceivedMessage } from '../consuming/received-message.js';
-import { queueAddress } from '../consuming/republisher.js';
-import { Subscription } from '../consuming/subscription.js';
+import type { ReceivedMessage } from '../receiving/received-message.js';
+import { queueAddress } from '../forwarding/republisher.js';
+import { Subscription } from '../receiving/subscription.js';
 import type { SendTerms } from '../publishing/publisher.js';
 import { systemClock, type Timer } from '../util/clock.js';
 import { DELAYS } from '../util/defaults.js';

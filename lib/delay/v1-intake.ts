@@ -1,9 +1,9 @@
 import { hasReplyCode, ReplyCode } from '../broker/broker-error.js';
 import type { BrokerChannel } from '../broker/port.js';
 import type { ConnectionPair } from '../connection/connection-pair.js';
-import { ConsumerChannel } from '../consuming/consumer-channel.js';
-import { ReceivedMessage } from '../consuming/received-message.js';
-import type { SubscriptionServices } from '../consuming/subscription.js';
+import { ConsumerChannel } from '../receiving/consumer-channel.js';
+import { ReceivedMessage } from '../receiving/received-message.js';
+import type { SubscriptionServices } from '../receiving/subscription.js';
 import { DELAYS } from '../util/defaults.js';
 import { ignore } from '../util/waiting.js';
 

@@ -1,6 +1,6 @@
-import { deathHeaders } from '../consuming/death-record.js';
-import { queueAddress } from '../consuming/republisher.js';
-import { StoredMessage } from '../consuming/stored-message.js';
+import { deathHeaders } from '../receiving/death-record.js';
+import { queueAddress } from '../forwarding/republisher.js';
+import { StoredMessage } from '../receiving/stored-message.js';
 import { destinationOf } from '../message/compose.js';
 import { summarize } from '../message/describe.js';
 import { Header } from '../message/stored-format.js';

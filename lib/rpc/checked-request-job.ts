@@ -1,5 +1,5 @@
 import { types } from 'node:util';
-import type { Failure } from '../consuming/middleware-run.js';
+import type { Failure } from '../consuming/pipeline/middleware-run.js';
 import { checkReply } from '../contracts/check.js';
 import { ContractError } from '../contracts/contract-error.js';
 import type { RpcContract } from '../contracts/contract.js';

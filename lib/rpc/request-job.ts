@@ -1,8 +1,8 @@
 import { DIRECT_REPLY_TO, type Activity } from '../broker/port.js';
 import type { Settlement } from '../consuming/context.js';
-import { Job, type Callable, type JobHost } from '../consuming/job.js';
-import type { Ending, Failure } from '../consuming/middleware-run.js';
-import type { ReceivedMessage } from '../consuming/received-message.js';
+import { Job, type Callable, type JobHost } from '../consuming/pipeline/job.js';
+import type { Ending, Failure } from '../consuming/pipeline/middleware-run.js';
+import type { ReceivedMessage } from '../receiving/received-message.js';
 import type { Contract } from '../contracts/contract.js';
 import { systemClock, type Timer } from '../util/clock.js';
 import { CONSUMING, DEFAULTS } from '../util/defaults.js';

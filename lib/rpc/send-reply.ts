@@ -1,4 +1,4 @@
-import type { ReceivedMessage } from '../consuming/received-message.js';
+import type { ReceivedMessage } from '../receiving/received-message.js';
 import type { Codecs } from '../message/codecs.js';
 import { asText } from '../message/headers.js';
 import { Header } from '../message/stored-format.js';

@@ -1,6 +1,6 @@
 import { Consumer, type ConsumerSettings, type ConsumerState } from '../consuming/consumer.js';
-import { Forwarder, partitioner } from '../consuming/forwarder.js';
-import type { Parking } from '../dead-letter/parking.js';
+import { Forwarder, partitioner } from '../forwarding/forwarder.js';
+import type { Parking } from '../forwarding/parking.js';
 import { brokerDeadLetterQueue, type TopologyNeed } from '../topology/plan/plan-topology.js';
 import { quote } from '../util/errors.js';
 import { Handover } from './handover.js';

@@ -1,7 +1,7 @@
 import { hostname } from 'node:os';
 import type { Broker } from '../broker/port.js';
 import { Connector } from '../connection/connector.js';
-import { Republisher } from '../consuming/republisher.js';
+import { Republisher } from '../forwarding/republisher.js';
 import { layered } from '../util/checks.js';
 import type { Log } from '../util/logger.js';
 import { Codecs } from '../message/codecs.js';

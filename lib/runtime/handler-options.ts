@@ -1,5 +1,5 @@
 import type { RabbitContext } from '../consuming/context.js';
-import type { AckMode } from '../consuming/event-job.js';
+import type { AckMode } from '../consuming/pipeline/event-job.js';
 import {
   aBoolean,
   aDuration,

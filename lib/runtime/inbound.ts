@@ -1,10 +1,10 @@
 import type { Consumer } from '../consuming/consumer.js';
-import type { EventHandler } from '../consuming/event-job.js';
+import type { EventHandler } from '../consuming/pipeline/event-job.js';
 import { EventJobs } from '../consuming/event-jobs.js';
-import type { Read } from '../consuming/reader.js';
-import type { ReceivedMessage } from '../consuming/received-message.js';
+import type { Read } from '../consuming/pipeline/reader.js';
+import type { ReceivedMessage } from '../receiving/received-message.js';
 import { FailurePolicy } from '../dead-letter/failure-policy.js';
-import type { Parking } from '../dead-letter/parking.js';
+import type { Parking } from '../forwarding/parking.js';
 import { RetrySchedule } from '../dead-letter/retry-schedule.js';
 import { CheckedRequestJob } from '../rpc/checked-request-job.js';
 import { RequestJob, type RequestHandler } from '../rpc/request-job.js';

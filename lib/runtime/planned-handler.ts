@@ -1,4 +1,4 @@
-import type { Callable } from '../consuming/job.js';
+import type { Callable } from '../consuming/pipeline/job.js';
 import type { Contract } from '../contracts/contract.js';
 import { layered, refuse, within } from '../util/checks.js';
 import type { DeadLetterOptions } from '../dead-letter/options.js';

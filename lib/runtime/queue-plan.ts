@@ -1,10 +1,10 @@
 import { inspect, isDeepStrictEqual } from 'node:util';
 import type { BindingDefinition } from '../broker/port.js';
-import { ANY_EXCHANGE } from '../consuming/router.js';
+import { ANY_EXCHANGE } from '../consuming/pipeline/router.js';
 import { refuse, within } from '../util/checks.js';
 import { quote } from '../util/errors.js';
 import { deadLetterQueueOf, isDeadLetterQueue, type GeneratedNames } from '../message/stored-format.js';
-import type { DeadLetterTarget } from '../dead-letter/parking.js';
+import type { DeadLetterTarget } from '../forwarding/parking.js';
 import { optionsOf, type BindingOptions } from '../topology/plan/options.js';
 import { planBindings, planExchange } from '../topology/plan/plan-exchange.js';
 import {

@@ -1,7 +1,7 @@
 import type { BindingDefinition, BrokerChannel } from '../broker/port.js';
-import { forwarded, Forwarder, partitioner } from '../consuming/forwarder.js';
-import type { ReceivedMessage } from '../consuming/received-message.js';
-import { keptDeath, queueAddress } from '../consuming/republisher.js';
+import { forwarded, Forwarder, partitioner } from '../forwarding/forwarder.js';
+import type { ReceivedMessage } from '../receiving/received-message.js';
+import { keptDeath, queueAddress } from '../forwarding/republisher.js';
 import type { WireMessage } from '../message/message.js';
 import { deadLetterQueueOf, Header } from '../message/stored-format.js';
 import { intoPartitions, partitionsOf } from '../topology/plan/partitions.js';

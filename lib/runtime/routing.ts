@@ -1,5 +1,5 @@
-import type { ReceivedMessage } from '../consuming/received-message.js';
-import { Router } from '../consuming/router.js';
+import type { ReceivedMessage } from '../receiving/received-message.js';
+import { Router } from '../consuming/pipeline/router.js';
 import { destinationOf } from '../message/compose.js';
 import { NATIVE_PROTOCOL, type RpcProtocol } from '../rpc/protocol.js';
 import type { Reconciler } from '../topology/reconcile/reconciler.js';

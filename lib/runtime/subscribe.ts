@@ -1,6 +1,6 @@
 import type { RabbitContext } from '../consuming/context.js';
-import type { Invoke } from '../consuming/job.js';
-import { observePromise } from '../consuming/observe-result.js';
+import type { Invoke } from '../consuming/pipeline/job.js';
+import { observePromise } from '../consuming/pipeline/observe-result.js';
 import type { Contract } from '../contracts/contract.js';
 import { aFunction, within } from '../util/checks.js';
 import { routedOptions } from './contract-options.js';

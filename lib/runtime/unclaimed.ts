@@ -1,7 +1,7 @@
 import type { Consumer } from '../consuming/consumer.js';
-import { EventJob } from '../consuming/event-job.js';
-import type { ReceivedMessage } from '../consuming/received-message.js';
-import { queueAddress } from '../consuming/republisher.js';
+import { EventJob } from '../consuming/pipeline/event-job.js';
+import type { ReceivedMessage } from '../receiving/received-message.js';
+import { queueAddress } from '../forwarding/republisher.js';
 import { returnAddress, type FailurePolicy } from '../dead-letter/failure-policy.js';
 import { asCount } from '../message/headers.js';
 import { Header } from '../message/stored-format.js';

@@ -1,7 +1,7 @@
 import { Fifo } from '../broker/memory/fifo.js';
 import { DIRECT_REPLY_TO } from '../broker/port.js';
-import type { DeadLetterInfo } from '../consuming/death-record.js';
-import { StoredMessage } from '../consuming/stored-message.js';
+import type { DeadLetterInfo } from '../receiving/death-record.js';
+import { StoredMessage } from '../receiving/stored-message.js';
 import type { Codecs } from '../message/codecs.js';
 import type { FieldTable, MessageProperties, WireMessage } from '../message/message.js';
 import { Header } from '../message/stored-format.js';

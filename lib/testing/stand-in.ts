@@ -1,7 +1,7 @@
 import { Logger } from '@nestjs/common';
 import type { Broker } from '../broker/port.js';
-import type { Invoke } from '../consuming/job.js';
-import { observePromise } from '../consuming/observe-result.js';
+import type { Invoke } from '../consuming/pipeline/job.js';
+import { observePromise } from '../consuming/pipeline/observe-result.js';
 import type { RpcContract } from '../contracts/contract.js';
 import type { Codec } from '../message/codecs.js';
 import type { WireMessage } from '../message/message.js';

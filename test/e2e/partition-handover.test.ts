@@ -6,7 +6,7 @@ import { AmqpChannel } from '../../lib/broker/amqp/amqp-channel.js';
 import { MemoryChannel } from '../../lib/broker/memory/memory-channel.js';
 import type { MemoryConnection } from '../../lib/broker/memory/memory-connection.js';
 import { Intake } from '../../lib/consuming/intake.js';
-import { Subscription } from '../../lib/consuming/subscription.js';
+import { Subscription } from '../../lib/receiving/subscription.js';
 import { BALANCING, CONSUMING } from '../../lib/util/defaults.js';
 import { controllerWith, fail, range, recorder } from '../support/handlers.js';
 import { startProxy } from '../support/rabbit/proxy.js';

@@ -1,6 +1,6 @@
 import { expect, test } from '@jest/globals';
 import fc from 'fast-check';
-import { ConsumerChannel } from '../../lib/consuming/consumer-channel.js';
+import { ConsumerChannel } from '../../lib/receiving/consumer-channel.js';
 
 test('in any order of finishing, each finished delivery is acked once at the next flush, and no other', () => {
   const steps = fc.array(fc.tuple(fc.constantFrom('deliver', 'deliver', 'ack', 'ack', 'requeue', 'turn'), fc.nat()), {

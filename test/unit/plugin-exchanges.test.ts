@@ -1,7 +1,7 @@
 // The delayed-message plugin does not come with RabbitMQ, so its refusals are played by a stand-in.
 import { expect, test } from '@jest/globals';
 import { BrokerError } from '../../lib/broker/broker-error.js';
-import { Router } from '../../lib/consuming/router.js';
+import { Router } from '../../lib/consuming/pipeline/router.js';
 import { GeneratedNames } from '../../lib/message/stored-format.js';
 import { isHeldByPlugin } from '../../lib/publishing/delayed-exchange.js';
 import { Preflight } from '../../lib/publishing/preflight.js';

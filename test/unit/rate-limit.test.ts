@@ -1,5 +1,5 @@
 import { expect, test } from '@jest/globals';
-import { RateLimit } from '../../lib/consuming/rate-limit.js';
+import { RateLimit } from '../../lib/consuming/dispatch/rate-limit.js';
 
 test('a rate limit lets few permits lapse when each start keeps the thread busy', async () => {
   let now = 0;

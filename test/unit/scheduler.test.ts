@@ -1,5 +1,5 @@
 import { expect, test } from '@jest/globals';
-import { Prefetch } from '../../lib/consuming/prefetch.js';
+import { Prefetch } from '../../lib/consuming/source/prefetch.js';
 import { Scheduler } from '../../lib/consuming/scheduler.js';
 import { range } from '../support/handlers.js';
 

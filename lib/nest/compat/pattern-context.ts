@@ -1,6 +1,6 @@
 import { RmqContext } from '@nestjs/microservices';
 import type { RabbitContext } from '../../consuming/context.js';
-import type { ReceivedMessage } from '../../consuming/received-message.js';
+import type { ReceivedMessage } from '../../receiving/received-message.js';
 import { refuse } from '../../util/checks.js';
 import type { MessageProperties } from '../../message/message.js';
 

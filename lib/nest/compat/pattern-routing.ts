@@ -1,6 +1,6 @@
 import { RmqRecord, type MessageHandler } from '@nestjs/microservices';
 import { catchError, isObservable, throwError } from 'rxjs';
-import type { Invoke, Job } from '../../consuming/job.js';
+import type { Invoke, Job } from '../../consuming/pipeline/job.js';
 import { DEFAULTS } from '../../util/defaults.js';
 import { isRecord } from '../../util/checks.js';
 import { DecodeError, messageOf, quote, UnroutableError } from '../../util/errors.js';
@@ -17,7 +17,7 @@ import type { QueuePlan } from '../../runtime/queue-plan.js';
 import { replyPropertiesOf } from './rmq-record.js';
 import type { PatternRoute, PatternTable } from './pattern-table.js';
 import type { Codecs } from '../../message/codecs.js';
-import type { ReceivedMessage } from '../../consuming/received-message.js';
+import type { ReceivedMessage } from '../../receiving/received-message.js';
 
 interface Packet {
   pattern: string;

@@ -1,6 +1,6 @@
 import { Inject } from '@nestjs/common';
 import { concatMap, isObservable } from 'rxjs';
-import { isAsyncIterable } from '../../consuming/observe-result.js';
+import { isAsyncIterable } from '../../consuming/pipeline/observe-result.js';
 import type { EventContract, InputOf } from '../../contracts/contract.js';
 import type { ContractDelayedPublishOptions, Yielding } from '../../runtime/contract-options.js';
 import { refuse } from '../../util/checks.js';

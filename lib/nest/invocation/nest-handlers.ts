@@ -1,6 +1,6 @@
 import type { MessageHandler } from '@nestjs/microservices';
-import type { Invoke, Job } from '../../consuming/job.js';
-import { observePromise } from '../../consuming/observe-result.js';
+import type { Invoke, Job } from '../../consuming/pipeline/job.js';
+import { observePromise } from '../../consuming/pipeline/observe-result.js';
 import { refuse } from '../../util/checks.js';
 import { isEnhanced, parametersOf, type GlobalEnhancers } from '../internals.js';
 import { CaptureScope, installCapture } from './error-capture.js';

@@ -1,14 +1,14 @@
-import { EMPTY_BODY } from '../message/codecs.js';
-import { PERSISTENT, TRANSIENT } from '../message/message.js';
-import { Header } from '../message/stored-format.js';
-import type { Publisher } from '../publishing/publisher.js';
-import { generatedQueue, type PlannedQueue } from '../topology/plan/topology.js';
-import type { Timer } from '../util/clock.js';
-import { RATE_LIMIT } from '../util/defaults.js';
-import { messageOf, printable, PublishError, quote } from '../util/errors.js';
-import { ThrottledLog } from '../util/logger.js';
-import type { Gate } from './scheduler.js';
-import type { SubscriptionServices } from './subscription.js';
+import { EMPTY_BODY } from '../../message/codecs.js';
+import { PERSISTENT, TRANSIENT } from '../../message/message.js';
+import { Header } from '../../message/stored-format.js';
+import type { Publisher } from '../../publishing/publisher.js';
+import { generatedQueue, type PlannedQueue } from '../../topology/plan/topology.js';
+import type { Timer } from '../../util/clock.js';
+import { RATE_LIMIT } from '../../util/defaults.js';
+import { messageOf, printable, PublishError, quote } from '../../util/errors.js';
+import { ThrottledLog } from '../../util/logger.js';
+import type { Gate } from '../scheduler.js';
+import type { SubscriptionServices } from '../../receiving/subscription.js';
 
 export interface RateRule {
   max: number;

@@ -7,10 +7,10 @@ import { Header, isBrokerHeader, isLastingHeader, isOwnHeader } from '../message
 import { backoff, Condition } from '../util/waiting.js';
 import { roomForHeaders } from '../publishing/frame-room.js';
 import type { SendTerms } from '../publishing/publisher.js';
-import { deathHeaders } from './death-record.js';
-import type { ReceivedMessage } from './received-message.js';
-import type { StoredMessage } from './stored-message.js';
-import type { SubscriptionServices } from './subscription.js';
+import { deathHeaders } from '../receiving/death-record.js';
+import type { ReceivedMessage } from '../receiving/received-message.js';
+import type { StoredMessage } from '../receiving/stored-message.js';
+import type { SubscriptionServices } from '../receiving/subscription.js';
 import { dropLargest, dropOverlong } from './trimming.js';
 
 export type Address = Pick<WireMessage, 'exchange' | 'routingKey'>;

@@ -1,7 +1,7 @@
 import { isObservable, Observable } from 'rxjs';
-import { systemClock } from '../util/clock.js';
-import { CONSUMING } from '../util/defaults.js';
-import { ignore } from '../util/waiting.js';
+import { systemClock } from '../../util/clock.js';
+import { CONSUMING } from '../../util/defaults.js';
+import { ignore } from '../../util/waiting.js';
 import type { Job } from './job.js';
 import { failureOfNack, isNack } from './returned-nack.js';
 

@@ -1,10 +1,10 @@
-import { hasReplyCode, ReplyCode } from '../broker/broker-error.js';
-import { asCount } from '../message/headers.js';
-import type { PlannedQueue } from '../topology/plan/topology.js';
-import { CONSUMING } from '../util/defaults.js';
-import { formatDuration } from '../util/duration.js';
-import { HandlerTimeoutError } from '../util/errors.js';
-import { ConsumerCancelled } from './subscription.js';
+import { hasReplyCode, ReplyCode } from '../../broker/broker-error.js';
+import { asCount } from '../../message/headers.js';
+import type { PlannedQueue } from '../../topology/plan/topology.js';
+import { CONSUMING } from '../../util/defaults.js';
+import { formatDuration } from '../../util/duration.js';
+import { HandlerTimeoutError } from '../../util/errors.js';
+import { ConsumerCancelled } from '../../receiving/subscription.js';
 
 /** What a consumer knows of the time for which RabbitMQ lets it hold a message. AMQP tells it only by enforcing it. */
 export class AckTimeout {

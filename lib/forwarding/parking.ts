@@ -1,7 +1,7 @@
-import { isWhole, keptDeath, queueAddress, type Address } from '../consuming/republisher.js';
-import { deathHeaders, type DeadLetterInfo } from '../consuming/death-record.js';
-import type { ReceivedMessage } from '../consuming/received-message.js';
-import type { ForwarderSettings } from '../consuming/forwarder.js';
+import { isWhole, keptDeath, queueAddress, type Address } from './republisher.js';
+import { deathHeaders, type DeadLetterInfo } from '../receiving/death-record.js';
+import type { ReceivedMessage } from '../receiving/received-message.js';
+import type { ForwarderSettings, ForwardingServices } from './forwarder.js';
 import { destinationOf } from '../message/compose.js';
 import { DEAD_LETTERS } from '../util/defaults.js';
 import { summarize } from '../message/describe.js';
@@ -9,7 +9,6 @@ import { quote, TopologyError, UnroutableError } from '../util/errors.js';
 import { asCount } from '../message/headers.js';
 import type { WireMessage } from '../message/message.js';
 import { Header } from '../message/stored-format.js';
-import type { RelayServices } from '../delay/relay.js';
 import type { SendTerms } from '../publishing/publisher.js';
 import { routingTypeOf, takesKey } from '../topology/plan/plan-exchange.js';
 import { brokerDeadLetterQueue } from '../topology/plan/plan-topology.js';
@@ -21,7 +20,7 @@ export type DeadLetterTarget = { exchange: string; routingKey?: string };
 /** Takes one queue's dead letters to their target. */
 export class Parking {
   constructor(
-    private readonly services: RelayServices,
+    private readonly services: ForwardingServices,
     readonly queue: string,
     private readonly targetOf: () => DeadLetterTarget,
   ) {}

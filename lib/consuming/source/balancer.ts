@@ -1,11 +1,11 @@
-import { systemClock, type Timer } from '../util/clock.js';
-import { BALANCING } from '../util/defaults.js';
-import { realNow } from '../util/real-time.js';
-import { ignore } from '../util/waiting.js';
-import type { Intake } from './intake.js';
-import { keepsPlace } from './returns.js';
-import { Subscription, type SubscriptionServices } from './subscription.js';
-import { sourceOf, type Workload } from './workload.js';
+import { systemClock, type Timer } from '../../util/clock.js';
+import { BALANCING } from '../../util/defaults.js';
+import { realNow } from '../../util/real-time.js';
+import { ignore } from '../../util/waiting.js';
+import type { Intake } from '../intake.js';
+import { keepsPlace } from '../returns.js';
+import { Subscription, type SubscriptionServices } from '../../receiving/subscription.js';
+import { sourceOf, type Workload } from '../workload.js';
 
 export interface BalancerHost {
   /** One for each partition. */

@@ -1,4 +1,4 @@
-import { ignore } from '../util/waiting.js';
+import { ignore } from '../../util/waiting.js';
 
 export type Next = () => Promise<void>;
 

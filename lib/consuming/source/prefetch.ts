@@ -1,4 +1,4 @@
-import { CONSUMING } from '../util/defaults.js';
+import { CONSUMING } from '../../util/defaults.js';
 
 export interface PrefetchRange {
   /** Just enough to fill every slot. */

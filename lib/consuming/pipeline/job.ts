@@ -1,7 +1,7 @@
 import type { Unsubscribable } from 'rxjs';
-import type { Activity } from '../broker/port.js';
-import type { Operation, Telemetry } from '../telemetry/telemetry.js';
-import type { Clock, Timer } from '../util/clock.js';
+import type { Activity } from '../../broker/port.js';
+import type { Operation, Telemetry } from '../../telemetry/telemetry.js';
+import type { Clock, Timer } from '../../util/clock.js';
 import {
   RabbitContext,
   type AroundHandler,
@@ -10,10 +10,10 @@ import {
   type Settlement,
   type TransactionalJob,
   type TransactionScope,
-} from './context.js';
+} from '../context.js';
 import { failure, MiddlewareRun, type Ending, type Layered, type Next } from './middleware-run.js';
-import type { ReceivedMessage } from './received-message.js';
-import type { Schedulable } from './scheduler.js';
+import type { ReceivedMessage } from '../../receiving/received-message.js';
+import type { Schedulable } from '../scheduler.js';
 
 /** Calls user code, and reports to the job how that went. */
 export type Invoke = (payload: unknown, context: RabbitContext, job: Job) => void;

@@ -1,6 +1,6 @@
-import type { Clock, Timer } from '../util/clock.js';
-import { CONSUMING } from '../util/defaults.js';
-import type { ReceivedMessage } from './received-message.js';
+import type { Clock, Timer } from '../../util/clock.js';
+import { CONSUMING } from '../../util/defaults.js';
+import type { ReceivedMessage } from '../../receiving/received-message.js';
 
 export interface BatchRule {
   size: number;

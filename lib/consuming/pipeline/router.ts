@@ -1,9 +1,9 @@
-import type { BindingDefinition } from '../broker/port.js';
-import { KeyMatcher } from '../topology/plan/key-matcher.js';
-import { routingTypeOf } from '../topology/plan/plan-exchange.js';
-import { downstreamOf, type KnownTopology } from '../topology/plan/routing.js';
-import type { ReceivedMessage } from './received-message.js';
-import { CONSUMING } from '../util/defaults.js';
+import type { BindingDefinition } from '../../broker/port.js';
+import { KeyMatcher } from '../../topology/plan/key-matcher.js';
+import { routingTypeOf } from '../../topology/plan/plan-exchange.js';
+import { downstreamOf, type KnownTopology } from '../../topology/plan/routing.js';
+import type { ReceivedMessage } from '../../receiving/received-message.js';
+import { CONSUMING } from '../../util/defaults.js';
 
 /** A method's claim on its queue's messages. No binding claims whatever the others leave. */
 export interface Route<T> {

@@ -1,12 +1,12 @@
-import { CONSUMING } from '../util/defaults.js';
-import { formatDuration, type Duration } from '../util/duration.js';
-import { HandlerTimeoutError } from '../util/errors.js';
-import type { BatchRule } from './batches.js';
-import type { RabbitContext } from './context.js';
-import type { Settlement } from './context.js';
+import { CONSUMING } from '../../util/defaults.js';
+import { formatDuration, type Duration } from '../../util/duration.js';
+import { HandlerTimeoutError } from '../../util/errors.js';
+import type { BatchRule } from '../dispatch/batches.js';
+import type { RabbitContext } from '../context.js';
+import type { Settlement } from '../context.js';
 import { Job, type Callable, type JobHost } from './job.js';
 import { failure, type Ending, type Failure } from './middleware-run.js';
-import type { ReceivedMessage } from './received-message.js';
+import type { ReceivedMessage } from '../../receiving/received-message.js';
 
 /** When a message is acked: after its handler, when the handler says so, or before it. */
 export type AckMode = 'on-success' | 'manual' | 'on-delivery';

@@ -5,13 +5,16 @@ import { Header, isOwnHeader, partitionNames } from '../message/stored-format.js
 import type { Publisher, SendTerms } from '../publishing/publisher.js';
 import { partitionOf } from '../topology/plan/partitions.js';
 import { CONSUMING, DEFAULTS, type Limits } from '../util/defaults.js';
-import type { ReceivedMessage } from './received-message.js';
+import type { ReceivedMessage } from '../receiving/received-message.js';
 import { queueAddress, type Republisher } from './republisher.js';
-import { Subscription, type SubscriptionServices } from './subscription.js';
+import { Subscription, type SubscriptionServices } from '../receiving/subscription.js';
 
-export interface ForwarderServices extends SubscriptionServices {
+export interface ForwardingServices extends SubscriptionServices {
   publisher: Publisher;
   republisher: Republisher;
+}
+
+export interface ForwarderServices extends ForwardingServices {
   limits: Limits;
 }
 

@@ -1,5 +1,5 @@
-import { detached } from '../util/async-context.js';
-import type { ReceivedMessage } from './received-message.js';
+import { detached } from '../../util/async-context.js';
+import type { ReceivedMessage } from '../../receiving/received-message.js';
 
 /** Decodes a message, and settles it or schedules it. With a promise, later messages wait for it. Never fails. */
 export type Read = (message: ReceivedMessage) => Promise<void> | undefined;

@@ -1,12 +1,12 @@
-import { describeError } from '../message/describe.js';
-import { formatDuration } from '../util/duration.js';
-import { quote } from '../util/errors.js';
-import type { Timer } from '../util/clock.js';
-import { CONSUMING } from '../util/defaults.js';
-import { RecentMap } from '../util/recent-map.js';
-import type { ReceivedMessage } from './received-message.js';
-import type { Gate } from './scheduler.js';
-import type { SubscriptionServices } from './subscription.js';
+import { describeError } from '../../message/describe.js';
+import { formatDuration } from '../../util/duration.js';
+import { quote } from '../../util/errors.js';
+import type { Timer } from '../../util/clock.js';
+import { CONSUMING } from '../../util/defaults.js';
+import { RecentMap } from '../../util/recent-map.js';
+import type { ReceivedMessage } from '../../receiving/received-message.js';
+import type { Gate } from '../scheduler.js';
+import type { SubscriptionServices } from '../../receiving/subscription.js';
 
 export interface BreakerRule {
   failures: number;

@@ -1,5 +1,5 @@
 // golevelup's handlers turn a message down with `return new Nack(requeue)`. One that is left over must not pass for success.
-import { NonRetryableError } from '../util/errors.js';
+import { NonRetryableError } from '../../util/errors.js';
 
 /** Known by its field and its inherited getter, which no decoded body has. */
 export const isNack = (value: unknown): value is { requeue: unknown } =>
