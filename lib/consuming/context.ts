@@ -1,5 +1,5 @@
 import { isDeepStrictEqual } from 'node:util';
-import type { EventContract, InputOf } from '../contracts/contract.js';
+import type { Contract, EventContract, InputOf } from '../contracts/contract.js';
 import type { PublishOptions } from '../message/compose.js';
 import { omitHeaders } from '../message/headers.js';
 import { refuse } from '../util/checks.js';
@@ -18,7 +18,7 @@ export type Settlement =
 
 /** A database transaction around the handler, whose end the handler's settlements wait for. */
 export interface TransactionScope {
-  transaction: unknown;
+  transaction: object;
   /** Takes each settlement that is asked for through the context, and calls `settle` once the transaction has ended. */
   hold(kind: Settlement['kind'], settle: () => void): void;
   /** The job calls it when the handler has really ended, which may be long after its `timeout`. */
@@ -29,7 +29,7 @@ export interface TransactionScope {
 
 /** Sends what a handler gives to `context.publish`. */
 export interface ContextPublisher {
-  publishFor(job: ContextJob, to: string | EventContract, payload: unknown, options?: PublishOptions): Promise<void>;
+  publishFor(job: ContextJob, to: string | Contract, payload: unknown, options?: PublishOptions): Promise<void>;
 }
 
 /** The part of a `Job` that can be reached through its context. */

@@ -78,8 +78,11 @@ export interface PublishOptions extends MessageOptions {
   partitionKey?: string | number;
   /** The AMQP `reply_to` property. */
   replyTo?: string;
-  /** A database transaction: the message is sent if and only if it commits. `false` bypasses that of an `@Inbox` handler. */
-  outbox?: object | false;
+  /**
+   * A database transaction: the message is sent if and only if it commits. `true` writes it to the outbox in a
+   * transaction of its own, and `false` sends it straight to the broker.
+   */
+  outbox?: object | boolean;
 }
 
 export const MESSAGE_CHECKS: Checks<MessageOptions> = {
@@ -108,7 +111,10 @@ export const PUBLISH_CHECKS: Checks<PublishOptions> = {
   mandatory: aBoolean,
   partitionKey: when(Number.isFinite, anything, aShortString),
   replyTo: aShortString,
-  outbox: satisfies('a database transaction, or false', (value) => value === false || Object(value) === value),
+  outbox: satisfies(
+    'a database transaction, true or false',
+    (value) => typeof value === 'boolean' || Object(value) === value,
+  ),
 };
 
 const checkPublishOptions = options(PUBLISH_CHECKS);

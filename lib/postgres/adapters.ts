@@ -3,11 +3,9 @@ import type { EventEmitter } from 'node:events';
 import { refuse, satisfies } from '../util/checks.js';
 import { ignore } from '../util/waiting.js';
 import { PostgresDatabase, type DatabaseOptions } from './database.js';
-import { Abandoned, type Driver } from './driver.js';
-import { sql, Statement, type Row } from './sql.js';
+import { Abandoned, withCheckedCommit, type Library, type Work } from './driver.js';
+import { sql, type Row } from './sql.js';
 import type { RabbitDatabase } from '../runtime/module-options.js';
-
-type Work<Transaction> = (transaction: Transaction) => Promise<unknown>;
 
 const has = (value: unknown, method: string): boolean =>
   typeof (Object(value) as Record<string, unknown>)[method] === 'function';
@@ -16,27 +14,8 @@ function expectMethods(value: unknown, adapter: string, expectation: string, ...
   satisfies(expectation, () => methods.every((method) => has(value, method)))(value, `The argument of ${adapter}`);
 }
 
-/** For a library that hides what PostgreSQL says of a command, such as that `COMMIT` rolled back after a swallowed error. */
-function withCheckedCommit<Transaction>(
-  driver: Omit<Driver<Transaction>, 'transact' | 'changes'>,
-  begin: (work: Work<Transaction>) => Promise<unknown>,
-): Driver<Transaction> {
-  const transact = (work: Work<Transaction>): Promise<unknown> =>
-    begin(async (transaction) => {
-      const result = await work(transaction);
-      await driver.query(sql`select 1`, transaction);
-      return result;
-    });
-  const changes = async ({ parts, values }: Statement, transaction: Transaction): Promise<boolean> => {
-    const returning = new Statement(parts.with(-1, `${parts.at(-1)} returning 1`), values);
-    return (await driver.query(returning, transaction)).length > 0;
-  };
-  return Object.assign(driver, { transact, changes }) as Driver<Transaction>;
-}
-
 interface PgClient {
-  query(text: string, values?: unknown[]): Promise<{ rows: unknown[]; command: string; rowCount: number | null }>;
-  getTransactionStatus(): string | null;
+  query(text: string, values?: unknown[]): Promise<{ rows: unknown[]; rowCount: number | null }>;
   release(destroy?: boolean): void;
 }
 
@@ -45,6 +24,8 @@ interface PgPool {
   query(text: string, values?: unknown[]): Promise<{ rows: unknown[] }>;
   connect(): Promise<unknown>;
 }
+
+const isPgClient = (candidate: unknown): boolean => has(candidate, 'escapeLiteral');
 
 const hearErrors = (emitter: EventEmitter): EventEmitter => emitter.off('error', ignore).on('error', ignore);
 
@@ -55,22 +36,29 @@ function surviveRestarts(pool: PgPool): void {
     .on('acquire', hearErrors);
 }
 
-const isIdle = (client: unknown): boolean =>
-  has(client, 'getTransactionStatus') && !/[TE]/.test((client as PgClient).getTransactionStatus() ?? '');
+/** The pool lends a client to one transaction after another, so `work` gets a stand-in that stops working when it ends. */
+async function lend(client: PgClient, work: Work<PgClient>): Promise<void> {
+  let isLent = true;
+  const query: PgClient['query'] = (...args) =>
+    isLent ? client.query(...args) : Promise.reject(new Error('The transaction has ended.'));
+  try {
+    await work(new Proxy(client, { get: (_, key): unknown => (key === 'query' ? query : Reflect.get(client, key)) }));
+  } finally {
+    isLent = false;
+  }
+}
 
-/**
- * pg queues a statement behind a `ROLLBACK` that is on its way, and it would then commit by itself. Values are read only
- * when its turn has come, so by then the first one is null, with which no statement of ours changes a row.
- */
-function whileOpen<T>(client: unknown, values: unknown[], run: (values: unknown[]) => Promise<T>): Promise<T> {
-  if (values.length === 0 || !has(client, 'getTransactionStatus')) return run(values);
-  let hasEnded = false;
-  const toPostgres = (): unknown => {
-    hasEnded = isIdle(client);
-    return hasEnded ? null : values[0];
-  };
-  return run(values.with(0, { toPostgres })).finally(() => {
-    if (hasEnded) throw new Error('The transaction has ended.');
+/** By SQLSTATE. */
+const PG_COMMIT_FAILURES: Record<string, string> = {
+  '25P01': 'The transaction was ended by its handler. Leave that to @Inbox.',
+  '25P02': 'The transaction is aborted: a statement in it failed, and its error was swallowed.',
+};
+
+/** The savepoint fails where `COMMIT` alone would report no error and commit nothing. It costs no round trip. */
+function commit(client: PgClient): Promise<unknown> {
+  return client.query('savepoint warren; commit').catch((error: Error & { code?: string }) => {
+    const reason = PG_COMMIT_FAILURES[error.code ?? ''];
+    throw reason ? new Error(reason) : error;
   });
 }
 
@@ -78,28 +66,21 @@ function whileOpen<T>(client: unknown, values: unknown[], run: (values: unknown[
 export function fromPg(pool: PgPool, options?: DatabaseOptions): RabbitDatabase {
   expectMethods(pool, 'fromPg', 'a Pool of pg', 'query', 'connect', 'on');
   if (!('totalCount' in pool)) refuse('fromPg needs a Pool: the relay cannot share a single Client.');
-  const { Client } = pool as { Client?: { prototype: object } };
-  if (Client && !has(Client.prototype, 'getTransactionStatus'))
-    refuse('fromPg needs pg 8.23 or later: an older client does not tell whether it is in a transaction.');
   surviveRestarts(pool);
-  const driver: Driver<PgClient> = {
+  const library: Library<PgClient> = {
     expected: 'a client of pg on which BEGIN has run',
     poolSize: pool.options.max,
     canAbandon: true,
-    isTransaction: (candidate) => has(candidate, 'getTransactionStatus') && !isIdle(candidate),
-    query: async ({ text, values }, client) =>
-      (await whileOpen(client, values, (bound) => (client ?? pool).query(text, bound))).rows as Row[],
+    isTransaction: isPgClient,
+    query: async ({ text, values }, client) => (await (client ?? pool).query(text, values)).rows as Row[],
     changes: async ({ text, values }, client) => (await client.query(text, values)).rowCount !== 0,
     async transact(work) {
       const client = (await pool.connect()) as PgClient;
       let isReusable = true;
       try {
         await client.query('begin');
-        const result = await work(client);
-        if (isIdle(client)) throw new Error('The transaction was ended by its handler. Leave that to @Inbox.');
-        if ((await client.query('commit')).command !== 'COMMIT')
-          throw new Error('The transaction is aborted: a statement in it failed, and its error was swallowed.');
-        return result;
+        await lend(client, work);
+        await commit(client);
       } catch (error) {
         isReusable = !(error instanceof Abandoned) && (await client.query('rollback').then(Boolean, () => false));
         throw error;
@@ -108,7 +89,7 @@ export function fromPg(pool: PgPool, options?: DatabaseOptions): RabbitDatabase 
       }
     },
   };
-  return new PostgresDatabase(driver, options);
+  return new PostgresDatabase(library, options);
 }
 
 interface TypeOrmManager {
@@ -118,30 +99,35 @@ interface TypeOrmManager {
 
 interface TypeOrmSource {
   driver: object;
-  query(text: string, values?: unknown[]): Promise<unknown>;
+  createQueryRunner(): Pick<TypeOrmManager, 'query'> & { release(): Promise<void> };
   transaction(work: Work<TypeOrmManager>): Promise<unknown>;
 }
 
 /** For a `DataSource` of TypeORM. A transaction is the `EntityManager` of one. */
 export function fromTypeOrm(dataSource: TypeOrmSource, options?: DatabaseOptions): RabbitDatabase {
   expectMethods(dataSource, 'fromTypeOrm', 'a DataSource', 'query', 'transaction', 'createQueryRunner');
-  const driver = withCheckedCommit<TypeOrmManager>(
-    {
-      expected: 'the EntityManager of an open transaction',
-      // The pool is there only once the data source has been initialised.
-      get poolSize() {
-        return (dataSource.driver as { master?: PgPool }).master?.options.max;
-      },
-      canAbandon: false,
-      isTransaction: (candidate) => (candidate as TypeOrmManager).queryRunner?.isTransactionActive === true,
-      query({ text, values }, manager) {
-        const client = (manager?.queryRunner as { databaseConnection?: unknown } | undefined)?.databaseConnection;
-        return whileOpen(client, values, (bound) => (manager ?? dataSource).query(text, bound) as Promise<Row[]>);
-      },
+  const query: Library<TypeOrmManager>['query'] = async ({ text, values }, manager) => {
+    if (manager) return (await manager.query(text, values)) as Row[];
+    // typeorm-transactional makes `dataSource.query` join the caller's transaction.
+    const runner = dataSource.createQueryRunner();
+    try {
+      return (await runner.query(text, values)) as Row[];
+    } finally {
+      await runner.release();
+    }
+  };
+  const library: Library<TypeOrmManager> = {
+    expected: 'the EntityManager of an open transaction',
+    // The pool is there only once the data source has been initialised.
+    get poolSize() {
+      return (dataSource.driver as { master?: PgPool }).master?.options.max;
     },
-    (work) => dataSource.transaction(work),
-  );
-  return new PostgresDatabase(driver, options);
+    canAbandon: false,
+    isTransaction: (candidate) => (candidate as TypeOrmManager).queryRunner?.isTransactionActive === true,
+    query,
+    transact: withCheckedCommit(query, (work) => dataSource.transaction(work)),
+  };
+  return new PostgresDatabase(library, options);
 }
 
 interface PrismaTransaction {
@@ -158,21 +144,25 @@ const NO_PRISMA_LIMITS = { maxWait: 2 ** 31 - 1, timeout: 2 ** 31 - 1 };
 /** For a `PrismaClient`. A transaction is the client that an interactive `$transaction` gives. */
 export function fromPrisma(client: PrismaClient, options?: DatabaseOptions): RabbitDatabase {
   expectMethods(client, 'fromPrisma', 'a PrismaClient', '$queryRawUnsafe', '$transaction', '$connect');
-  const driver = withCheckedCommit<PrismaTransaction>(
-    {
-      expected: 'the client that $transaction(async (tx) => …) gives',
-      canAbandon: true,
-      isTransaction: (candidate) => has(candidate, '$queryRawUnsafe') && !has(candidate, '$connect'),
-      query: async ({ text, values }, tx) => (await (tx ?? client).$queryRawUnsafe(text, ...values)) as Row[],
-    },
-    (work) => client.$transaction(work, NO_PRISMA_LIMITS),
-  );
-  return new PostgresDatabase(driver, options);
+  const query: Library<PrismaTransaction>['query'] = async ({ text, values }, tx) => {
+    const rows = await (tx ?? client).$queryRawUnsafe(text, ...values);
+    // Prisma sends the statements of one turn as a batch. After a failure it skips the rest, and resolves them to nothing.
+    if (!Array.isArray(rows)) throw new Error('An earlier statement of the transaction has failed.');
+    return rows as Row[];
+  };
+  const library: Library<PrismaTransaction> = {
+    expected: 'the client that $transaction(async (tx) => …) gives',
+    canAbandon: true,
+    isTransaction: (candidate) => has(candidate, '$queryRawUnsafe') && !has(candidate, '$connect'),
+    query,
+    transact: withCheckedCommit(query, (work) => client.$transaction(work, NO_PRISMA_LIMITS)),
+  };
+  return new PostgresDatabase(library, options);
 }
 
 interface DrizzleSession {
-  client?: unknown;
   prepareQuery(query: { sql: string; params: unknown[] }): { execute(): Promise<Row[] | { rows: Row[] }> };
+  transaction(work: Work<DrizzleTransaction>, config?: unknown): Promise<unknown>;
 }
 
 interface DrizzleTransaction {
@@ -186,36 +176,48 @@ interface DrizzleDatabase extends DrizzleTransaction {
 
 const sessionOf = (db: DrizzleTransaction): DrizzleSession => db._.session as DrizzleSession;
 
+/**
+ * Gives the sessions of the database's transactions that have ended. Drizzle keeps no such state, and a finished
+ * transaction goes on using its connection, on which the pool may have begun somebody else's.
+ */
+function watchTransactions(db: DrizzleDatabase): WeakSet<DrizzleSession> {
+  const ended = new WeakSet<DrizzleSession>();
+  const session = sessionOf(db);
+  const begin = session.transaction.bind(session);
+  session.transaction = (work, config) =>
+    begin(async (tx) => {
+      try {
+        return await work(tx);
+      } finally {
+        ended.add(sessionOf(tx));
+      }
+    }, config);
+  return ended;
+}
+
 /** For a Drizzle database on node-postgres, postgres.js or PGlite. A transaction is what `db.transaction` gives. */
 export function fromDrizzle(db: DrizzleDatabase, options?: DatabaseOptions): RabbitDatabase {
   expectMethods(db, 'fromDrizzle', 'a Drizzle database', 'execute', 'transaction');
   const pool = Object(db.$client) as Partial<PgPool>;
   if ('totalCount' in pool) surviveRestarts(pool as PgPool);
-  else if (has(pool, 'getTransactionStatus'))
-    refuse('fromDrizzle needs a Pool: the relay cannot share a single Client.');
-  // PGlite's transaction takes statements even after its rollback, so its one session is asked.
-  const lite = pool as { isInTransaction?(): boolean };
-  const driver = withCheckedCommit<DrizzleTransaction>(
-    {
-      expected: 'the transaction that db.transaction(async (tx) => …) gives, while it is open',
-      poolSize: pool.options?.max,
-      canAbandon: false,
-      isTransaction: (candidate) =>
-        has(candidate, 'rollback') &&
-        '_' in candidate &&
-        lite.isInTransaction?.() !== false &&
-        !isIdle(sessionOf(candidate as DrizzleTransaction).client),
-      async query({ text, values }, tx) {
-        const session = sessionOf(tx ?? db);
-        const result = await whileOpen(session.client, values, (params) =>
-          session.prepareQuery({ sql: text, params }).execute(),
-        );
-        return Array.isArray(result) ? result : result.rows;
-      },
-    },
-    (work) => db.transaction(work),
-  );
-  return new PostgresDatabase(driver, options);
+  else if (isPgClient(pool)) refuse('fromDrizzle needs a Pool: the relay cannot share a single Client.');
+  const ended = watchTransactions(db);
+  const query: Library<DrizzleTransaction>['query'] = async ({ text, values }, tx) => {
+    const result = await sessionOf(tx ?? db)
+      .prepareQuery({ sql: text, params: values })
+      .execute();
+    return Array.isArray(result) ? result : result.rows;
+  };
+  const library: Library<DrizzleTransaction> = {
+    expected: 'the transaction that db.transaction(async (tx) => …) gives, while it is open',
+    poolSize: pool.options?.max,
+    canAbandon: false,
+    isTransaction: (candidate) =>
+      has(candidate, 'rollback') && '_' in candidate && !ended.has(sessionOf(candidate as DrizzleTransaction)),
+    query,
+    transact: withCheckedCommit(query, (work) => db.transaction(work)),
+  };
+  return new PostgresDatabase(library, options);
 }
 
 interface KyselyTransaction {
@@ -230,21 +232,28 @@ interface Kysely extends KyselyTransaction {
 /** For a `Kysely`. A transaction is a `Transaction` or `ControlledTransaction`. */
 export function fromKysely(db: Kysely, options?: DatabaseOptions): RabbitDatabase {
   expectMethods(db, 'fromKysely', 'a Kysely', 'executeQuery', 'transaction');
-  const driver = withCheckedCommit<KyselyTransaction>(
-    {
-      expected: 'a Transaction of Kysely',
-      canAbandon: false,
-      isTransaction: (candidate) => (candidate as KyselyTransaction).isTransaction === true,
-      async query({ text, values }, trx) {
-        // What CompiledQuery.raw makes.
-        const query = { kind: 'RawNode', sqlFragments: [text], parameters: [] };
-        const compiled = { sql: text, parameters: values, query, queryId: { queryId: 'warren' } };
-        return (await (trx ?? db).executeQuery(compiled as never)).rows as Row[];
-      },
+  const query: Library<KyselyTransaction>['query'] = async ({ text, values }, trx) => {
+    // What CompiledQuery.raw makes.
+    const node = { kind: 'RawNode', sqlFragments: [text], parameters: [] };
+    const compiled = { sql: text, parameters: values, query: node, queryId: { queryId: 'warren' } };
+    return (await (trx ?? db).executeQuery(compiled as never)).rows as Row[];
+  };
+  const library: Library<KyselyTransaction> = {
+    expected: 'a Transaction of Kysely',
+    canAbandon: false,
+    isTransaction: (candidate) => (candidate as KyselyTransaction).isTransaction === true,
+    query,
+    transact: withCheckedCommit(query, (work) => db.transaction().execute(work)),
+    // Kysely exports no version, so a finished transaction is tried.
+    async checkVersion() {
+      const finished = (await db.transaction().execute((trx) => Promise.resolve(trx))) as KyselyTransaction;
+      if (await query(sql`select 1`, finished).then(Boolean, () => false))
+        refuse(
+          'fromKysely needs Kysely 0.28.11 or later. In this version a transaction that has ended still takes statements, so a message that was rolled back could be sent. Upgrade kysely.',
+        );
     },
-    (work) => db.transaction().execute(work),
-  );
-  return new PostgresDatabase(driver, options);
+  };
+  return new PostgresDatabase(library, options);
 }
 
 interface MikroOrmManager {
@@ -262,17 +271,15 @@ interface SqlManager {
 export function fromMikroOrm(em: MikroOrmManager, options?: DatabaseOptions): RabbitDatabase {
   expectMethods(em, 'fromMikroOrm', 'the EntityManager of a SQL driver', 'execute', 'fork', 'transactional');
   const fork = (): MikroOrmManager => em.fork({ disableContextResolution: true });
-  const driver = withCheckedCommit<MikroOrmManager>(
-    {
-      expected: 'an EntityManager that is in a transaction',
-      poolSize: (em.config.get('pool') as { max?: number } | undefined)?.max,
-      canAbandon: false,
-      isTransaction: (candidate) =>
-        has(candidate, 'isInTransaction') && (candidate as MikroOrmManager).isInTransaction(),
-      query: ({ parts, values }, manager) =>
-        ((manager ?? fork()) as unknown as SqlManager).execute(parts.join('?'), values),
-    },
-    (work) => fork().transactional(work),
-  );
-  return new PostgresDatabase(driver, options);
+  const query: Library<MikroOrmManager>['query'] = ({ parts, values }, manager) =>
+    ((manager ?? fork()) as unknown as SqlManager).execute(parts.join('?'), values);
+  const library: Library<MikroOrmManager> = {
+    expected: 'an EntityManager that is in a transaction',
+    poolSize: (em.config.get('pool') as { max?: number } | undefined)?.max,
+    canAbandon: false,
+    isTransaction: (candidate) => has(candidate, 'isInTransaction') && (candidate as MikroOrmManager).isInTransaction(),
+    query,
+    transact: withCheckedCommit(query, (work) => fork().transactional(work)),
+  };
+  return new PostgresDatabase(library, options);
 }

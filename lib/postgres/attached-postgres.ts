@@ -1,17 +1,18 @@
 import type { AroundHandler } from '../consuming/context.js';
 import { notSent, type Composed } from '../message/compose.js';
 import { gaveUp } from '../publishing/refusals.js';
-import type { AttachedDatabase, CancelTarget, InboxOptions, OutboxSink } from '../runtime/database.js';
+import type { AttachedDatabase, CancelTarget, InboxOptions } from '../runtime/database.js';
 import { inTime } from '../util/in-time.js';
 import type { Services } from '../runtime/services.js';
 import { refuse } from '../util/checks.js';
 import { OUTBOX } from '../util/defaults.js';
 import { formatDuration } from '../util/duration.js';
-import { ConfigurationError, ConnectionError, quote } from '../util/errors.js';
+import { ConfigurationError, ConnectionError, PublishError, quote } from '../util/errors.js';
 import { ThrottledLog } from '../util/logger.js';
 import { ignore, settlesWithin } from '../util/waiting.js';
 import { describeFailure, type Driver } from './driver.js';
 import { Housekeeper } from './housekeeper.js';
+import { inboxQueuesOf, type InboxQueues } from './inbox-queues.js';
 import type { Inbox } from './inbox.js';
 import { prepareTables } from './migration.js';
 import { OutboxLease } from './outbox-lease.js';
@@ -28,7 +29,8 @@ export interface Database {
   inbox: Inbox;
 }
 
-const IS_OVER = 'the transaction of its @Inbox handler is over.';
+const IS_OVER = 'the transaction of its @Inbox handler is over. To act outside that transaction, pass outbox: false.';
+const DUPLICATES = { name: 'warren.inbox.duplicates', unit: '{message}', description: 'Dropped as already handled' };
 
 /** One connection's outbox and inbox. */
 export class AttachedPostgres implements AttachedDatabase {
@@ -58,7 +60,8 @@ export class AttachedPostgres implements AttachedDatabase {
   }
 
   prepare(): Promise<void> {
-    return (this.prepared ??= prepareTables(this.database, this.services.logger)
+    return (this.prepared ??= Promise.resolve(this.database.driver.library.checkVersion?.())
+      .then(() => prepareTables(this.database, this.services.logger))
       .then(() => this.lease.claimOwnership())
       .catch((cause: unknown) => {
         if (cause instanceof ConfigurationError || cause instanceof ConnectionError) throw cause;
@@ -80,35 +83,70 @@ export class AttachedPostgres implements AttachedDatabase {
     await Promise.all([this.relay.stop(), settlesWithin(OUTBOX.lastLook, this.housekeeper.repeater.stop())]);
   }
 
-  sinkFor(outbox: object | false | undefined): OutboxSink | undefined {
-    if (outbox === false) return undefined;
-    const { scope } = this.database.inbox;
-    if (!scope || (outbox && outbox !== scope.transaction))
-      return outbox && ((message, checked) => this.write(message, outbox, checked));
-    return (message, checked) => {
-      if (scope.state !== 'open') return Promise.reject(gaveUp(message, false, IS_OVER));
-      const written = this.write(message, scope.transaction as object, checked);
-      scope.writes.push(written);
-      return written;
-    };
+  get isInHandler(): boolean {
+    return this.database.inbox.isInHandler;
   }
 
-  async cancel(target: CancelTarget, outbox: object | false | undefined): Promise<boolean> {
-    const scope = outbox === undefined ? this.database.inbox.scope : undefined;
-    if (scope && scope.state !== 'open') refuse(`Nothing was cancelled: ${IS_OVER}`);
-    if (outbox) this.checkTransaction(outbox);
-    return this.store.cancel(target, outbox || scope?.transaction);
+  publishIn(transaction: object, message: Composed, checked?: Promise<void>): Promise<void> {
+    const scope = this.database.inbox.scopeOf(transaction);
+    if (!scope) return this.write(message, transaction, checked);
+    if (!scope.isOpen) return Promise.reject(gaveUp(message, false, IS_OVER));
+    return scope.track(this.write(message, transaction, checked));
+  }
+
+  async publishAlone(messages: readonly [Composed, ...Composed[]]): Promise<void> {
+    const [first] = messages;
+    const { signal, timeout } = first;
+    let failure: Error | undefined;
+    let isCommitting = false;
+    const giveUp = (reason: string, cause?: unknown): Error => (failure = gaveUp(first, isCommitting, reason, cause));
+    const committed = this.database.driver
+      .transact(async (transaction) => {
+        for (const message of messages) await this.write(message, transaction as object);
+        // A caller who was told that nothing was sent must be right.
+        if (failure) throw failure;
+        isCommitting = true;
+      })
+      .catch((cause: unknown) => {
+        if (cause instanceof PublishError && cause.outcome === 'not-sent') throw cause;
+        throw giveUp(`its transaction failed: ${describeFailure(cause)}`, cause);
+      });
+    await inTime(committed, {
+      clock: this.services.connector.clock,
+      timeout,
+      signal,
+      timedOut: () => giveUp(`it was not written within ${formatDuration(timeout)}.`),
+      aborted: (reason) => giveUp('the call was aborted.', reason),
+    });
+  }
+
+  async cancel(target: CancelTarget, transaction?: object): Promise<boolean> {
+    const scope = transaction && this.database.inbox.scopeOf(transaction);
+    if (scope && !scope.isOpen) refuse(`Nothing was cancelled: ${IS_OVER}`);
+    if (transaction) this.checkTransaction(transaction);
+    const cancelled = this.store.cancel(target, transaction);
+    return scope ? scope.track(cancelled) : cancelled;
   }
 
   inbox(options: InboxOptions): AroundHandler {
-    const { connector, logger } = this.services;
-    const host = { clock: connector.clock, warnings: new ThrottledLog(logger) };
+    const { connector, logger, telemetry, topology } = this.services;
+    const known = new Map<string, InboxQueues>();
+    const host = {
+      clock: connector.clock,
+      warnings: new ThrottledLog(logger),
+      queuesOf(source: string): InboxQueues {
+        let queues = known.get(source);
+        if (!queues) known.set(source, (queues = inboxQueuesOf(source, topology.plan)));
+        return queues;
+      },
+      countDuplicate: (queue: string) => telemetry.count(DUPLICATES, queue),
+    };
     return (_context, next, job) => this.database.inbox.run(options, host, job, next);
   }
 
   private checkTransaction(candidate: object): void {
-    const { driver } = this.database;
-    if (!driver.isTransaction(candidate)) refuse(`outbox is not an open transaction. Pass ${driver.expected}.`);
+    const { library } = this.database.driver;
+    if (!library.isTransaction(candidate)) refuse(`outbox is not an open transaction. Pass ${library.expected}.`);
   }
 
   /** The insert is issued in the caller's own turn, so that it cannot fall behind the end of its transaction. */

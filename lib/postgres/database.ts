@@ -1,11 +1,11 @@
 import type { AttachedDatabase } from '../runtime/database.js';
 import type { RabbitDatabase } from '../runtime/module-options.js';
 import type { Services } from '../runtime/services.js';
-import { aBoolean, anInteger, aPositiveDuration, options, within } from '../util/checks.js';
+import { aBoolean, aFunction, anInteger, aPositiveDuration, options, within } from '../util/checks.js';
 import { OUTBOX } from '../util/defaults.js';
 import { toMilliseconds, type Duration } from '../util/duration.js';
 import { AttachedPostgres } from './attached-postgres.js';
-import type { Driver } from './driver.js';
+import { Driver, type Library } from './driver.js';
 import { Inbox } from './inbox.js';
 import { aSchema, Tables } from './tables.js';
 
@@ -21,6 +21,11 @@ export interface DatabaseOptions {
   pollInterval?: Duration;
   /** The most connections of the pool. Prisma and Kysely do not tell, and are taken to have 10. */
   poolSize?: number;
+  /**
+   * Opens the transaction of each `@Inbox` handler through the application's own library, such as
+   * `@nestjs-cls/transactional`, and calls `work` with it. It must commit if `work` resolves, and otherwise roll back.
+   */
+  transaction?(work: (transaction: unknown) => Promise<unknown>): Promise<unknown>;
 }
 
 const checkOptions = options<DatabaseOptions>({
@@ -29,25 +34,29 @@ const checkOptions = options<DatabaseOptions>({
   inboxRetention: aPositiveDuration,
   pollInterval: aPositiveDuration,
   poolSize: anInteger(1),
+  transaction: aFunction,
 });
 
 /** A driver with its options. Several connections may share one, and each has rows of its own. */
 export class PostgresDatabase implements RabbitDatabase {
+  readonly driver: Driver<unknown>;
   readonly tables: Tables;
   readonly mayMigrate: boolean;
   readonly pollInterval: number;
   readonly inbox: Inbox;
 
-  constructor(
-    readonly driver: Driver<unknown>,
-    given: DatabaseOptions = {},
-  ) {
+  constructor(library: Library<unknown>, given: DatabaseOptions = {}) {
     within('The database adapter', () => checkOptions(given, ''));
+    this.driver = new Driver(library);
     this.tables = new Tables(given.schema ?? OUTBOX.schema);
     this.mayMigrate = given.migrate ?? true;
     this.pollInterval = toMilliseconds(given.pollInterval ?? OUTBOX.poll, 'pollInterval');
     const retention = toMilliseconds(given.inboxRetention ?? OUTBOX.inboxRetention, 'inboxRetention');
-    this.inbox = new Inbox(driver, this.tables, retention, () => given.poolSize ?? driver.poolSize ?? OUTBOX.poolSize);
+    this.inbox = new Inbox(this.driver, this.tables, {
+      retention,
+      poolSize: () => given.poolSize ?? library.poolSize ?? OUTBOX.poolSize,
+      begin: given.transaction,
+    });
   }
 
   attach(services: Services, connection: string): AttachedDatabase {

@@ -1,22 +1,122 @@
 import { summarize } from '../message/describe.js';
 import { messageOf, printable } from '../util/errors.js';
-import type { Row, Statement } from './sql.js';
+import { sql, Statement, type Row } from './sql.js';
 
-/** All that the outbox and the inbox need of a database library. */
-export interface Driver<Transaction> {
+export type Work<Transaction> = (transaction: Transaction) => Promise<unknown>;
+
+/** Opens a transaction, calls `work` with it, and commits unless `work` rejects. */
+export type Begin<Transaction> = (work: Work<Transaction>) => Promise<unknown>;
+
+/** What an adapter says about its database library. */
+export interface Library<Transaction> {
   /** What `outbox` takes, for an error message. */
   readonly expected: string;
   /** The most connections that the pool opens, if the library tells. */
   readonly poolSize?: number;
   /** A transaction refuses statements from the moment that it is given up, so it may end under a handler that still runs. */
   readonly canAbandon: boolean;
+  /** False for another kind of object, and for a transaction that the library knows to have ended. */
   isTransaction(candidate: object): boolean;
-  /** Runs in `transaction`, or else by itself. */
+  /** Runs in `transaction`, or else by itself, outside any transaction of the async context. */
   query(statement: Statement, transaction?: Transaction): Promise<Row[]>;
-  /** Whether an insert has written a row. */
-  changes(statement: Statement, transaction: Transaction): Promise<boolean>;
+  /** Whether an insert has written a row, for a library that tells without a `returning` clause. */
+  changes?(statement: Statement, transaction: Transaction): Promise<boolean>;
   /** Resolves only if the transaction has committed. */
-  transact<T>(work: (transaction: Transaction) => Promise<T>): Promise<T>;
+  transact(work: Work<Transaction>): Promise<unknown>;
+  /** Refuses a version of the library on which the outbox cannot keep its promise. */
+  checkVersion?(): Promise<void>;
+}
+
+const ENDED = 'The transaction has ended, or was never begun.';
+const MARK = sql`set local warren.in_transaction = on`;
+/** True after `MARK` in the same transaction. Anywhere else the cast fails, with an error that quotes `ENDED`. */
+const IS_MARKED = `coalesce(nullif(current_setting('warren.in_transaction', true), ''), '${ENDED}')::boolean`;
+
+/** Makes the statement's first value, which is always text, depend on the mark. No row can change without that value. */
+function onlyIfMarked({ parts, values }: Statement): Statement {
+  const [before, after, ...rest] = parts;
+  return new Statement([`${before}(case when ${IS_MARKED} then `, `::text end)${after}`, ...rest], values);
+}
+
+/**
+ * Makes the `transact` of a library that hides what PostgreSQL says about a commit. `COMMIT` reports no error when it
+ * rolls back after a swallowed failure, or when the transaction has already ended. `SAVEPOINT` fails in both cases.
+ */
+export function withCheckedCommit<Transaction>(
+  query: Library<Transaction>['query'],
+  begin: Begin<Transaction>,
+): Begin<Transaction> {
+  return async (work) => {
+    let checked: Promise<unknown> | undefined;
+    let isChecked = false;
+    const workAndCheck = async (transaction: Transaction): Promise<void> => {
+      await work(transaction);
+      await query(sql`savepoint warren`, transaction);
+      isChecked = true;
+    };
+    await begin((transaction) => {
+      isChecked = false;
+      return (checked = workAndCheck(transaction));
+    });
+    if (isChecked) return;
+    // The application's own function may have swallowed the failure of `work`.
+    await checked;
+    throw new Error("The adapter's transaction function must call work, and wait for it, before it resolves.");
+  };
+}
+
+/** All that the outbox and the inbox need of a database library. */
+export class Driver<Transaction> {
+  /** The transactions that `transact` holds open. All others are the application's, and may end at any moment. */
+  private readonly held = new Set<Transaction>();
+
+  constructor(readonly library: Library<Transaction>) {}
+
+  /** Runs in `transaction`, or else by itself. It rejects, and changes nothing, if the transaction has ended. */
+  query(statement: Statement, transaction?: Transaction): Promise<Row[]> {
+    if (transaction === undefined || this.held.has(transaction) || statement.values.length === 0)
+      return this.library.query(statement, transaction);
+    return this.queryIfOpen(statement, transaction);
+  }
+
+  /** Whether an insert has written a row. */
+  async changes(statement: Statement, transaction: Transaction): Promise<boolean> {
+    const { library } = this;
+    if (library.changes) return library.changes(statement, transaction);
+    const { parts, values } = statement;
+    const returning = new Statement(parts.with(-1, `${parts.at(-1)} returning 1`), values);
+    return (await library.query(returning, transaction)).length > 0;
+  }
+
+  /** Resolves only if the transaction has committed. */
+  async transact<T>(work: (transaction: Transaction) => Promise<T>, begin = this.library.transact): Promise<T> {
+    let result!: T;
+    await begin(async (transaction) => {
+      this.held.add(transaction);
+      try {
+        result = await work(transaction);
+      } finally {
+        this.held.delete(transaction);
+      }
+    });
+    return result;
+  }
+
+  /**
+   * A driver queues a statement behind a `ROLLBACK` that is on its way, and the statement then commits by itself. Not
+   * every version of every driver can tell, so PostgreSQL decides: a mark lasts only as long as its transaction.
+   * Both statements are issued in the caller's own turn, so that a commit which follows cannot come between them.
+   */
+  private async queryIfOpen(statement: Statement, transaction: Transaction): Promise<Row[]> {
+    const { library } = this;
+    try {
+      const marked = library.query(MARK, transaction);
+      const [, rows] = await Promise.all([marked, library.query(onlyIfMarked(statement), transaction)]);
+      return rows;
+    } catch (error) {
+      throw describeFailure(error).includes(`"${ENDED}"`) ? new Error(ENDED) : error;
+    }
+  }
 }
 
 /** Rejects a transaction whose work outlives it. */

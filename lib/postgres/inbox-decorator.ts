@@ -3,7 +3,7 @@ import type { InboxOptions } from '../runtime/database.js';
 
 /**
  * Runs a consumer method in a database transaction, `context.transaction`, once for each queue and `messageId`. What it
- * publishes commits with that transaction, and the message is acked afterwards.
+ * gives to `context.publish` commits with that transaction, and the message is acked afterwards.
  */
 export function Inbox<Payload = unknown>(options: InboxOptions<Payload> = {}): MethodDecorator {
   return (prototype, key, descriptor) =>

@@ -1,19 +1,29 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
-import type { RabbitContext, Settlement, TransactionalJob, TransactionScope } from '../consuming/context.js';
-import { logicalQueueOf } from '../message/stored-format.js';
+import type { RabbitContext, TransactionalJob } from '../consuming/context.js';
 import type { InboxOptions } from '../runtime/database.js';
 import { type Clock } from '../util/clock.js';
 import { OUTBOX } from '../util/defaults.js';
 import { messageOf, NonRetryableError } from '../util/errors.js';
 import type { ThrottledLog } from '../util/logger.js';
 import { backoff, ignore, sleep } from '../util/waiting.js';
-import { Abandoned, describeFailure, type Driver } from './driver.js';
+import { Abandoned, describeFailure, withCheckedCommit, type Begin, type Driver } from './driver.js';
+import type { InboxQueues } from './inbox-queues.js';
+import { InboxScope } from './inbox-scope.js';
 import { sql, storable } from './sql.js';
 import type { Tables } from './tables.js';
 
 interface InboxHost {
   clock: Clock;
   warnings: ThrottledLog;
+  queuesOf(source: string): InboxQueues;
+  countDuplicate(queue: string): void;
+}
+
+export interface InboxSettings {
+  retention: number;
+  poolSize(): number;
+  /** The application's own way to open a transaction. */
+  begin?: Begin<unknown>;
 }
 
 interface Failure {
@@ -22,31 +32,6 @@ interface Failure {
 
 /** Thrown to roll back for a handler that has called `retry`, `defer` or `reject`. */
 const UNDO = new Error('The handler did not accept the message.');
-
-/** One handler's transaction. */
-export class Scope implements TransactionScope {
-  /** `closing` is from the handler's end until the database has answered. */
-  state: 'open' | 'closing' | 'committed' | 'undone' = 'open';
-  /** The handler's first settlement. */
-  held?: { kind: Settlement['kind']; settle: () => void };
-  /** Outbox writes, which the commit waits for even if the handler does not. */
-  readonly writes: Promise<unknown>[] = [];
-  /** The handler has really ended, which one that is past its `timeout` may not have. */
-  hasEnded = false;
-  onEnded?: () => void;
-  interrupt?: (reason: Error) => void;
-
-  constructor(readonly transaction: unknown) {}
-
-  hold(kind: Settlement['kind'], settle: () => void): void {
-    if (this.state === 'open') this.held ??= { kind, settle };
-  }
-
-  ended(): void {
-    this.hasEnded = true;
-    this.onEnded?.();
-  }
-}
 
 function idOf({ id }: InboxOptions, payload: unknown, context: RabbitContext): string {
   let given: unknown;
@@ -66,21 +51,29 @@ function idOf({ id }: InboxOptions, payload: unknown, context: RabbitContext): s
 
 /** Runs handlers in transactions that also record their messages. */
 export class Inbox {
-  private readonly scopes = new AsyncLocalStorage<Scope>();
+  /** Only ever a reason to refuse a call. Async context follows timers and task queues, so it never picks a transaction. */
+  private readonly caller = new AsyncLocalStorage<InboxScope>();
+  private readonly byTransaction = new Map<object, InboxScope>();
   private readonly waiting = new Set<() => void>();
+  private readonly begin?: Begin<unknown>;
   private running = 0;
 
   constructor(
     private readonly driver: Driver<unknown>,
     private readonly tables: Tables,
-    private readonly retention: number,
-    private readonly poolSize: () => number,
-  ) {}
+    private readonly settings: InboxSettings,
+  ) {
+    this.begin = settings.begin && withCheckedCommit(driver.library.query, settings.begin);
+  }
 
-  /** That of the calling handler. Work that a handler leaves running is on its own once the commit has succeeded. */
-  get scope(): Scope | undefined {
-    const scope = this.scopes.getStore();
-    return scope?.state === 'committed' ? undefined : scope;
+  /** Whether the async context is that of a handler which still runs. */
+  get isInHandler(): boolean {
+    return this.caller.getStore()?.isRunning ?? false;
+  }
+
+  /** `undefined` unless the transaction is a handler's. */
+  scopeOf(transaction: object): InboxScope | undefined {
+    return this.byTransaction.get(transaction);
   }
 
   async run(options: InboxOptions, host: InboxHost, job: TransactionalJob, next: () => Promise<void>): Promise<void> {
@@ -88,13 +81,13 @@ export class Inbox {
     // The wait for the database is not the handler's time.
     job.clearDeadline();
     // One connection stays free, for the relay and for what a handler asks of the pool beside its transaction.
-    if (this.running < Math.max(1, this.poolSize() - 1)) this.running++;
+    if (this.running < Math.max(1, this.settings.poolSize() - 1)) this.running++;
     else await new Promise<void>((resolve) => this.waiting.add(resolve));
     try {
       // Until the handler has started, a failure is the database's, and must not use up the message's attempts.
       for (let failures = 1; ; failures++) {
         if (job.abortReason) throw job.abortReason;
-        const failure = await this.attempt(id, host.clock.now(), job, next);
+        const failure = await this.attempt(id, host, job, next);
         // Middleware may still have work to do, also for a copy.
         if (!failure) return job.startTimeout();
         host.warnings.report(`@Inbox cannot use the database, and keeps trying: ${describeFailure(failure.error)}`);
@@ -107,27 +100,35 @@ export class Inbox {
 
   /** Lets go of the async hooks, which slow every promise of the process. */
   close(): void {
-    if (this.running === 0) this.scopes.disable();
+    if (this.running === 0) this.caller.disable();
   }
 
   /** Resolves to a failure that came before the handler, and rejects with any later one. */
   private async attempt(
     id: string,
-    now: number,
+    host: InboxHost,
     job: TransactionalJob,
     next: () => Promise<void>,
   ): Promise<Failure | undefined> {
-    let scope: Scope | undefined;
+    const queues = host.queuesOf(job.context.queue);
+    let scope: InboxScope | undefined;
+    let hasBegun = false;
     try {
       await this.driver.transact(async (transaction) => {
+        if (hasBegun)
+          throw new Error("The adapter's transaction function must call work only once. Retry with @DeadLetter.");
+        hasBegun = true;
+        if (this.begin) await this.checkGiven(transaction);
         // A copy on another instance waits here for the first one's commit or rollback.
-        if (!(await this.record(logicalQueueOf(job.context.queue), id, now, transaction))) return;
+        if (!(await this.record(queues, id, host.clock.now(), transaction))) return;
         if (job.abortReason) throw job.abortReason;
         job.startTimeout();
-        scope = job.scope = new Scope(transaction);
+        scope = job.scope = new InboxScope(transaction as object, job);
+        this.byTransaction.set(scope.transaction, scope);
         await this.handle(scope, next);
-      });
+      }, this.begin);
       if (scope) scope.state = 'committed';
+      else host.countDuplicate(queues.queue);
     } catch (error) {
       if (!scope && !job.abortReason) return { error };
       if (scope) scope.state = 'undone';
@@ -135,39 +136,74 @@ export class Inbox {
     } finally {
       // A handler that runs on must not be able to ack what was rolled back.
       if (scope?.hasEnded) job.scope = undefined;
-      if (scope?.held && (scope.held.kind !== 'ack' || scope.state === 'committed')) scope.held.settle();
+      if (scope && this.scopeOf(scope.transaction) === scope) this.byTransaction.delete(scope.transaction);
+      scope?.settleHeld();
     }
     return undefined;
   }
 
-  /** False for a message that has been handled. */
-  private record(queue: string, id: string, now: number, transaction: unknown): Promise<boolean> {
-    const statement = sql`insert into ${this.tables.inbox} (queue, message_id, expires_at)
-      values (${storable(queue)}, ${storable(id)}, ${String(now + this.retention)}::text::bigint)
-      on conflict do nothing`;
-    return this.driver.changes(statement, transaction);
+  /** A record that committed by itself would make the retry of a failed message look like a duplicate. */
+  private async checkGiven(transaction: unknown): Promise<void> {
+    const { library } = this.driver;
+    const given = Object(transaction) as object;
+    if (!library.isTransaction(given) || this.scopeOf(given)?.isOpen)
+      throw new Error(
+        `The adapter's transaction function must call work with ${library.expected}, a new one each time.`,
+      );
+    // PostgreSQL refuses LOCK outside a transaction. This mode waits for no reader or writer.
+    await library.query(sql`lock table ${this.tables.inbox} in access share mode`, transaction);
   }
 
-  private async handle(scope: Scope, next: () => Promise<void>): Promise<void> {
+  /** False for a message that has been handled. */
+  private async record(
+    { queue, replaced }: InboxQueues,
+    id: string,
+    now: number,
+    transaction: unknown,
+  ): Promise<boolean> {
+    const { driver, tables } = this;
+    const [own, messageId, expiry] = [storable(queue), storable(id), String(now + this.settings.retention)];
+    if (replaced === undefined) {
+      const statement = sql`insert into ${tables.inbox} (queue, message_id, expires_at)
+        values (${own}, ${messageId}, ${expiry}::text::bigint) on conflict do nothing`;
+      return driver.changes(statement, transaction);
+    }
+    // The message is recorded under both names, so that old and new instances see each other's work. A third record
+    // tells that a successor wrote the old name's: two queues that replace the same one must each handle their copy.
+    // `storable` never gives a backslash before a space. The order is fixed, so that two instances cannot deadlock.
+    const old = storable(replaced);
+    const bySuccessor = `${old}\\ replaced`;
+    const statement = sql`with recorded as (
+        insert into ${tables.inbox} (queue, message_id, expires_at)
+        select queue, ${messageId}::text, ${expiry}::text::bigint
+        from (values (${own}::text), (${old}::text), (${bySuccessor}::text)) as names (queue) order by queue
+        on conflict do nothing returning queue
+      ) select 1 where ${own}::text in (table recorded)
+        and (${old}::text in (table recorded) or ${bySuccessor}::text not in (table recorded))`;
+    return (await driver.query(statement, transaction)).length > 0;
+  }
+
+  private async handle(scope: InboxScope, next: () => Promise<void>): Promise<void> {
     try {
       await new Promise<void>((resolve, reject) => {
         scope.interrupt = reject;
-        this.scopes.run(scope, next).then(resolve, reject);
+        this.caller.run(scope, next).then(resolve, reject);
       });
     } catch (error) {
       scope.state = 'undone';
       if (!scope.hasEnded) await this.undoEarly(scope, error);
-      await Promise.allSettled(scope.writes);
+      await Promise.all(scope.writes);
       throw error;
     }
     scope.state = 'closing';
-    if (scope.writes.length > 0) await Promise.allSettled(scope.writes);
-    if (scope.held && scope.held.kind !== 'ack') throw UNDO;
+    if (scope.writes.length > 0) await Promise.all(scope.writes);
+    if (scope.mustRollBack) throw UNDO;
   }
 
   /** Undoes the work of a handler that still runs, and makes sure that what it does later has no effect. */
-  private async undoEarly(scope: Scope, cause: unknown): Promise<void> {
-    if (this.driver.canAbandon) throw new Abandoned('The handler still runs.', { cause });
+  private async undoEarly(scope: InboxScope, cause: unknown): Promise<void> {
+    // Nothing is known of how the application's own function ends a transaction.
+    if (this.driver.library.canAbandon && !this.begin) throw new Abandoned('The handler still runs.', { cause });
     // An error frees the locks at once, and fails all that follows. The connection is the handler's until it ends.
     const fail = sql`do $$ begin raise exception 'The @Inbox handler was interrupted'; end $$`;
     await this.driver.query(fail, scope.transaction).catch(ignore);

@@ -4,7 +4,7 @@ import type { RabbitEvents, RabbitStatus } from '../connection/events.js';
 import { checkReply, reviveContractError } from '../contracts/check.js';
 import { isContract, type EventContract, type InputOf, type ReplyOf, type RpcContract } from '../contracts/contract.js';
 import { draftOf } from '../contracts/draft.js';
-import { aBoolean, aName, aPositiveDuration, aShortString, isRecord, options } from '../util/checks.js';
+import { aBoolean, aName, aPositiveDuration, aShortString, isRecord, options, refuse } from '../util/checks.js';
 import { destinationOf, PUBLISH_CHECKS, type MessageOptions, type PublishOptions } from '../message/compose.js';
 import { DEFAULTS } from '../util/defaults.js';
 import { formatDuration, toMilliseconds, type Duration } from '../util/duration.js';
@@ -154,9 +154,14 @@ export class RabbitClient {
     if (isRecord(target)) options({ delayKey: PUBLISH_CHECKS.delayKey }, 'delayKey')(target, '');
     else aShortString(target, 'The message id');
     options({ outbox: PUBLISH_CHECKS.outbox })(where, '');
-    const { database } = this.#runtime;
+    const { outbox } = where;
+    const { database, services } = this.#runtime;
     if (!database) throw noDatabase('cancel');
-    return database.cancel(target, where.outbox);
+    if (outbox === undefined && services.outbound.isInInbox)
+      refuse(
+        'Nothing was cancelled. Inside an @Inbox handler, pass outbox: context.transaction to commit the cancel with the handler, as context.publish does, or outbox: false to cancel at once.',
+      );
+    return database.cancel(target, typeof outbox === 'boolean' ? undefined : outbox);
   }
 
   /** The dead letters of a source queue. Give `queue` if they go to one that this application does not know of. */

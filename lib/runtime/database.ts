@@ -12,9 +12,6 @@ export interface InboxOptions<Payload = unknown> {
 
 export const checkInbox = options<InboxOptions>({ id: aFunction });
 
-/** Writes a message in a database transaction. If `checked` rejects, the message is taken out again. */
-export type OutboxSink = (message: Composed, checked?: Promise<void>) => Promise<void>;
-
 /** A message id, or the key that a delayed message waits under. */
 export type CancelTarget = string | { delayKey: string };
 
@@ -26,9 +23,13 @@ export interface AttachedDatabase {
   startRelay(): void;
   /** Sends what it can in a moment. The rest stays in the table. */
   stopRelay(): Promise<void>;
-  /** For this `outbox` option, in the caller's async context. `undefined` leaves the message to the broker. */
-  sinkFor(outbox: object | false | undefined): OutboxSink | undefined;
-  cancel(target: CancelTarget, outbox: object | false | undefined): Promise<boolean>;
+  /** Whether the caller's async context is that of an `@Inbox` handler which still runs. */
+  readonly isInHandler: boolean;
+  /** Writes a message in a database transaction. If `checked` rejects, the message is taken out again. */
+  publishIn(transaction: object, message: Composed, checked?: Promise<void>): Promise<void>;
+  /** Commits the messages in a transaction of their own, within the first one's `timeout`. */
+  publishAlone(messages: readonly [Composed, ...Composed[]]): Promise<void>;
+  cancel(target: CancelTarget, transaction?: object): Promise<boolean>;
   inbox(options: InboxOptions): AroundHandler;
 }
 

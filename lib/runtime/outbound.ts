@@ -1,7 +1,7 @@
 import { types } from 'node:util';
 import type { Connector } from '../connection/connector.js';
 import type { ContextJob, ContextPublisher } from '../consuming/context.js';
-import type { EventContract } from '../contracts/contract.js';
+import type { Contract } from '../contracts/contract.js';
 import { draftOf, type ContractDraft } from '../contracts/draft.js';
 import type { Delayer } from '../delay/delayer.js';
 import type { Codecs } from '../message/codecs.js';
@@ -17,13 +17,15 @@ import { formatDuration } from '../util/duration.js';
 import { PublishError, quote } from '../util/errors.js';
 import { inTime } from '../util/in-time.js';
 import { Condition, ignore } from '../util/waiting.js';
-import { noDatabase, type AttachedDatabase, type OutboxSink } from './database.js';
+import { noDatabase, type AttachedDatabase } from './database.js';
 import type { OutgoingMessage, RabbitMiddleware } from './middleware.js';
 
 /** What a user asks to send. */
 export interface Draft extends ContractDraft {
   /** Gives the body to encode in place of the payload. */
   envelope?(payload: unknown): unknown;
+  /** It came through a handler's own context, so the async context does not matter. */
+  isOfHandler?: boolean;
 }
 
 export interface OutboundServices {
@@ -38,14 +40,24 @@ export interface OutboundServices {
   caller: Caller;
 }
 
+interface Outbox {
+  database: AttachedDatabase;
+  /** `true` asks for a transaction of the message's own. */
+  transaction: object | true;
+}
+
 interface Prepared {
   message: Composed;
   /** Present when the check is asynchronous. The message is encoded already, so its sender may reuse the payload. */
   checked?: Promise<void>;
   operation?: Operation;
   /** Present when the message goes through the outbox. */
-  sink?: OutboxSink;
+  outbox?: Outbox;
 }
+
+const SAY_WHERE =
+  'Inside an @Inbox handler, say whether it belongs to the transaction. Use context.publish to commit it with the handler, or client.publish with outbox: false to send it at once.';
+const NOT_RUNNING = 'context.publish works only while its handler runs. Use client.publish with outbox: false or true.';
 
 /** The one way out for what users send: middleware, encode, check, trace, and then a sink. */
 export class Outbound implements ContextPublisher {
@@ -55,6 +67,8 @@ export class Outbound implements ContextPublisher {
   private transactions = 0;
   /** Set when the module has a `database`. */
   database?: AttachedDatabase;
+  /** Those of all the application's connections. */
+  databases: readonly AttachedDatabase[] = [];
 
   constructor(private readonly services: OutboundServices) {
     services.connector.track(() =>
@@ -62,10 +76,19 @@ export class Outbound implements ContextPublisher {
     );
   }
 
+  /** Whether the caller's async context is that of a running `@Inbox` handler, of any connection. */
+  get isInInbox(): boolean {
+    for (const database of this.databases) if (database.isInHandler) return true;
+    return false;
+  }
+
   publish(draft: Draft): Promise<void> {
     try {
-      const { message, checked, operation, sink } = this.prepare('event', draft);
-      if (sink) return operation ? endWith([operation], sink(message, checked), 'stored') : sink(message, checked);
+      const { message, checked, operation, outbox } = this.prepare('event', draft);
+      if (outbox) {
+        const stored = this.store(outbox, message, checked);
+        return operation ? endWith([operation], stored, 'stored') : stored;
+      }
       const mustWait = checked || (this.lastInLine.size > 0 && this.lastInLine.has(message.exchange));
       const sent = mustWait ? this.sendInTurn(message, checked) : this.send(message);
       return operation ? endWith([operation], sent) : sent;
@@ -74,11 +97,13 @@ export class Outbound implements ContextPublisher {
     }
   }
 
-  publishFor(job: ContextJob, to: string | EventContract, payload: unknown, options?: PublishOptions): Promise<void> {
-    const draft = draftOf('event', to, payload, options, this.services.codecs);
-    if (job.isDone || (job.isTransactional && !job.scope))
-      return Promise.reject(notSent(draft.routingKey, new Error('Its handler is not running. Use client.publish.')));
-    if (job.scope) draft.options = { outbox: job.scope.transaction as object, ...draft.options };
+  publishFor(job: ContextJob, to: string | Contract, payload: unknown, options?: PublishOptions): Promise<void> {
+    const draft: Draft = draftOf('event', to, payload, options, this.services.codecs);
+    const stated = options?.outbox;
+    if (job.isDone || (job.isTransactional && !job.scope && stated === undefined))
+      return Promise.reject(notSent(draft.routingKey, new Error(NOT_RUNNING)));
+    if (job.scope && stated === undefined) draft.options = { ...draft.options, outbox: job.scope.transaction };
+    draft.isOfHandler = true;
     return this.publish(draft);
   }
 
@@ -99,6 +124,7 @@ export class Outbound implements ContextPublisher {
   transaction<T>(work: (add: (draft: Draft) => void) => T | Promise<T>, timeout: number): Promise<T> {
     const staged: Staged[] = [];
     const writes: (() => Promise<void>)[] = [];
+    const alone: Composed[] = [];
     const checks: Promise<unknown>[] = [];
     const operations: Operation[] = [];
     let isOver = false;
@@ -108,10 +134,11 @@ export class Outbound implements ContextPublisher {
           `The message for ${quote(draft.routingKey)} was not sent: its transaction is over. Await what publishes in it.`,
           'not-sent',
         );
-      const { message, checked, operation, sink } = this.prepare('event', draft);
+      const { message, checked, operation, outbox } = this.prepare('event', draft);
       if (checked) checks.push(this.inTime(message, checked, timeout));
       if (operation) operations.push(operation);
-      if (sink) writes.push(() => sink(message));
+      if (outbox?.transaction === true) alone.push({ ...message, timeout });
+      else if (outbox) writes.push(() => this.store(outbox, message));
       else staged.push(this.services.delayer.stage(message, message.delay, message));
     };
     const commit = async (): Promise<T> => {
@@ -120,6 +147,8 @@ export class Outbound implements ContextPublisher {
         const result = await new Promise<T>((resolve) => resolve(work(add))).finally(() => (isOver = true));
         await Promise.all(checks);
         for (const write of writes) await write();
+        const [first, ...others] = alone;
+        if (first) await this.database?.publishAlone([first, ...others]);
         if (staged.length > 0) await this.services.committer.commit(staged, timeout);
         return result;
       } finally {
@@ -141,8 +170,8 @@ export class Outbound implements ContextPublisher {
     const { composer, telemetry, middleware } = this.services;
     const { routingKey, payload } = draft;
     let options = composer.options(kind, routingKey, draft.options);
-    const sink = kind === 'event' ? this.sinkFor(routingKey, options.outbox) : undefined;
-    if (options.delayKey !== undefined && !sink)
+    const outbox = kind === 'event' ? this.outboxFor(draft, options) : undefined;
+    if (options.delayKey !== undefined && !outbox)
       throw notSent(
         routingKey,
         new Error('delayKey needs the outbox option: a delay in the broker cannot be replaced.'),
@@ -152,13 +181,23 @@ export class Outbound implements ContextPublisher {
     const verdict = draft.check?.(message);
     const checked = verdict !== undefined && types.isPromise(verdict) ? verdict.then(ignore) : undefined;
     checked?.catch(ignore);
-    return { message, checked, operation: telemetry.send(kind, message), sink };
+    return { message, checked, operation: telemetry.send(kind, message), outbox };
   }
 
-  private sinkFor(routingKey: string, outbox: PublishOptions['outbox']): OutboxSink | undefined {
-    if (this.database) return this.database.sinkFor(outbox);
-    if (outbox) throw notSent(routingKey, noDatabase('The outbox'));
-    return undefined;
+  /** `outbox` is the call's own option or the module's default. A default of `true` does not speak for an `@Inbox` handler. */
+  private outboxFor({ routingKey, options, isOfHandler }: Draft, { outbox }: PublishOptions): Outbox | undefined {
+    if (outbox === false) return undefined;
+    if (options?.outbox === undefined && !isOfHandler && this.isInInbox)
+      throw notSent(routingKey, new Error(SAY_WHERE));
+    if (outbox === undefined) return undefined;
+    if (!this.database) throw notSent(routingKey, noDatabase('The outbox'));
+    return { database: this.database, transaction: outbox };
+  }
+
+  private async store({ database, transaction }: Outbox, message: Composed, checked?: Promise<void>): Promise<void> {
+    if (transaction !== true) return database.publishIn(transaction, message, checked);
+    if (checked) await this.inTime(message, checked, message.timeout);
+    return database.publishAlone([message]);
   }
 
   private applyMiddleware(kind: MessageKind, { routingKey, payload }: Draft, options: PublishOptions): PublishOptions {

@@ -1,3 +1,4 @@
+import type { ContextJob } from '../consuming/context.js';
 import type { Contract } from '../contracts/contract.js';
 import { draftOf } from '../contracts/draft.js';
 import { refuse } from '../util/checks.js';
@@ -16,6 +17,7 @@ export async function publishResult(
   { outbound, codecs }: Services,
   { name, options, contract }: PublishingMethod,
   result: unknown,
+  job?: ContextJob,
 ): Promise<unknown> {
   if (result === undefined) return result;
   const { routingKey, delay, connection: _connection, ...others } = options;
@@ -24,6 +26,8 @@ export async function publishResult(
       ? (delay(result) ?? refuse(`${name}: the delay function of @DelayedPublish returned nothing.`))
       : delay;
   const key = typeof routingKey === 'function' ? routingKey(result) : routingKey;
-  await outbound.publish(draftOf('event', contract ?? key, result, { ...others, delay: chosen }, codecs));
+  const [to, given] = [contract ?? key, { ...others, delay: chosen }];
+  if (job) await outbound.publishFor(job, to, result, given);
+  else await outbound.publish(draftOf('event', to, result, given, codecs));
   return result;
 }

@@ -76,6 +76,12 @@ export class Telemetry {
     this.gauges.set(gauge, this.meters && this.observe(this.meters.meter, gauge));
   }
 
+  /** Adds one to a counter of events on a queue. */
+  count({ name, unit, description }: Omit<Gauge, 'observe'>, queue: string): void {
+    const counter = registeredSdk()?.metrics?.getMeter(SCOPE).createCounter(name, { unit, description });
+    counter?.add(1, { 'messaging.system': 'rabbitmq', ...destinationAttributes(queue) });
+  }
+
   close(): void {
     for (const stop of this.gauges.values()) stop?.();
     this.gauges.clear();

@@ -42,7 +42,8 @@ export class BookingEvents {
   @QueueConsumer(PaymentTaken, { queue: 'bookings' })
   @Inbox()
   async confirm(@Payload() { id }: PayloadOf<typeof PaymentTaken>, @Ctx() context: RabbitContext<Database>) {
-    const status = (await this.client.cancel(holdOf(id))) ? 'confirmed' : 'paid too late';
+    const wasHeld = await this.client.cancel(holdOf(id), { outbox: context.transaction });
+    const status = wasHeld ? 'confirmed' : 'paid too late';
     await context.transaction.update(bookings).set({ status }).where(own(id));
   }
 

@@ -1,6 +1,6 @@
 import { Controller, Injectable } from '@nestjs/common';
 import { Ctx, Payload } from '@nestjs/microservices';
-import { DeadLetter, NonRetryableError, QueueConsumer, RabbitClient, RabbitContext } from 'nestjs-warren';
+import { DeadLetter, NonRetryableError, QueueConsumer, RabbitContext } from 'nestjs-warren';
 import type { PayloadOf } from 'nestjs-warren/contracts';
 import { Inbox } from 'nestjs-warren/postgres';
 import { BookingMade, PaymentTaken } from './contracts.js';
@@ -23,10 +23,7 @@ export class CardGateway {
 
 @Controller()
 export class Payments {
-  constructor(
-    private readonly gateway: CardGateway,
-    private readonly client: RabbitClient,
-  ) {}
+  constructor(private readonly gateway: CardGateway) {}
 
   @QueueConsumer(BookingMade, {
     queue: { name: 'hotel-payments', partitions: 4 },
@@ -39,6 +36,6 @@ export class Payments {
     // No rollback reaches the card company, so it gets a key by which to know a repeat.
     await this.gateway.charge(card, cents, id);
     await context.transaction.insert(payments).values({ booking: id, tenant: currentTenant(), cents });
-    await this.client.publish(PaymentTaken, { id });
+    await context.publish(PaymentTaken, { id });
   }
 }

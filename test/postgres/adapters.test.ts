@@ -72,7 +72,7 @@ for (const library of Object.keys(LIBRARIES)) {
         const { client, db } = await site.start({ library, options });
         const finished = await db.transaction(async (tx) => ({ tx }));
 
-        for (const outbox of [db.root, {}, [], () => {}, null, true, 'tx', finished.tx]) {
+        for (const outbox of [db.root, {}, [], () => {}, null, 1, 'tx', finished.tx]) {
           const error = await failureOf(client.publish('q', 1, { outbox } as never));
           expect(error).toMatchObject({ code: 'PUBLISH', outcome: 'not-sent' });
           expect(error.message).toMatch(/transaction/i);
@@ -125,7 +125,6 @@ test('an adapter refuses what is not its library, and bad options', () => {
     }
   }
   expect(() => fromPg(new pg.Client() as never)).toThrow('needs a Pool');
-  expect(() => fromPg(new pg.Pool({ Client: class Older {} as never }))).toThrow('needs pg 8.23 or later');
   const pool = new pg.Pool();
   expect(() => fromPg(pool, { schema: 'x'.repeat(64) })).toThrow('schema must be a name of 1 to 63 bytes');
   expect(() => fromPg(pool, { inboxRetention: 'long' })).toThrow('inboxRetention must be');

@@ -1,6 +1,6 @@
 import { expect, test } from '@jest/globals';
 import { EventPattern } from '@nestjs/microservices';
-import { DeadLetter, DeadLetterConsumer, DelayedPublish, QueueConsumer, RpcHandler } from 'nestjs-warren';
+import { DeadLetter, DeadLetterConsumer, QueueConsumer, RpcHandler } from 'nestjs-warren';
 import { Inbox } from 'nestjs-warren/postgres';
 import { controllerOf, controllerWith, fail, range, recorder } from '../support/handlers.js';
 import { LIBRARIES } from '../support/postgres/libraries.js';
@@ -22,9 +22,10 @@ for (const library of Object.keys(LIBRARIES)) {
       const payloadsIn = (queue) => world.memory!.messages(queue).map(({ payload }) => payload);
 
       test('commits the record, the writes and the messages together, or none of them', async () => {
-        const handle = recorder(async (text, { transaction, attempt }) => {
+        const handle = recorder(async (text, context) => {
+          const { transaction, attempt } = context;
           await db.note(transaction, `${text} ${attempt}`);
-          await client.publish('out', `${text} ${attempt}`);
+          await context.publish('out', `${text} ${attempt}`);
           if (attempt === 1) fail();
           // PostgreSQL answers the commit after this with a rollback, and no error.
           if (attempt === 2) await db.execute(transaction, 'select 1 / 0').catch(() => {});
@@ -45,10 +46,10 @@ for (const library of Object.keys(LIBRARIES)) {
       });
 
       test('is slowed by a small pool, even when handlers use the pool too', async () => {
-        const handle = async (n, { transaction }) => {
+        const handle = async (n, context) => {
           await db.execute(db.root, 'select 1');
-          await db.note(transaction, String(n));
-          await client.publish('out', n);
+          await db.note(context.transaction, String(n));
+          await context.publish('out', n);
         };
         const { client, db } = await site.start({ library, options, poolSize: 2, controllers: inbox(handle) });
 
@@ -68,7 +69,12 @@ for (const library of Object.keys(LIBRARIES)) {
           if (attempt > 1) return;
           started.resolve();
           await wake.promise;
-          const late = await Promise.allSettled([write('late'), client.publish('out', 'late')]);
+          const late = await Promise.allSettled([
+            write('late'),
+            context.publish('out', 'late'),
+            client.publish('out', 'late'),
+            client.publish('out', 'late', { outbox: transaction as object }),
+          ]);
           context.ack();
           ended.resolve(late.map(({ status }) => status));
         };
@@ -84,7 +90,7 @@ for (const library of Object.keys(LIBRARIES)) {
         await world.until(async () => expect(await site.query(locks)).toEqual([]));
         wake.resolve();
 
-        expect(await ended.promise).toEqual(['rejected', 'rejected']);
+        expect(await ended.promise).toEqual(Array(4).fill('rejected'));
         await idle();
         await world.memory!.advance('2m');
         expect(await site.notes()).toEqual(['attempt 2']);
@@ -205,39 +211,9 @@ describeWithPostgres(
   (world, site) => {
     const sent = () => world.memory!.messages('out').map(({ payload }) => payload);
 
-    test('takes every way to publish into its transaction, but for outbox: false', async () => {
-      const later = deferred();
-      let leftRunning;
-      const handle = async (isGood) => {
-        void client.publish('out', `not awaited ${isGood}`);
-        await client.transaction((batch) => batch.publish('out', `batch ${isGood}`));
-        await client.publish('out', `direct ${isGood}`, { outbox: false });
-        if (!isGood) fail();
-        leftRunning = later.promise.then(() => client.publish('out', 'left running'));
-        return 'delayed';
-      };
-      const delayed = DelayedPublish({ routingKey: 'out', delay: '1h' });
-      const { client } = await site.start({ options, controllers: inbox(handle, { concurrency: 1 }, delayed) });
-
-      for (const isGood of [false, true]) await client.publish('q', isGood);
-      await world.memory!.idle();
-      expect(await site.count('outbox_delayed')).toBe(1);
-      later.resolve();
-      await leftRunning;
-      await world.memory!.advance('61m');
-
-      expect(sent()).toEqual([
-        'direct false',
-        'direct true',
-        'not awaited true',
-        'batch true',
-        'left running',
-        'delayed',
-      ]);
-    });
-
     test('has a cancel join its transaction', async () => {
-      const handle = (isGood) => client.cancel(`hold ${isGood}`).then(() => isGood || fail());
+      const handle = (isGood, { transaction: outbox }) =>
+        client.cancel(`hold ${isGood}`, { outbox }).then(() => isGood || fail());
       const { client, send } = await site.start({ options, controllers: inbox(handle) });
 
       for (const isGood of [false, true]) {
@@ -253,7 +229,7 @@ describeWithPostgres(
       const { client } = await site.start({
         options,
         poolSize: 1,
-        controllers: inbox((n) => client.publish('out', n)),
+        controllers: inbox((n, context) => context.publish('out', n)),
       });
       for (const n of range(10)) await client.publish('q', n);
       await world.memory!.idle();

@@ -1,11 +1,13 @@
 import { Inject } from '@nestjs/common';
 import { concatMap, isObservable } from 'rxjs';
 import { isAsyncIterable } from '../../consuming/pipeline/observe-result.js';
+import { jobOf } from '../../consuming/context.js';
 import type { EventContract, InputOf } from '../../contracts/contract.js';
 import type { ContractDelayedPublishOptions, Yielding } from '../../runtime/contract-options.js';
 import { refuse } from '../../util/checks.js';
 import {
   argumentsOf,
+  declarationsByKey,
   declare,
   type Declaration,
   type DecoratorOf,
@@ -42,6 +44,7 @@ export function DelayedPublish(first: unknown, second?: unknown): unknown {
     const declaration: Declaration = { decorator: 'DelayedPublish', ...argumentsOf(first, second) };
     const name = `${prototype.constructor.name}.${String(key)}`;
     const original = descriptor.value as Method;
+    let hasInbox: boolean | undefined;
 
     const call: Method = async function (...args) {
       const discovery =
@@ -49,7 +52,10 @@ export function DelayedPublish(first: unknown, second?: unknown): unknown {
         refuse(
           `${name}: @DelayedPublish needs an instance that Nest built from its class, not one from new, useValue or useFactory.`,
         );
-      const publish = await discovery.delayedPublisher(declaration, name);
+      hasInbox ??= declarationsByKey(prototype).some(([on, { decorator }]) => on === key && decorator === 'Inbox');
+      // The transaction comes from the arguments, because an interceptor may call the method in another's async context.
+      const job = hasInbox ? jobOf(args.findLast(jobOf)) : undefined;
+      const publish = await discovery.delayedPublisher(declaration, name, job);
       const result = await original.apply(this, args);
       if (isObservable(result)) return result.pipe(concatMap(publish));
       return isAsyncIterable(result) ? publishEach(result, publish) : publish(result);

@@ -1,6 +1,7 @@
 import { Injectable } from '@nestjs/common';
 import { ModuleRef, ModulesContainer } from '@nestjs/core';
 import { checkUse, type Contract } from '../../contracts/contract.js';
+import type { ContextJob } from '../../consuming/context.js';
 import { routedOptions } from '../../runtime/contract-options.js';
 import { refuse, within, type Check } from '../../util/checks.js';
 import { quote } from '../../util/errors.js';
@@ -18,7 +19,7 @@ import {
   type QueueConsumerOptions,
   type RpcHandlerOptions,
 } from '../../runtime/handler-options.js';
-import { checkInbox, type InboxOptions } from '../../runtime/database.js';
+import { checkInbox, type AttachedDatabase, type InboxOptions } from '../../runtime/database.js';
 import type { RabbitModuleOptions } from '../../runtime/module-options.js';
 import { publishResult } from '../../runtime/publish-result.js';
 import type { Declared, Runtime } from '../../runtime/runtime.js';
@@ -71,6 +72,7 @@ const describeConnection = (name?: string): string => (name === undefined ? 'wit
 @Injectable()
 export class Discovery {
   private readonly connections = new Map<string | undefined, Runtime>();
+  private readonly databases: AttachedDatabase[] = [];
   private readonly options = new Map<Declaration, Promise<unknown>>();
   private found?: FoundMethod[];
   private resolved?: Promise<ResolvedMethod[]>;
@@ -87,6 +89,8 @@ export class Discovery {
       );
     }
     this.connections.set(connection.name, connection);
+    if (connection.database) this.databases.push(connection.database);
+    connection.services.outbound.databases = this.databases;
   }
 
   runtimes(): Runtime[] {
@@ -124,11 +128,15 @@ export class Discovery {
     return declared;
   }
 
-  /** Publishes a result as the declaration says, and passes it on. */
-  async delayedPublisher(declaration: Declaration, name: string): Promise<(result: unknown) => Promise<unknown>> {
+  /** Publishes a result as the declaration says, and passes it on. `job` is that of an `@Inbox` method. */
+  async delayedPublisher(
+    declaration: Declaration,
+    name: string,
+    job?: ContextJob,
+  ): Promise<(result: unknown) => Promise<unknown>> {
     const options = await this.optionsOf<DelayedPublishOptions>(declaration, name);
     const { services } = this.connections.get(options.connection)!;
-    return (result) => publishResult(services, { name, options, contract: declaration.contract }, result);
+    return (result) => publishResult(services, { name, options, contract: declaration.contract }, result, job);
   }
 
   private async resolveMethod(found: FoundMethod): Promise<ResolvedMethod> {
@@ -149,6 +157,7 @@ export class Discovery {
         options: await this.optionsOf(declaration, found.name),
       } as Resolved);
     }
+    if (found.declarations.some(({ decorator }) => decorator === 'Inbox')) this.checkOneDatabase(found.name, resolved);
     return {
       ...found,
       resolved,
@@ -156,6 +165,19 @@ export class Discovery {
       inbox: await modifier('Inbox', found.declarations, found.name),
       classDeadLetter: await modifier('DeadLetter', declarationsOf(found.type), found.type.name),
     };
+  }
+
+  /** `@DelayedPublish` commits with `@Inbox` only through the handler's own database. */
+  private checkOneDatabase(name: string, resolved: Resolved[]): void {
+    const databaseOf = ({ options }: Resolved): unknown => this.connections.get(options.connection)?.options.database;
+    const handlers = resolved.filter(({ decorator }) => decorator !== 'DelayedPublish');
+    for (const each of resolved) {
+      if (each.decorator !== 'DelayedPublish' || each.options.outbox !== undefined) continue;
+      if (handlers.some((handler) => databaseOf(handler) !== databaseOf(each)))
+        refuse(
+          `${name}: @DelayedPublish cannot commit with @Inbox, because its connection does not have the handler's database. Give both connections the same adapter, or set outbox: false to publish at once.`,
+        );
+    }
   }
 
   private optionsOf<Options>(declaration: Declaration, name: string): Promise<Options> {

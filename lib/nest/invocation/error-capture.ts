@@ -13,6 +13,7 @@ import { failingOnNack } from '../../consuming/pipeline/returned-nack.js';
 import type { FoundMethod } from '../discovery/scan-methods.js';
 import { isAsyncGenerator, standInFor, type Method } from '../discovery/wrap-method.js';
 import { errorsCaughtBy, filtersOn, isHttpRoute } from '../internals.js';
+import { ensureContextArgument } from './context-argument.js';
 import { isRefusal } from './error-rules.js';
 
 /** The error classes of each filter; an empty list catches everything. */
@@ -112,6 +113,7 @@ export function installCapture(found: FoundMethod): void {
   let owner = found.type.prototype as object;
   while (!Object.hasOwn(owner, found.key)) owner = Object.getPrototypeOf(owner) as object;
   Object.defineProperty(owner, found.key, { value: capture.standIn });
+  ensureContextArgument(found, owner);
 }
 
 /** How Nest's handler for some methods is called, so that their errors reach the job. */

@@ -22,7 +22,7 @@ class Handlers {
   async credit({ id, isFlaky }, context) {
     // The mistake that the audit exists to catch: a write beside the transaction.
     await (settings.leaks ? pool : context.transaction).query('insert into credits values ($1)', [id]);
-    await client.publish('receipts', { id }, { exchange: EXCHANGE });
+    await context.publish('receipts', { id }, { exchange: EXCHANGE });
     if (isFlaky && context.attempt === 1) throw new Error('planned failure');
   }
 
