@@ -17,6 +17,7 @@ export default {
     '^(\\.{1,2}/.*)\\.js$': '$1',
   },
   modulePathIgnorePatterns: ['<rootDir>/dist', '<rootDir>/.cache'],
+  setupFilesAfterEnv: ['<rootDir>/test/support/save-time.ts'],
   globalSetup: '<rootDir>/test/support/rabbit/global-setup.js',
   globalTeardown: '<rootDir>/test/support/rabbit/global-teardown.js',
   // Tests mostly wait for a broker, so two workers pay even on two cores, where jest would choose one.

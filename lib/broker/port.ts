@@ -64,6 +64,8 @@ export interface BrokerConnection {
   readonly frameSize?: number;
   /** How long a deleted queue must stay away before it is safe to declare again. */
   readonly repairPause?: number;
+  /** For how long after a queue was made a crash can lose it, with the messages that it has confirmed. */
+  readonly queueSaveTime?: number;
   openChannel(events?: ChannelEvents): Promise<BrokerChannel>;
   /** Replaces a password or token that would expire, on a broker that has logins. */
   updateSecret?(password: string): Promise<void>;

@@ -101,11 +101,12 @@ export class ConnectionPair {
           events.closed?.(isExpiry ? undefined : error);
         },
       });
-    const { version, frameSize, repairPause } = connection;
+    const { version, frameSize, repairPause, queueSaveTime } = connection;
     return {
       version,
       frameSize,
       repairPause,
+      queueSaveTime,
       openChannel,
       close: () => connection.close(),
       destroy: () => connection.destroy(),

@@ -93,6 +93,11 @@ export class LastHops {
       else hop.reject(error);
       this.flow();
     };
-    this.publisher.send(message, { mandatory: terms.mandatory, isWanted }).then(settle, settle);
+    // The broker has answered, so the hop is no straggler and uses none of the channel's credit.
+    const onUnsaved = (): void => {
+      this.unconfirmed.delete(hop);
+      void Promise.resolve().then(() => this.flow());
+    };
+    this.publisher.send(message, { mandatory: terms.mandatory, isWanted, onUnsaved }).then(settle, settle);
   }
 }

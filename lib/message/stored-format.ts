@@ -18,6 +18,7 @@ export const Header = {
   unclaimedSince: 'warren-unclaimed-since',
   unclaimedFor: 'warren-unclaimed-for',
   rateMark: 'warren-rate-mark',
+  publishNumber: 'warren-publish-number',
   droppedHeaders: 'warren-dropped-headers',
 
   deadReason: 'warren-dead-reason',

@@ -9,6 +9,7 @@ import { ConnectionError, messageOf, printable, PublishError, UnroutableError } 
 import type { WireMessage } from '../message/message.js';
 import { ignore, settlesWithin } from '../util/waiting.js';
 import type { Reconciler } from '../topology/reconcile/reconciler.js';
+import { allSaved, type Saving } from '../topology/reconcile/young-queues.js';
 import { isHeldByPlugin } from './delayed-exchange.js';
 import { refuseOversizedFrame } from './frame-room.js';
 import type { SendTerms } from './publisher.js';
@@ -67,6 +68,7 @@ export class Committer {
     let refusal: Error | undefined;
     let isCommitting = false;
     let isLate = false;
+    let saving: Saving | undefined;
     const awaited = (): Promise<void> | undefined => {
       for (const { message, terms } of staged) {
         const pending = terms.prerequisite?.() ?? topology.awaitedBy(message);
@@ -114,6 +116,10 @@ export class Committer {
           cause,
         });
       });
+      const { youngQueues } = topology;
+      // With a return the call rejects, but it still says that the other messages were delivered.
+      if (returned.length < messages.length) saving = allSaved(messages.map((each) => youngQueues.savingFor(each)));
+      for (const message of returned) youngQueues.returned(message);
     };
 
     const events = {
@@ -151,6 +157,9 @@ export class Committer {
     await committed.catch((error: unknown) => {
       throw error instanceof ConnectionError ? failure(error.message, error) : error;
     });
+    if (saving && !((await settlesWithin(SENDING.savingOvertime, saving, connector.clock)) && (await saving))) {
+      throw failure(`RabbitMQ stopped answering before it was sure to have saved a new queue.${connector.hindrance}`);
+    }
     const lost: WireMessage[] = [];
     for (const message of returned) if (!(await isHeldByPlugin(topology, message))) lost.push(message);
     if (lost.length > 0) throw unroutable(lost, staged.length);

@@ -5,11 +5,11 @@ import { notSent } from '../message/compose.js';
 import { SENDING } from '../util/defaults.js';
 import { UnroutableError } from '../util/errors.js';
 import type { WireMessage } from '../message/message.js';
-import { SequenceWindow } from '../util/sequence-window.js';
 import type { Reconciler } from '../topology/reconcile/reconciler.js';
 import type { Preflight } from './preflight.js';
 import { SendChannel, type Sendable, type Sender, type SendResult } from './send-channel.js';
-import { gaveUp, isReturnOf, isToBlame, nackOf, refusalOf } from './refusals.js';
+import { gaveUp, isToBlame, nackOf, refusalOf } from './refusals.js';
+import { Unconfirmed, type Sent } from './unconfirmed.js';
 
 export interface PublishTerms {
   mandatory: boolean;
@@ -19,9 +19,13 @@ export interface PublishTerms {
   isWanted?: () => boolean;
   /** What a delayed message becomes. Its route is checked now, as a relay elsewhere may not know of an obstacle. */
   standsFor?: WireMessage;
+  /** Losing it costs no message, so it does not wait for a young queue to be saved. */
+  isExpendable?: boolean;
+  /** Called when the broker has confirmed it, and it waits only for a young queue to be saved. */
+  onUnsaved?: () => void;
 }
 
-export interface Publish extends Sendable {
+export interface Publish extends Sendable, Sent {
   readonly terms: PublishTerms;
   readonly isSettled: boolean;
   wasSent: boolean;
@@ -29,22 +33,24 @@ export interface Publish extends Sendable {
   settle(error?: unknown): void;
 }
 
-/** Sends every confirmed publish, and sends again what a lost channel left unconfirmed. */
+/** Sends every confirmed publish. It sends again what a lost channel left unconfirmed, or a lost connection unsaved. */
 export class ConfirmChannel implements Sender<Publish> {
   readonly sendChannel: SendChannel<Publish>;
-  private unconfirmed = new SequenceWindow<Publish>();
+  /** Confirmed by a queue that the broker may still forget. */
+  readonly unsaved = new Set<Publish>();
+  private unconfirmed = new Unconfirmed<Publish>();
   /** By line, so that a queue that confirms nothing holds up only its own exchange. */
   private readonly inFlight = new Map<string, number>();
-  private returnedUpTo = 0;
   /** How many messages go one at a time, to find the one that closes the channel. */
   private suspects = 0;
 
   constructor(
     private readonly connector: Connector,
     preflight: Preflight,
-    private readonly topology: Pick<Reconciler, 'awaitedBy' | 'obstacleTo'>,
+    private readonly topology: Pick<Reconciler, 'awaitedBy' | 'obstacleTo' | 'youngQueues'>,
   ) {
     this.sendChannel = new SendChannel(connector, preflight, this);
+    connector.events.on('connect', () => this.resendUnsaved());
   }
 
   get isIdle(): boolean {
@@ -52,7 +58,7 @@ export class ConfirmChannel implements Sender<Publish> {
   }
 
   pending(): Publish[] {
-    return [...this.unconfirmed.values(), ...this.sendChannel.waiting()];
+    return [...this.unsaved, ...this.unconfirmed.values(), ...this.sendChannel.waiting()];
   }
 
   setUp(channel: BrokerChannel): Promise<void> {
@@ -69,10 +75,9 @@ export class ConfirmChannel implements Sender<Publish> {
       if (prerequisite) return this.meet(publish, prerequisite);
       const hindrance = this.topology.awaitedBy(message) ?? this.checkRoute(publish) ?? this.sendChannel.check(publish);
       if (hindrance) return hindrance;
-      this.sendChannel.publish(message, terms.mandatory);
+      this.unconfirmed.send(publish, terms.mandatory, this.sendChannel);
       publish.wasSent = true;
       publish.wasReturned = false;
-      this.unconfirmed.add(publish);
       this.inFlight.set(line, inFlight + 1);
     } catch (error) {
       publish.settle(notSent(message.routingKey, error));
@@ -89,28 +94,23 @@ export class ConfirmChannel implements Sender<Publish> {
       const left = this.inFlight.get(line)! - 1;
       if (left > 0) this.inFlight.set(line, left);
       else this.inFlight.delete(line);
-      publish.settle(
-        wasReturned
-          ? new UnroutableError(message.exchange, message.routingKey)
-          : accepted
-            ? undefined
-            : nackOf(message),
-      );
+      if (wasReturned) publish.settle(new UnroutableError(message.exchange, message.routingKey));
+      else if (accepted) this.settleWhenSaved(publish);
+      else publish.settle(nackOf(message));
     }
     this.sendChannel.flow();
   }
 
   returned(message: WireMessage): void {
-    // Text that UTF-8 cannot hold comes back changed, and a return must never go unmatched.
-    if (!this.markReturned((sent) => isReturnOf(sent, message))) {
-      this.markReturned((sent) => sent.content.length === message.content.length);
-    }
+    const publish = this.unconfirmed.ownerOf(message);
+    if (!publish) return;
+    publish.wasReturned = true;
+    this.topology.youngQueues.returned(publish.message);
   }
 
   closed(error?: Error): void {
     const inFlight = this.unconfirmed.values();
-    this.unconfirmed = new SequenceWindow();
-    this.returnedUpTo = 0;
+    this.unconfirmed = new Unconfirmed();
     this.inFlight.clear();
     // An exchange that has gone is left to the preflight, which declares it again if it is in the plan.
     if (error && !hasReplyCode(error, ReplyCode.notFound)) {
@@ -121,15 +121,23 @@ export class ConfirmChannel implements Sender<Publish> {
     this.sendChannel.putBack(inFlight.filter((publish) => !publish.isSettled));
   }
 
-  /** Returns come in publish order, so each search starts where the last one ended. */
-  private markReturned(matches: (sent: WireMessage) => boolean): boolean {
-    for (let each = Math.max(this.returnedUpTo + 1, this.unconfirmed.first); each <= this.unconfirmed.last; each++) {
-      const publish = this.unconfirmed.get(each);
-      if (!publish?.terms.mandatory || !matches(publish.message)) continue;
-      this.returnedUpTo = each;
-      return (publish.wasReturned = true);
-    }
-    return false;
+  /** The message is in its queues, and may be handled meanwhile. Only its publisher waits. */
+  private settleWhenSaved(publish: Publish): void {
+    const { message, terms } = publish;
+    const saving = terms.isExpendable ? undefined : this.topology.youngQueues.savingFor(message);
+    if (!saving || publish.isSettled) return publish.settle();
+    this.unsaved.add(publish);
+    terms.onUnsaved?.();
+    void saving.then((isSaved) => {
+      if (isSaved && this.unsaved.has(publish)) publish.settle();
+    });
+  }
+
+  /** The broker may have restarted without their queues. They go first, as they were sent first. */
+  private resendUnsaved(): void {
+    this.sendChannel.putBack([...this.unsaved]);
+    this.unsaved.clear();
+    this.sendChannel.flow();
   }
 
   private checkRoute(publish: Publish): SendResult | undefined {

@@ -49,6 +49,7 @@ class PendingPublish implements Publish {
   isSettled = false;
   wasSent = false;
   wasReturned = false;
+  returnKey?: string | number;
   timer?: Timer;
   stopListening?: () => void;
 
@@ -75,6 +76,7 @@ class PendingPublish implements Publish {
     this.isSettled = true;
     this.timer?.cancel();
     this.stopListening?.();
+    if (this.channel.unsaved.size > 0) this.channel.unsaved.delete(this);
     this.backlog.add(-1, this.size);
     if (this.terms.timeout !== undefined) {
       if (error === undefined) this.backlog.failures = 0;
@@ -161,7 +163,7 @@ export class Publisher {
       const { channel } = this;
       const publish = new PendingPublish(message, terms, size, channel, this.backlog, resolve, reject);
       if (timeout !== undefined) {
-        publish.timer = this.connector.clock.setTimer(timeout, () => this.timeOut(publish, timeout));
+        publish.timer = this.connector.clock.setTimer(timeout, () => this.reachDeadline(publish, timeout));
       }
       if (signal)
         publish.stopListening = onAbort(signal, () => this.giveUp(publish, 'the call was aborted.', signal.reason));
@@ -188,6 +190,13 @@ export class Publisher {
       `the buffer is full, with ${messages} messages and ${bytes} bytes unconfirmed.${this.connector.hindrance} ` +
       'Await publishes, or raise limits.bufferedMessages and limits.bufferedBytes.'
     );
+  }
+
+  /** A short timeout must not fail every publish of an application's first seconds, on a broker that answers at once. */
+  private reachDeadline(publish: PendingPublish, timeout: number): void {
+    const { connector } = this;
+    if (!connector.pair || !this.channel.unsaved.has(publish)) return this.timeOut(publish, timeout);
+    publish.timer = connector.clock.setTimer(SENDING.savingOvertime, () => this.timeOut(publish, timeout));
   }
 
   private timeOut(publish: Publish, timeout: number): void {

@@ -1,9 +1,9 @@
 // A full quorum queue drops its message without failing a commit. Where the plan knows the limit, it is checked here.
 import type { BrokerChannel } from '../broker/port.js';
-import { asCount, asTexts } from '../message/headers.js';
+import { asCount } from '../message/headers.js';
 import type { WireMessage } from '../message/message.js';
-import { routeOf } from '../topology/plan/routing.js';
 import type { Reconciler } from '../topology/reconcile/reconciler.js';
+import { queuesOf } from '../topology/reconcile/young-queues.js';
 import { PublishError, quote } from '../util/errors.js';
 
 export interface BoundedQueue {
@@ -11,13 +11,6 @@ export interface BoundedQueue {
   maxLength: number;
   /** How many of the transaction's messages it gets. */
   arriving: number;
-}
-
-function queuesOf(topology: Reconciler, message: WireMessage): string[] {
-  const { CC, BCC } = message.properties.headers ?? {};
-  if (message.exchange === '') return [message.routingKey, ...(asTexts(CC) ?? []), ...(asTexts(BCC) ?? [])];
-  const { bindings } = routeOf(topology, message);
-  return bindings.filter(({ destinationType }) => destinationType === 'queue').map(({ destination }) => destination);
 }
 
 export function boundedQueuesOf(topology: Reconciler, messages: readonly WireMessage[]): BoundedQueue[] {

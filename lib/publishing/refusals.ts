@@ -55,21 +55,3 @@ export function nackOf(message: WireMessage): PublishError {
     'refused',
   );
 }
-
-const isPlain = (value: unknown): boolean =>
-  typeof value !== 'object' || (Array.isArray(value) && value.every(isPlain));
-
-/** A return has no sequence number. Two messages alike in all that routes them can stand in for each other. */
-export function isReturnOf(sent: WireMessage, returned: WireMessage): boolean {
-  return (
-    sent.properties.messageId === returned.properties.messageId &&
-    sent.routingKey === returned.routingKey &&
-    sent.content.equals(returned.content) &&
-    Object.entries(sent.properties.headers ?? {}).every(
-      ([name, value]) =>
-        name === 'BCC' ||
-        !isPlain(value) ||
-        JSON.stringify(value) === JSON.stringify(returned.properties.headers?.[name]),
-    )
-  );
-}

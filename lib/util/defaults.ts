@@ -48,6 +48,11 @@ export const CONNECTING = {
   recentStall: 5000,
   /** How long a deleted queue stays away on RabbitMQ 3. */
   repairPause: 200,
+  /**
+   * How long RabbitMQ may take to write a new queue to disk, with a margin. Ra's directory of quorum queues is written
+   * after 1 s, or after 3 s while queues are being deleted. In a Mnesia cluster the other nodes write theirs after 2 s.
+   */
+  queueSaveTime: 3250,
   credentialsTimeout: 15_000,
   shortestRenewal: 250,
   renewalRetry: 5000,
@@ -79,6 +84,12 @@ export const SENDING = {
   repliesPerBundle: 64,
   largestBundledReply: 2 * KiB,
   destinationsKept: 50_000,
+  /** How many addresses that returned a message are remembered. */
+  unroutableKept: 10_000,
+  /** How many unconfirmed messages with one id are told apart by their addresses alone. */
+  addressesPerId: 8,
+  /** How far past its timeout a confirmed publish may wait for a young queue to be saved. */
+  savingOvertime: 4000,
   /** The pause after a trial that had no channel. */
   trialPause: 100,
   /** Health is down after this many failed publishes in a row, for this long after the last. */

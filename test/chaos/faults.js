@@ -7,6 +7,8 @@ import { EXCHANGE, featureKey, QUEUES } from './workload.js';
 const BATCH = 100;
 /** A due message with no route is tried for longer than this. */
 const BRIEF = 2400;
+/** Delays that nothing else in a run uses, so that each needs a new queue. Later turns reuse them. */
+const UNUSED_DELAYS = [6000, 7000, 9000, 10_000, 20_000, 30_000, 40_000, 50_000];
 
 /** From the broker's return until every consumer has started a handler. By default the probe says when it returned. */
 async function recovery({ fleet }, nodes, returnedAt) {
@@ -42,7 +44,7 @@ const delayTo = (key, delay) => ({ kind: 'delay', key, delay });
 const askConsumers = ({ fleet }, ...question) =>
   Promise.all(fleet.consumers.map(({ child }) => child.ask(...question)));
 
-/** `weight` is a fault's share of every twenty-six. */
+/** `weight` is a fault's share of every twenty-seven. */
 export const FAULTS = {
   'kill a consumer': { weight: 3, strike: ({ fleet }) => replace(fleet.consumers[1], 'SIGKILL') },
   'stop a consumer': { weight: 1, strike: ({ fleet }) => replace(fleet.consumers[1], 'SIGTERM') },
@@ -111,6 +113,17 @@ export const FAULTS = {
     async strike(scene) {
       const { cluster, random } = scene;
       await (random() < 0.7 ? cluster.kill() : cluster.stop());
+      const [took] = await Promise.all([recovery(scene, cluster.nodes), cluster.start()]);
+      return took;
+    },
+  },
+  'kill the nodes after a first use': {
+    weight: 1,
+    async strike(scene) {
+      const { cluster } = scene;
+      scene.firstUses = (scene.firstUses ?? 0) + 1;
+      await send(scene, BATCH, delayTo(QUEUES.work, UNUSED_DELAYS[(scene.firstUses - 1) % UNUSED_DELAYS.length]));
+      await cluster.kill();
       const [took] = await Promise.all([recovery(scene, cluster.nodes), cluster.start()]);
       return took;
     },

@@ -30,6 +30,7 @@ class AmqpConnection implements BrokerConnection {
   readonly version: string;
   readonly frameSize: number;
   readonly repairPause?: number;
+  readonly queueSaveTime = CONNECTING.queueSaveTime;
   private readonly ended: Promise<void>;
   private leaving = false;
   private hasEnded = false;

@@ -129,6 +129,14 @@ export class Declarer {
     );
   }
 
+  /** True only if the broker says that it does not exist. */
+  isGone(item: QueueOrExchange): Promise<boolean> {
+    return this.mustExist(item).then(
+      () => false,
+      (error: unknown) => error instanceof TopologyError,
+    );
+  }
+
   async close(): Promise<void> {
     await this.channel?.close();
   }

@@ -26,10 +26,13 @@ import { awaitedBy, feedsExclusiveQueue, hiddenPartitions, objectionTo, obstacle
 import { Pass, type PassHooks, type PassTerms } from './pass.js';
 import { Probes } from './probes.js';
 import { Progress } from './progress.js';
+import { YoungQueues } from './young-queues.js';
 
 /** The one owner of an application's topology: holds its plan, and keeps the broker in line with it across connections. */
 export class Reconciler {
   readonly planned: Plan;
+  /** Those of the latest connection. */
+  youngQueues = new YoungQueues(this);
   private progress: Progress;
   /** The ids that have never been declared. A refusal of one rejects `update`; any other is logged and tried again. */
   private readonly unproven = new Set<string>();
@@ -112,14 +115,20 @@ export class Reconciler {
     const progress = (this.progress = new Progress(this.planned.index, connection));
     // No consumer holds a channel yet, so there are some to spare.
     const channels = DEFAULTS.topologyChannels;
-    return this.inTurn(async () => {
+    const declaring = this.inTurn(async () => {
       if (isStartup) await this.require([...this.planned.index.ids()], channels, progress);
       await this.pass({ channels }, progress);
     });
+    this.youngQueues.end();
+    // With `none`, the user vouches for the topology.
+    this.youngQueues = new YoungQueues(this, this.mode === 'none' ? undefined : connection);
+    this.youngQueues.opened(declaring);
+    return declaring;
   }
 
   detach(): void {
     this.progress = new Progress(this.planned.index);
+    this.youngQueues.end();
     this.retry?.cancel();
   }
 
@@ -158,14 +167,14 @@ export class Reconciler {
     return this.make(itemsOf(part).map(idOf).join('\n'), () => part);
   }
 
-  /** Declares everything again, after a sign that something was deleted. Callers share one pass. Never rejects. */
-  async repair(): Promise<void> {
-    const pause = this.progress.connection?.repairPause;
-    if (pause) await sleep(pause);
-    return (this.nextRepair ??= this.restoreInTurn(() => {
-      this.nextRepair = undefined;
-      this.progress.repeat(this.planned.index.ids());
-    }));
+  /**
+   * Declares everything again, after a sign that something was deleted. Callers share one pass. Never rejects.
+   * Name the `queue` if the sign points to one: another instance may restore it first, and it would then look old.
+   */
+  repair(queue?: string): Promise<void> {
+    const repairing = this.declareAgain();
+    if (queue !== undefined) this.youngQueues.add(queue, repairing);
+    return repairing;
   }
 
   objectionTo(queue: string): TopologyError | undefined {
@@ -199,6 +208,7 @@ export class Reconciler {
     }
     for (const known of [this.unproven, this.found, this.checked]) known.delete(id);
     this.progress.forget(id);
+    this.youngQueues.forget(id);
   }
 
   private async declare(item: Item, declarer: Declarer): Promise<void> {
@@ -211,11 +221,21 @@ export class Reconciler {
         await declarer.bind(item, this.found.get(exchangeId(item.source)) as PlannedExchange | undefined);
     } else {
       const mode = this.mode === 'none' && this.checked.has(id) ? 'verify' : this.mode;
-      const existing = await declarer.ensure(item, isQueue(item) && item.exclusive ? 'declare' : mode);
+      const ensure = (): Promise<Item> => declarer.ensure(item, isQueue(item) && item.exclusive ? 'declare' : mode);
+      const existing = await (isQueue(item) ? this.youngQueues.declare(item, declarer, ensure) : ensure());
       if (existing === item || !this.planned.index.get(id)) this.found.delete(id);
       else this.found.set(id, existing);
     }
     if (!this.progress.due.has(id)) this.unproven.delete(id);
+  }
+
+  private async declareAgain(): Promise<void> {
+    const pause = this.progress.connection?.repairPause;
+    if (pause) await sleep(pause);
+    return (this.nextRepair ??= this.restoreInTurn(() => {
+      this.nextRepair = undefined;
+      this.progress.repeat(this.planned.index.ids());
+    }));
   }
 
   private make(key: string, describe: () => Partial<Topology>): Promise<void> {

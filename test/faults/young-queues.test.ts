@@ -1,0 +1,45 @@
+// A node that is killed within a second of making a quorum queue restarts with that queue empty. Making another queue
+// saves the one before it, so each case needs a kill of its own.
+import { beforeEach, expect, test } from '@jest/globals';
+import { QueueConsumer } from 'nestjs-warren';
+import { controllerWith, recorder } from '../support/handlers.js';
+import { describeOnVersions } from '../support/rabbit/suites.js';
+import { REAL_SAVE_TIME, setSaveTime } from '../support/save-time.js';
+import { NODE_START, PATIENCE, privateWorld } from './support.js';
+
+describeOnVersions('a node that is killed as soon as a publish has resolved', (version) => {
+  const world = privateWorld(() => ({ version }));
+  beforeEach(() => setSaveTime(REAL_SAVE_TIME));
+
+  async function killAndRestart() {
+    await world.node.kill();
+    await world.node.start();
+  }
+
+  test(
+    'keeps a delayed message whose queue was made for it',
+    async () => {
+      const handle = recorder();
+      const { client } = await world.start({ controllers: [controllerWith(QueueConsumer('jobs'), handle)] });
+      await client.publish('jobs', 'first');
+      await client.publish('jobs', 'delayed', { delay: '6s' });
+      await killAndRestart();
+      await world.until(() => expect(handle.payloads()).toContain('delayed'), PATIENCE);
+    },
+    NODE_START,
+  );
+
+  test(
+    'keeps a message in a queue that another application has just made',
+    async () => {
+      // This makes the queue that every application needs, so that `jobs` is the last to be made.
+      await (await world.start({ transport: false })).close();
+      await world.start({ transport: false, options: { queues: ['jobs'] } });
+      const { client } = await world.start({ transport: false });
+      await client.publish('jobs', 1);
+      await killAndRestart();
+      await world.expectDepth('jobs', 1);
+    },
+    NODE_START,
+  );
+});
