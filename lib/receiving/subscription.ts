@@ -174,7 +174,7 @@ export class Subscription {
   }
 
   private async consume(pair: ConnectionPair): Promise<void> {
-    const { queue, isInternal, repair = () => this.services.topology.repair() } = this.settings;
+    const { queue, isInternal, repair = () => this.services.topology.repair(queue) } = this.settings;
     if (this.needsRepair) await repair();
     const obstacle = this.services.topology.objectionTo(queue) ?? this.services.topology.outageOf(queue);
     if (obstacle) throw obstacle;

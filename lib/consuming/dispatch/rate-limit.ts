@@ -114,7 +114,7 @@ export class RateLimit implements Gate<unknown> {
     try {
       await publisher.send(
         { exchange: '', routingKey: queue, content: EMPTY_BODY, properties },
-        { mandatory: true, isWanted: () => !this.isClosed },
+        { mandatory: true, isExpendable: true, isWanted: () => !this.isClosed },
       );
       return true;
     } catch (error) {
