@@ -32,9 +32,10 @@ describeOnVersions('a node that is killed as soon as a publish has resolved', (v
   test(
     'keeps a message in a queue that another application has just made',
     async () => {
-      // This makes the queue that every application needs, so that `jobs` is the last to be made.
-      await (await world.start({ transport: false })).close();
-      await world.start({ transport: false, options: { queues: ['jobs'] } });
+      // Every application makes the due queue, and `jobs` must be the last to be made.
+      await world.start();
+      await world.until(() => world.exists('warren.v2.due'));
+      await world.declareQueue('jobs', { 'x-queue-type': 'quorum' });
       const { client } = await world.start({ transport: false });
       await client.publish('jobs', 1);
       await killAndRestart();
