@@ -32,7 +32,10 @@ const consumer = record({
   concurrency: sometimes(45, oneOf(1, 1, 2, 5)),
   orderBy: sometimes(35, fc.constant(true)),
   batch: sometimes(20, record({ size: oneOf(2, 3, 10), wait: oneOf('10ms', '1s', '20s') })),
-  rateLimit: sometimes(25, record({ max: oneOf(1, 3, 10), per: oneOf('200ms', '1s', '1m', '1h') })),
+  rateLimit: sometimes(
+    25,
+    record({ max: oneOf(1, 3, 10), per: oneOf('200ms', '200ms', '1s', '1s', '1m', '1m', '1h') }),
+  ),
   breaker: sometimes(35, record({ failures: oneOf(1, 3, 5), coolDown: oneOf('1s', '30s', '10m') })),
   timeout: sometimes(20, oneOf('1s', '10s', '2m')),
   ack: sometimes(25, oneOf('manual', 'manual', 'on-delivery')),
@@ -51,7 +54,7 @@ const handler = record({
 
 const instance = oneOf(0, 1, 2);
 const keys = oneOf(1, 2, 5, 20);
-const repeats = { times: oneOf(1, 1, 1, 2, 3, 6), every: oneOf('100ms', '2s', '30s') };
+const repeats = { times: oneOf(1, 1, 1, 1, 1, 1, 1, 2, 2, 2, 3, 6), every: oneOf('100ms', '2s', '30s') };
 const brief = ['1s', '10s', '1m'];
 
 function event(weight, name, fields) {
@@ -68,15 +71,15 @@ const anyEvent = fc.oneof(
     keys,
     fault: oneOf('throws', 'throws', 'failsOnce', 'isRefused', 'hangs'),
   }),
-  event(1, 'publish', { count: oneOf(1, 1, 2), keys, fault: oneOf('crashes', 'crashesAtOnce') }),
+  event(1, 'publish', { count: oneOf(1, 1, 1, 2), keys, fault: oneOf('crashes', 'crashesAtOnce') }),
   event(3, 'deploy', { ...repeats, stopsFirst: sometimes(30, fc.constant(true)) }),
   event(2, 'scale', { to: oneOf(1, 2, 3, 4) }),
   event(2, 'pause', { instance: sometimes(50, instance), for: oneOf(...brief, '1s', '40m', '7h') }),
   event(2, 'kill', { instance, ...repeats }),
-  event(2, 'disconnect', { instance, ...repeats }),
+  event(2, 'disconnect', { instance, ...repeats, times: oneOf(1, 1, 1, 2, 3, 6, 24) }),
   event(1, 'stopBroker', { for: oneOf('10s', '1m') }),
   event(1, 'memoryAlarm', { for: oneOf(...brief, '40m') }),
-  event(2, 'slowConfirms', { by: oneOf('50ms', '700ms', '5s'), for: oneOf(...brief, '10m') }),
+  event(2, 'slowConfirms', { by: oneOf('50ms', '700ms', '5s'), for: oneOf(...brief, '10m', '10m') }),
   event(5, 'outage', { for: oneOf(...brief, ...brief, '10m', '1h', '7h', '2d') }),
 );
 
@@ -142,7 +145,7 @@ export const scenarios = record({
   backlog: sometimes(90, backlog.arbitrary),
   place: fc.nat(2),
   broker: oneOf('4.3', '4.0', '3.10'),
-  instances: oneOf(1, 2, 3),
+  instances: oneOf(1, 1, 2, 2, 3),
   queue,
   consumer,
   deadLetter,

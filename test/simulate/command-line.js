@@ -3,6 +3,7 @@ import { parseArgs } from 'node:util';
 import fc from 'fast-check';
 import { scenarios } from './arbitraries.js';
 import { REGRESSIONS } from './regressions.js';
+import { SABOTAGED } from './sabotaged.js';
 import { simulate } from './simulation.js';
 
 const MOST_SHRINKING_RUNS = 400;
@@ -14,6 +15,7 @@ const FLAGS = {
   only: { type: 'string' },
   'no-shrink': { type: 'boolean' },
   regressions: { type: 'boolean' },
+  sabotaged: { type: 'boolean' },
   replay: { type: 'string' },
 };
 
@@ -96,11 +98,26 @@ async function runRegressions() {
   return failed;
 }
 
+async function runSabotaged() {
+  let missed = 0;
+  for (const [check, scenario] of Object.entries(SABOTAGED)) {
+    const isCaught = (await simulate(scenario)).some((violation) => violation.check === check);
+    console.log(`${isCaught ? 'caught' : 'MISSED'} ${check}`);
+    if (!isCaught) missed++;
+  }
+  return missed;
+}
+
+function run(flags) {
+  if (flags.replay) return replay(flags.replay);
+  if (flags.regressions) return runRegressions();
+  return flags.sabotaged ? runSabotaged() : search(flags);
+}
+
 /** Resolves to the exit code. */
 export async function main(args) {
   const { values: flags } = parseArgs({ args, options: FLAGS });
   // Nest loads some modules at its first start, which would make the first scenario differ from its replay.
   await simulate({ handler: {}, events: [] });
-  const failed = await (flags.replay ? replay(flags.replay) : flags.regressions ? runRegressions() : search(flags));
-  return failed === 0 ? 0 : 1;
+  return (await run(flags)) === 0 ? 0 : 1;
 }

@@ -88,6 +88,7 @@ export const EVENTS = {
 
   async slowConfirms({ confirmDelays, history }, event) {
     history.interruptions++;
+    history.slowSpells.push({ from: time.now, to: time.now + ms(event.for) });
     confirmDelays.push(ms(event.by));
     await time.sleep(ms(event.for));
     confirmDelays.splice(confirmDelays.indexOf(ms(event.by)), 1);

@@ -103,8 +103,9 @@ class Instance {
 
   async #start() {
     const world = this.#world;
-    const controller = controllerWith(decoratorsFor(world.scenario), (payload, context) =>
-      this.state === 'dead' ? undefined : handle(world, this, payload, context),
+    const controller = controllerWith(
+      decoratorsFor({ ...world.scenario, ...world.scenario.sabotage }),
+      (payload, context) => (this.state === 'dead' ? undefined : handle(world, this, payload, context)),
     );
     class Application {}
     Module({ imports: [RabbitModule.forRoot({ broker: this.#network })], controllers: [controller] })(Application);

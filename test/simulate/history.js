@@ -41,6 +41,8 @@ export class History {
   messages = new Map();
   calls = [];
   logLines = [];
+  /** `{ from, to }` for each time of slow confirms. */
+  slowSpells = [];
   /** The faults after which a message may be delivered twice. */
   interruptions = 0;
   /** `{ check, text }` for what ended the scenario early. */
@@ -77,7 +79,7 @@ export class History {
 
   addMessage(key, fault) {
     const number = this.messages.size + 1;
-    const message = { id: `m${number}`, number, key, fault, calls: [], deadLetter: undefined };
+    const message = { id: `m${number}`, number, key, fault, publishedAt: time.now, calls: [], deadLetter: undefined };
     this.messages.set(message.id, message);
     this.#unfinished.add(message);
     return message;

@@ -1,3 +1,4 @@
+import { slowDownConfirms } from '../support/slow-confirms.js';
 import { time } from './virtual-time.js';
 
 /** The broker port as one instance sees it: the memory broker, behind a network that can fail. */
@@ -22,9 +23,7 @@ export class Network {
       throw new Error('The process has ended.');
     }
     this.#connections.add(connection);
-    const openChannel = connection.openChannel.bind(connection);
-    connection.openChannel = (channelEvents) => openChannel(this.#withSlowConfirms(channelEvents));
-    return connection;
+    return slowDownConfirms(connection, (delay, fire) => time.after(delay, fire), this.#confirmDelay);
   }
 
   /** Time moves by itself here, so nobody asks what the instance is doing. */
@@ -43,32 +42,5 @@ export class Network {
   unplug() {
     this.#isUnplugged = true;
     this.cut();
-  }
-
-  #withSlowConfirms(events) {
-    if (!events?.confirmed) return events;
-    let isOpen = true;
-    let waiting = 0;
-    let lastDue = 0;
-    return {
-      // The listeners may be methods of a class.
-      returned: (message) => events.returned?.(message),
-      cancelled: (tag) => events.cancelled?.(tag),
-      drained: () => events.drained?.(),
-      closed(error) {
-        isOpen = false;
-        events.closed?.(error);
-      },
-      confirmed: (...confirm) => {
-        const delay = this.#confirmDelay();
-        if (delay === 0 && waiting === 0) return events.confirmed(...confirm);
-        waiting++;
-        lastDue = Math.max(lastDue, time.now + delay);
-        time.after(lastDue - time.now, () => {
-          waiting--;
-          if (isOpen) events.confirmed(...confirm);
-        });
-      },
-    };
   }
 }

@@ -1,1 +1,68 @@
-export const REGRESSIONS = {};
+// Scenarios that once failed. `--regressions` runs them all, and `--replay <name>` traces one.
+const quick = { takes: '2ms' };
+const publish = (count, more) => ({ do: 'publish', count, ...more });
+const crasher = publish(1, { fault: 'crashes' });
+
+export const REGRESSIONS = {
+  'crash-is-logged': { handler: quick, events: [crasher] },
+
+  'crash-on-partitions': { queue: { partitions: 1 }, handler: quick, events: [crasher, publish(1)] },
+
+  'crash-on-single-active-consumer': {
+    queue: { singleActiveConsumer: true },
+    handler: quick,
+    events: [crasher, publish(1)],
+  },
+
+  'crash-with-manual-acks': { consumer: { ack: 'manual' }, handler: quick, events: [crasher, publish(1)] },
+
+  'crash-in-a-batch': { consumer: { batch: { size: 3, wait: '10ms' } }, handler: quick, events: [crasher, publish(2)] },
+
+  'crash-on-classic-queue': { queue: { type: 'classic' }, handler: quick, events: [crasher] },
+
+  'rolling-deploys-with-a-backlog': {
+    instances: 4,
+    queue: { partitions: 1 },
+    handler: { takes: '40s' },
+    events: [publish(30), { do: 'deploy', times: 6, every: '100ms' }],
+  },
+
+  'lost-connections-with-a-backlog': {
+    queue: { partitions: 1 },
+    handler: { takes: '5s' },
+    events: [publish(30), { do: 'disconnect', times: 24, every: '2s' }],
+  },
+
+  'long-outage-with-a-breaker': {
+    queue: { partitions: 1 },
+    consumer: { breaker: { failures: 1, coolDown: '10m' } },
+    handler: quick,
+    events: [{ do: 'outage', for: '7h' }, publish(3, { keys: 2 })],
+  },
+
+  'long-outage-with-defer': {
+    queue: { partitions: 1 },
+    handler: { ...quick, inOutage: 'defers', defersFor: '10m' },
+    events: [{ do: 'outage', for: '7h' }, publish(2)],
+  },
+
+  'bad-messages-hold-the-breaker-open': {
+    consumer: { breaker: { failures: 1, coolDown: '30s' } },
+    handler: quick,
+    events: [publish(25, { fault: 'throws' }), publish(1, { after: '5s' })],
+  },
+
+  'rate-limit-with-slow-confirms': {
+    consumer: { rateLimit: { max: 10, per: '1s' } },
+    handler: quick,
+    events: [{ do: 'slowConfirms', by: '700ms', for: '10m' }, publish(3)],
+  },
+
+  'failed-batch-keeps-its-order': {
+    queue: { partitions: 1 },
+    consumer: { batch: { size: 2, wait: '10ms' } },
+    deadLetter: { retry: ['100ms', '100ms'] },
+    handler: quick,
+    events: [publish(2, { fault: 'throws' })],
+  },
+};

@@ -1,4 +1,4 @@
-// npm run test:simulate -- [--seed 1] [--runs 1000] [--only check] [--no-shrink] [--regressions] [--replay scenario]
+// `npm run test:simulate`. docs/simulation.md has its options.
 import { register } from 'node:module';
 
 register('./typescript-hooks.js', import.meta.url);

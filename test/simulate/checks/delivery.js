@@ -28,6 +28,20 @@ export const deliveryChecks = {
       yield `${idsOf(waiting)}: still waiting long after the trouble ended at ${formatTime(calm.since)}.`;
   },
 
+  /** Slow confirms may slow a queue down, but not stop it. Other trouble may stop it, so this looks only where there is none. */
+  *'stopped-by-slow-confirms'({ scenario, history }) {
+    if (!scenario.events.every((event) => event.do === 'slowConfirms' || (event.do === 'publish' && !event.fault)))
+      return;
+    const allowed = ms('1m') + 2 * (ms(scenario.consumer?.rateLimit?.per) + timePerCall(scenario));
+    for (const { from, to } of history.slowSpells) {
+      const waiting = [...history.messages.values()].find(({ calls }) => !(calls[0]?.startedAt < to));
+      const lastStart = history.calls.findLast(({ startedAt }) => startedAt < to)?.startedAt ?? 0;
+      const since = Math.max(from, lastStart, waiting?.publishedAt ?? to);
+      if (to - since > allowed)
+        yield `No handler started from ${formatTime(since)} to ${formatTime(to)}, while ${waiting.id} waited.`;
+    }
+  },
+
   *'handled-twice'({ history, leftInQueue }) {
     if (history.interruptions > 0) return;
     for (const message of history.messages.values()) {

@@ -1,0 +1,42 @@
+// Proof that the checks can fail. The application runs with the options under `sabotage`, and the checks expect the others.
+const handler = { takes: '1s' };
+const backlog = { do: 'publish', count: 8, keys: 8 };
+const outage = { do: 'outage', for: '1m' };
+const breaker = { failures: 2, coolDown: '30s' };
+
+const sabotaged = (options, sabotage, events = [backlog]) => ({ ...options, sabotage, handler, events });
+
+export const SABOTAGED = {
+  lost: sabotaged({}, { consumer: { ack: 'on-delivery' } }, [backlog, { after: '10ms', do: 'kill' }]),
+  stalled: sabotaged({}, { consumer: { rateLimit: { max: 1, per: '1h' } } }),
+  'handled-twice': sabotaged({}, { consumer: { ack: 'manual' } }),
+  'healthy-dead-lettered': sabotaged({ consumer: { breaker } }, { consumer: {} }, [outage, backlog]),
+  'out-of-order': sabotaged(
+    { queue: { partitions: 2 }, deadLetter: { retry: ['1m'] } },
+    { deadLetter: { retry: ['1m'], keepOrder: false } },
+    [{ do: 'publish', fault: 'failsOnce' }, backlog],
+  ),
+  'key-runs-twice-at-once': sabotaged({ consumer: { orderBy: true } }, { consumer: {} }, [backlog, backlog]),
+  concurrency: sabotaged({ consumer: { concurrency: 2 } }, { consumer: { concurrency: 3 } }),
+  'batch-size': sabotaged(
+    { consumer: { batch: { size: 2, wait: '1s' } } },
+    { consumer: { batch: { size: 3, wait: '1s' } } },
+  ),
+  'rate-limit': sabotaged(
+    { consumer: { rateLimit: { max: 2, per: '1m' } } },
+    { consumer: { rateLimit: { max: 2, per: '50s' } } },
+  ),
+  'breaker-lets-calls-through': sabotaged(
+    { consumer: { breaker } },
+    { consumer: { breaker: { ...breaker, coolDown: '1s' } } },
+    [outage, backlog],
+  ),
+  'breaker-stays-open': sabotaged(
+    { consumer: { breaker } },
+    { consumer: { breaker: { ...breaker, coolDown: '10m' } } },
+    [
+      { ...backlog, fault: 'throws' },
+      { ...backlog, after: '5s' },
+    ],
+  ),
+};
