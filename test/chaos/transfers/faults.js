@@ -1,5 +1,6 @@
 // Each fault breaks something and mends it.
 import { setTimeout as sleep } from 'node:timers/promises';
+import { failOver } from './failover.js';
 
 const aWhile = ({ random }) => sleep(200 + random.below(1500));
 
@@ -16,6 +17,8 @@ const outage = (pick, how) => async (scene) => {
   await victim.start();
 };
 
+export const FAILOVER = 'fail over to a lagging standby';
+
 export const FAULTS = {
   'kill a service': replace('SIGKILL'),
   'stop a service': replace('SIGTERM'),
@@ -28,6 +31,7 @@ export const FAULTS = {
   },
   'kill the database': outage(({ postgres }) => postgres, 'kill'),
   'restart the database': outage(({ postgres }) => postgres, 'stop'),
+  [FAILOVER]: failOver,
   async 'cut database connections'({ databaseProxy, random }) {
     for (let cuts = 1 + random.below(3); cuts > 0; cuts--) await sleep(random.below(150)).then(databaseProxy.cut);
   },

@@ -4,15 +4,15 @@ import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { connect } from 'amqplib';
 import { startChild } from '../../faults/process/child.js';
-import { query, startPostgres } from '../../support/postgres/server.js';
+import { startPostgres } from '../../support/postgres/server.js';
 import { startCluster } from '../../support/rabbit/cluster.js';
 import { amqpUrl } from '../../support/rabbit/management.js';
 import { startProxy } from '../../support/rabbit/proxy.js';
 import { tally } from '../ledger.js';
 import { seededRandom } from '../workload.js';
-import { FAULTS } from './faults.js';
+import { ask, audit, countOf, TABLES } from './audit.js';
+import { FAILOVER, FAULTS } from './faults.js';
 
-const TABLES = { bank: ['debits', 'rollbacks', 'receipts'], payee: ['credits'] };
 const WORK_QUEUES = ['credits', 'receipts'];
 const PARKING_QUEUES = ['credits.dlq', 'receipts.dlq', 'warren.parked'];
 const CHECK_INTERVAL = 500;
@@ -23,6 +23,8 @@ const DEFAULT_OPTIONS = {
   faults: 100,
   nodes: 3,
   kinds: Object.keys(FAULTS),
+  /** Failovers in addition to their share of the faults. */
+  failovers: 0,
   /** Makes the payee write beside its transaction. */
   leaks: false,
   /** How long the last effects may stay away. RabbitMQ repeats a failed dead-lettering only after three minutes. */
@@ -64,7 +66,8 @@ export async function runTransfers(given) {
   const { version, nodes: size, advancedConfig, seed, leaks } = options;
   const folder = await mkdtemp(join(tmpdir(), 'warren-transfers-'));
   options.progress(`The logs are in ${folder}. They are kept if the run fails.`);
-  const scene = { folder, leaks, members: [], databases: {}, random: seededRandom(seed) };
+  const forgotten = { debits: new Set(), credits: new Set(), receipts: new Set() };
+  const scene = { folder, leaks, members: [], databases: {}, forgotten, random: seededRandom(seed) };
   const crash = new Promise((_, reject) => (scene.crashed = reject));
   try {
     scene.cluster = await startCluster({ version, size, advancedConfig });
@@ -85,23 +88,20 @@ export async function runTransfers(given) {
   }
 }
 
-const ask = ({ postgres, databases }, role, text) => query(postgres.urlOf(databases[role]), text);
-const countOf = async (scene, role, table) =>
-  Number((await ask(scene, role, `select count(*) from ${table}`))[0].count);
-
-async function play(scene, { seed, transfers, faults, kinds, patience, progress }) {
+async function play(scene, { seed, transfers, faults, kinds, failovers, patience, progress }) {
   const { members, random, cluster } = scene;
   const startedAt = Date.now();
   const banks = members.filter(({ role }) => role === 'bank');
   const order = (count) => Promise.all(banks.map(({ child }) => child.ask('add', Math.ceil(count / banks.length))));
   await Promise.all(members.map((member) => member.start()));
 
-  const deck = Array.from({ length: faults }, (_, index) => ({ kind: kinds[index % kinds.length], place: random() }));
+  const chosen = Array.from({ length: faults }, (_, index) => kinds[index % kinds.length]);
+  const deck = [...chosen, ...Array(failovers).fill(FAILOVER)].map((kind) => ({ kind, place: random() }));
   for (const [index, { kind }] of deck.sort((a, b) => a.place - b.place).entries()) {
-    await order(transfers / faults);
+    await order(transfers / deck.length);
     await sleep(100 + random.below(400));
-    await FAULTS[kind](scene);
-    progress(`${index + 1}/${faults} ${kind}`);
+    await FAULTS[kind](scene, order);
+    progress(`${index + 1}/${deck.length} ${kind}`);
     await sleep(random.below(1500));
   }
 
@@ -114,10 +114,10 @@ async function play(scene, { seed, transfers, faults, kinds, patience, progress 
     // A bank that was killed has taken its share of the load with it.
     const debits = await countOf(scene, 'bank', 'debits');
     if (debits < transfers) await order(transfers - debits);
-    else if ((await countOf(scene, 'bank', 'receipts')) + parked >= debits && (await isQuiet(scene))) break;
+    else if ((await isQuiet(scene)) && (await audit(scene)).unfinished <= parked && (await isQuiet(scene))) break;
   }
 
-  const { violations, ...figures } = await audit(scene);
+  const { violations, unfinished: _unfinished, ...figures } = await audit(scene);
   return {
     version: cluster.nodes[0].fullVersion,
     seed,
@@ -146,27 +146,4 @@ async function isQuiet(scene) {
     for (const table of ['warren.warren_outbox', 'warren.warren_outbox_delayed'])
       if ((await countOf(scene, role, table)) > 0) return false;
   return (await messagesIn(scene.cluster, WORK_QUEUES)) === 0;
-}
-
-async function audit(scene) {
-  const idsIn = async (role, table) => (await ask(scene, role, `select id from ${table}`)).map(({ id }) => id);
-  const debits = new Set(await idsIn('bank', 'debits'));
-  const findings = {};
-  for (const [role, table] of [
-    ['payee', 'credits'],
-    ['bank', 'receipts'],
-  ]) {
-    const times = new Map();
-    for (const id of await idsIn(role, table)) times.set(id, (times.get(id) ?? 0) + 1);
-    findings[`${table} missing`] = [...debits].filter((id) => !times.has(id));
-    findings[`${table} repeated`] = [...times.keys()].filter((id) => times.get(id) > 1);
-    findings[`${table} with no commit`] = [...times.keys()].filter((id) => !debits.has(id));
-  }
-  return {
-    committed: debits.size,
-    rolledBack: await countOf(scene, 'bank', 'rollbacks'),
-    violations: Object.entries(findings)
-      .filter(([, ids]) => ids.length > 0)
-      .map(([what, ids]) => ({ what, count: ids.length, examples: ids.slice(0, 5) })),
-  };
 }

@@ -18,6 +18,7 @@ describeOnVersions(
       expect(report.violations).toEqual([]);
       expect(report.committed).toBeGreaterThanOrEqual(3000);
       expect(report.rolledBack).toBeGreaterThan(0);
+      expect(report.forgottenInFailovers.debits).toBeGreaterThan(0);
     }, 300_000);
 
     test('the audit finds a write that is made beside the transaction', async () => {
