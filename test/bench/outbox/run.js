@@ -8,10 +8,18 @@ import { parseArgs, promisify } from 'node:util';
 import { query, startPostgres } from '../../support/postgres/server.js';
 import { startNode } from '../../support/rabbit/node.js';
 import { tiedToThisProcess } from '../../support/rabbit/owned.js';
+import { buildReleased } from '../../support/released.js';
 import { CACHE } from '../workspace.js';
 
 const PEER = { 'pg-transactional-outbox': '0.5.7' };
 const TRIAL_TIMEOUT = 300_000;
+const RELEASE = '0.2.0';
+
+/** The present code and the release take turns at one job. */
+const besideRelease = (job, least) => ({
+  jobs: { warren: job, [RELEASE]: { ...job, release: RELEASE } },
+  targets: [['warren', RELEASE, least]],
+});
 
 /** Each contender's job, and the targets as [contender, baseline, least ratio]. Without `unit`, a figure is a rate. */
 const WORKLOADS = {
@@ -45,6 +53,10 @@ const WORKLOADS = {
     jobs: { warren: { trial: 'inbox', count: 8000 }, 'by hand': { trial: 'inbox', count: 8000, isByHand: true } },
     targets: [['warren', 'by hand', 0.85]],
   },
+  'release-drain': besideRelease({ trial: 'drain', count: 60_000 }, 0.95),
+  'release-drain-keys': besideRelease({ trial: 'drain', count: 60_000, keys: 1000 }, 0.95),
+  'release-inbox': besideRelease({ trial: 'inbox', count: 8000 }, 0.95),
+  'release-commit-keys': besideRelease({ trial: 'commit', count: 8000, keys: 1000 }, 0.85),
   latency: { unit: 'ms', repetitions: 1, jobs: { 'commit to handler': { trial: 'latency', count: 60 } } },
   waiting: {
     jobs: {
@@ -84,13 +96,16 @@ if (!(scale > 0 && rounds >= 1)) throw new Error('--scale must be above 0, and -
 const unknown = positionals.find((name) => !Object.hasOwn(WORKLOADS, name));
 if (unknown) throw new Error(`There is no workload "${unknown}". There are: ${Object.keys(WORKLOADS).join(', ')}.`);
 
-const peerFolder = installPeer();
+const chosen = positionals.length > 0 ? positionals : Object.keys(WORKLOADS);
+const allJobs = chosen.flatMap((name) => Object.values(WORKLOADS[name].jobs));
+const peerFolder = allJobs.some(({ trial }) => trial === 'peerDrain') ? installPeer() : undefined;
+if (allJobs.some(({ release }) => release)) buildReleased(RELEASE);
 const [node, postgres] = await Promise.all([startNode(), startPostgres({ durable: true })]);
 try {
   const [{ server_version }] = await query(postgres.url, 'show server_version');
   console.log(`${availableParallelism()} cores of ${cpus()[0].model.trim()}, Node ${process.versions.node}`);
   console.log(`RabbitMQ ${node.fullVersion}, PostgreSQL ${server_version}`);
-  for (const name of positionals.length > 0 ? positionals : Object.keys(WORKLOADS)) {
+  for (const name of chosen) {
     const { jobs, targets = [], unit = 'a second', repetitions = rounds } = WORKLOADS[name];
     const figures = {};
     const databases = {};

@@ -1,17 +1,24 @@
 // What every trial has: its job, a pool, a fresh queue, and ways to fill and to check them.
 import 'reflect-metadata';
+import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { Controller, Module } from '@nestjs/common';
 import { NestFactory } from '@nestjs/core';
 import { Ctx, Payload } from '@nestjs/microservices';
 import { connect } from 'amqplib';
-import { RabbitClient, RabbitModule, rabbitTransport } from 'nestjs-warren';
-import { fromPg } from 'nestjs-warren/postgres';
 import pg from 'pg';
+import { buildReleased } from '../../support/released.js';
 
 export const QUEUE = 'outbox';
 export const WRITERS = 16;
 export const job = JSON.parse(process.argv[2]);
+
+/** An entry point of the present code, or of the release that the job names. */
+export const load = (entry = '') =>
+  import(job.release ? join(buildReleased(job.release), 'dist/esm', entry, 'index.js') : join('nestjs-warren', entry));
+const { RabbitClient, RabbitModule, rabbitTransport } = await load();
+const { fromPg } = await load('postgres');
+
 export const pool = new pg.Pool({ connectionString: job.databaseUrl, max: WRITERS + 1 });
 export const payloadOf = (id) => ({ id, text: 'x'.repeat(230) });
 

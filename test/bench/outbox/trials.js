@@ -1,13 +1,13 @@
 // Runs one trial, checks that its work was really done, and prints its figure.
 import { setTimeout as sleep } from 'node:timers/promises';
-import { QueueConsumer } from 'nestjs-warren';
-import * as postgres from 'nestjs-warren/postgres';
-import { MemoryBroker } from 'nestjs-warren/testing';
 import { bareDrain, peerDrain } from './rivals.js';
 import * as stage from './stage.js';
 
 const { BODY, channel, countOf, createApp, expectCount, inTransaction, job, payloadOf, pool } = stage;
 const { QUEUE, queued, rateOf, until, WRITERS } = stage;
+const { QueueConsumer } = await stage.load();
+const postgres = await stage.load('postgres');
+const { MemoryBroker } = await stage.load('testing');
 const OUTBOX = 'warren.warren_outbox';
 const DELAYED = 'warren.warren_outbox_delayed';
 const WARM_UP = 2000;
