@@ -131,9 +131,17 @@ export class OutboxRelay {
     if (hasRead && this.hasMore) return 0;
     this.answered = asked;
     if (shipment?.inHand.size === 0 && realNow() - this.readAt > OUTBOX.linger) await this.resign();
-    // Only an idle relay may sleep for long: a busy one has a lease to renew, or may have to take one over.
-    const longest = Math.min(this.pollInterval, this.shipment || this.hasWork ? OUTBOX.poll : Infinity);
-    return Math.min(longest, Math.max(this.shortestPause, (realNow() - this.activeAt) / 8));
+    return this.nextPause();
+  }
+
+  /** The transaction of the last write may still be open, so the pause grows with the time since then. */
+  private nextPause(): number {
+    const quietFor = realNow() - this.activeAt;
+    // Beyond the default interval it doubles, so that a serverless database can soon suspend.
+    const pause = quietFor / 8 < OUTBOX.poll ? quietFor / 8 : quietFor;
+    // A relay with work has a lease to renew, or may have to take one over.
+    const longest = this.shipment || this.hasWork ? OUTBOX.poll : Infinity;
+    return Math.min(this.pollInterval, longest, Math.max(this.shortestPause, pause));
   }
 
   /** Takes or renews the lease, and resolves to how many delayed messages have fallen due. */
