@@ -5,6 +5,7 @@ import { range } from '../support/handlers.js';
 import { query } from '../support/postgres/server.js';
 import { inMemory, withPostgres } from '../support/postgres/suites.js';
 import { startProxy } from '../support/rabbit/proxy.js';
+import { failureOf } from '../support/waiting.js';
 
 const describeWithPostgres = withPostgres();
 const TOO_LARGE_FOR_THE_BROKER = Buffer.alloc(2 ** 24 + 1);
@@ -31,8 +32,9 @@ describeWithPostgres(
       });
       const oldIds = await ids(site.url);
       await world.until(async () => {
-        const idle = await world.memory!.idle({ timeout: 50 }).then(() => 'idle', String);
-        expect(idle).not.toContain('the outbox relay');
+        const { message } = await failureOf(world.memory!.idle({ timeout: 50 }));
+        expect(message).toMatch(/Still busy: [^;]*publish/);
+        expect(message).not.toContain('the outbox relay');
       });
       proxy.refuse();
       proxy.cut();
