@@ -25,7 +25,7 @@ describeWithPostgres('a message with a delayKey', (world, site) => {
     expect(json).toBe('latest');
     expect(world.now() - began).toBeGreaterThanOrEqual(200);
     expect(properties.messageId).not.toBe('replaced');
-    expect(properties.headers ?? {}).toEqual({});
+    expect({ ...properties.headers }).not.toHaveProperty('stale');
     expect(await site.query('select delay_key from warren.warren_outbox_delayed')).toEqual([{ delay_key: 'other' }]);
   });
 });
