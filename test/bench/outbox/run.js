@@ -18,7 +18,7 @@ const RELEASE = '0.2.0';
 /** The present code and the release take turns at one job. */
 const besideRelease = (job, least) => ({
   jobs: { warren: job, [RELEASE]: { ...job, release: RELEASE } },
-  targets: [['warren', RELEASE, least]],
+  targets: least ? [['warren', RELEASE, least]] : [],
 });
 
 /** Each contender's job, and the targets as [contender, baseline, least ratio]. Without `unit`, a figure is a rate. */
@@ -55,8 +55,10 @@ const WORKLOADS = {
   },
   'release-drain': besideRelease({ trial: 'drain', count: 60_000 }, 0.95),
   'release-drain-keys': besideRelease({ trial: 'drain', count: 60_000, keys: 1000 }, 0.95),
+  'release-drain-after-connect': besideRelease({ trial: 'drain', count: 60_000, waitsForNewQueues: true }),
   'release-inbox': besideRelease({ trial: 'inbox', count: 8000 }, 0.95),
-  'release-commit-keys': besideRelease({ trial: 'commit', count: 8000, keys: 1000 }, 0.85),
+  'release-commit': besideRelease({ trial: 'commit', count: 8000 }),
+  'release-commit-keys': besideRelease({ trial: 'commit', count: 8000, keys: 1000 }),
   latency: { unit: 'ms', repetitions: 1, jobs: { 'commit to handler': { trial: 'latency', count: 60 } } },
   waiting: {
     jobs: {

@@ -46,7 +46,8 @@ async function drain() {
   await makeRows(DELAYED, job.waiting, Date.now() + 86_400_000);
   await makeRows(table, job.count, Date.now());
   await pool.query(`vacuum analyze ${OUTBOX}, ${DELAYED}`);
-  const app = await createApp();
+  // By default, confirms are held for the first seconds of a connection, which would hide the rate behind a fixed wait.
+  const app = await createApp(job.waitsForNewQueues ? {} : { topology: 'none' });
   const rate = await rateOf(() => app.listen().then(() => until(async () => (await queued()) >= job.count)));
   await app.close();
   expectCount('rows', await countOf(OUTBOX), 0);
