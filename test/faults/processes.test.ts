@@ -1,4 +1,5 @@
 import { expect, test } from '@jest/globals';
+import { REAL_SAVE_TIME } from '../support/save-time.js';
 import { describeOnBrokers, type World } from '../support/world.js';
 import { ascending, launch, onNewest, onRabbit, PATIENCE, range } from './support.js';
 
@@ -221,6 +222,9 @@ describeOnBrokers(
         return (await app.ask('vitals')).listeners;
       };
       await app.recorded('consume', size);
+      await listenersWhenUp();
+      // Each queue that was declared at start-up ends its time as a young queue with a round trip on a spare channel.
+      await world.pass(REAL_SAVE_TIME);
       const before = await listenersWhenUp();
       for (let cuts = 1; cuts <= 20; cuts++) {
         world.dropConnections();
