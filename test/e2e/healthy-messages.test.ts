@@ -22,22 +22,29 @@ describeOnBrokers('healthy messages', (world) => {
   test('stay in order through three rolling deploys of ten instances, with a backlog on partitions', async () => {
     const handled = new Set<number>();
     let isDeploying = true;
-    const handle = async (n) => {
-      if (isDeploying) await sleep(40);
-      handled.add(n);
+    const start = async () => {
+      // A handler lasts until its instance is replaced, so the backlog outlasts the deploys on any machine.
+      const release = deferred();
+      const handle = async (n) => {
+        if (isDeploying) await release.promise.then(() => sleep(40));
+        handled.add(n);
+      };
+      // As with slower handlers and the default, an instance cannot work off its prefetch while it shuts down.
+      const options = { drainTimeout: 100 };
+      return { ...(await world.start({ options, controllers: [controllerWith(partitioned(2), handle)] })), release };
     };
-    // As with slower handlers and the default, an instance cannot work off its prefetch while it shuts down.
-    const options = { drainTimeout: 100 };
-    const start = () => world.start({ options, controllers: [controllerWith(partitioned(2), handle)] });
     const instances = [await start()];
     while (instances.length < 10) instances.push(await start());
     await publishBacklog(instances[0].client, 400, 2);
 
     for (let replaced = 0; replaced < 30; replaced++) {
       instances.push(await start());
-      await instances.shift()!.close();
+      const [old] = instances.splice(0, 1);
+      old.release.resolve();
+      await old.close();
     }
     isDeploying = false;
+    for (const { release } of instances) release.resolve();
 
     await world.until(async () => handled.size + (await world.depth('q.dlq')) >= 400);
     expect(await world.depth('q.dlq')).toBe(0);

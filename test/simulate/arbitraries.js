@@ -118,7 +118,8 @@ const RULES = [
   // Where no other message may run first, a message that always fails is the same as an outage.
   function aBreakerHasOtherMessagesToTry(scenario) {
     const { breaker, prefetch, batch, rateLimit } = scenario.consumer;
-    const isBlocking = ordersWholeQueue(scenario) || (hasKeys(scenario) && (prefetch || batch || rateLimit));
+    const fillsPrefetch = prefetch || rateLimit || sum(scenario.events.map(({ count = 0 }) => count)) > 90;
+    const isBlocking = ordersWholeQueue(scenario) || (hasKeys(scenario) && (batch || fillsPrefetch));
     if (breaker && isBlocking) for (const event of scenario.events.filter(looksLikeOutage)) event.fault = 'isRefused';
   },
   function longTroubleHasLongWaits({ consumer, handler, events }) {

@@ -7,7 +7,10 @@ const PROBES_PER_COOL_DOWN = 5;
 
 function groupBy(calls, keyOf) {
   const groups = new Map();
-  for (const call of calls) groups.get(keyOf(call))?.push(call) ?? groups.set(keyOf(call), [call]);
+  for (const call of calls) {
+    if (!groups.has(keyOf(call))) groups.set(keyOf(call), []);
+    groups.get(keyOf(call)).push(call);
+  }
   return groups.values();
 }
 
