@@ -1,4 +1,4 @@
-// Runs each test on the memory broker as both versions, and on every real RabbitMQ of this run.
+// Runs each test on the memory broker as each version, and on every real RabbitMQ of this run.
 import { afterAll, beforeAll, describe, test } from '@jest/globals';
 import { AmqpBroker } from '../../lib/broker/amqp/amqp-broker.js';
 import type { Broker, BrokerConnection } from '../../lib/broker/port.js';
@@ -7,6 +7,7 @@ import { createVhost } from '../support/rabbit/management.js';
 import { sharedNodes, usesMemory } from '../support/rabbit/shared.js';
 import { Client, reasonOf, until } from './client.js';
 
+/** The versions that are modelled in full. */
 export const MODELLED: MemoryVersion[] = ['3.10', '4.3'];
 
 /** One test's connections and channels. */
@@ -97,7 +98,7 @@ function testsOn(broker: () => Pick<Broker, 'connect'>, version: string): It {
 }
 
 export function conformance(title: string, define: (it: It) => void): void {
-  for (const version of usesMemory() ? MODELLED : []) {
+  for (const version of usesMemory() ? [...MODELLED, '4.0' as const] : []) {
     describe(`${title} in memory as ${version}`, () => define(testsOn(() => new MemoryServer({ version }), version)));
   }
   for (const node of sharedNodes()) {
