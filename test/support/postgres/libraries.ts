@@ -1,9 +1,5 @@
 // Each database library behind one face. `note` writes through the library's own API, as its users would.
-import { execFile } from 'node:child_process';
-import { copyFile, mkdir, mkdtemp, rm } from 'node:fs/promises';
 import { createRequire } from 'node:module';
-import { join, resolve } from 'node:path';
-import { promisify } from 'node:util';
 import pg from 'pg';
 import type { RabbitDatabase } from 'nestjs-warren';
 import {
@@ -15,6 +11,7 @@ import {
   fromTypeOrm,
   type DatabaseOptions,
 } from 'nestjs-warren/postgres';
+import { newestPrismaClient, oldestPrismaClient } from './prisma.js';
 
 export interface Library {
   adapter(options?: DatabaseOptions): RabbitDatabase;
@@ -28,28 +25,62 @@ export interface Library {
 }
 
 const require = createRequire(import.meta.url);
-let prismaClient: Promise<any> | undefined;
 
-async function generatePrismaClient() {
-  await mkdir('.cache', { recursive: true });
-  const folder = resolve(await mkdtemp('.cache/prisma-'));
-  const schema = join(folder, 'schema.prisma');
-  await copyFile('test/support/postgres/schema.prisma', schema);
-  // With these it asks nothing of the network.
-  const env = { ...process.env, CHECKPOINT_DISABLE: '1', PRISMA_SCHEMA_ENGINE_BINARY: '/bin/true' };
-  const command = ['node_modules/prisma/build/index.js', 'generate', '--schema', schema];
-  await promisify(execFile)(process.execPath, command, { env });
-  const { PrismaClient } = require(join(folder, 'client/index.js'));
-  return { PrismaClient, remove: () => rm(folder, { recursive: true }) };
+type Open = (url: string, max: number) => Promise<Library>;
+
+function onPg(pool): Library {
+  return {
+    adapter: (options) => fromPg(pool, options),
+    async transaction(work) {
+      const client = await pool.connect();
+      try {
+        await client.query('begin');
+        const result = await work(client);
+        await client.query('commit');
+        return result;
+      } catch (error) {
+        await client.query('rollback');
+        throw error;
+      } finally {
+        client.release();
+      }
+    },
+    note: (client, text) => client.query('insert into notes (text) values ($1)', [text]),
+    execute: (client, text) => client.query(text),
+    root: pool,
+    close: () => pool.end(),
+  };
 }
 
-export async function removeGeneratedClients() {
-  await (await prismaClient)?.remove();
-  prismaClient = undefined;
+async function onTypeOrm({ DataSource, EntitySchema }, driver, url, poolSize): Promise<Library> {
+  const Note = new EntitySchema({
+    name: 'notes',
+    columns: { id: { type: Number, primary: true, generated: true }, text: { type: String } },
+  });
+  const options = { type: 'postgres', driver, url, extra: { max: poolSize }, entities: [Note] };
+  const source = await new DataSource(options).initialize();
+  return {
+    adapter: (options) => fromTypeOrm(source, options),
+    transaction: (work) => source.transaction(work),
+    note: (manager, text) => manager.insert(Note, { text }),
+    execute: (manager, text) => manager.query(text),
+    root: source.manager,
+    close: () => source.destroy(),
+  };
 }
 
-async function onDrizzle(db, close): Promise<Library> {
-  const { pgTable, text } = await import('drizzle-orm/pg-core');
+function onPrisma(prisma, poolSize, close = () => prisma.$disconnect()): Library {
+  return {
+    adapter: (options) => fromPrisma(prisma, { poolSize, ...options }),
+    transaction: (work) => prisma.$transaction(work, { maxWait: 20_000, timeout: 20_000 }),
+    note: async (tx, text) => tx.note.create({ data: { text } }),
+    execute: async (tx, text) => tx.$executeRawUnsafe(text),
+    root: prisma,
+    close,
+  };
+}
+
+function onDrizzle(db, { pgTable, text }): Library {
   const notes = pgTable('notes', { text: text() });
   return {
     adapter: (options) => fromDrizzle(db, options),
@@ -57,93 +88,45 @@ async function onDrizzle(db, close): Promise<Library> {
     note: (tx, text) => tx.insert(notes).values({ text }).execute(),
     execute: async (tx, text) => tx.execute(text),
     root: db,
-    close,
+    close: () => db.$client.end(),
   };
 }
 
-export const LIBRARIES: Record<string, (url: string, max: number) => Promise<Library>> = {
-  async pg(connectionString, max) {
-    const pool = new pg.Pool({ connectionString, max });
-    return {
-      adapter: (options) => fromPg(pool, options),
-      async transaction(work) {
-        const client = await pool.connect();
-        try {
-          await client.query('begin');
-          const result = await work(client);
-          await client.query('commit');
-          return result;
-        } catch (error) {
-          await client.query('rollback');
-          throw error;
-        } finally {
-          client.release();
-        }
-      },
-      note: (client, text) => client.query('insert into notes (text) values ($1)', [text]),
-      execute: (client, text) => client.query(text),
-      root: pool,
-      close: () => pool.end(),
-    };
-  },
+function onKysely({ CamelCasePlugin, Kysely, PostgresDialect, sql }, pool): Library {
+  pool.on('error', () => {}).on('connect', (client) => client.on('error', () => {}));
+  const db = new Kysely({ dialect: new PostgresDialect({ pool }), plugins: [new CamelCasePlugin()] });
+  return {
+    adapter: (options) => fromKysely(db, { poolSize: pool.options.max, ...options }),
+    transaction: (work) => db.transaction().execute(work),
+    note: (trx, text) => trx.insertInto('notes').values({ text }).execute(),
+    execute: (trx, text) => sql.raw(text).execute(trx),
+    root: db,
+    close: () => db.destroy(),
+  };
+}
 
-  async TypeORM(url, poolSize) {
-    const { DataSource, EntitySchema } = await import('typeorm');
-    const Note = new EntitySchema<any>({
-      name: 'notes',
-      columns: { id: { type: Number, primary: true, generated: true }, text: { type: String } },
-    });
-    const source = await new DataSource({ type: 'postgres', driver: pg, url, poolSize, entities: [Note] }).initialize();
-    return {
-      adapter: (options) => fromTypeOrm(source, options),
-      transaction: (work) => source.transaction(work),
-      note: (manager, text) => manager.insert(Note, { text }),
-      execute: (manager, text) => manager.query(text),
-      root: source.manager,
-      close: () => source.destroy(),
-    };
-  },
+export const LIBRARIES: Record<string, Open> = {
+  pg: async (connectionString, max) => onPg(new pg.Pool({ connectionString, max })),
+
+  TypeORM: async (url, max) => onTypeOrm(await import('typeorm'), pg, url, max),
 
   async Prisma(connectionString, max) {
-    const { PrismaClient } = await (prismaClient ??= generatePrismaClient());
+    const PrismaClient = await newestPrismaClient();
     const { PrismaPg } = require('@prisma/adapter-pg');
-    const prisma = new PrismaClient({ adapter: new PrismaPg({ connectionString, max }) });
-    return {
-      adapter: (options) => fromPrisma(prisma, { poolSize: max, ...options }),
-      transaction: (work) => prisma.$transaction(work, { maxWait: 20_000, timeout: 20_000 }),
-      note: async (tx, text) => tx.note.create({ data: { text } }),
-      execute: async (tx, text) => tx.$executeRawUnsafe(text),
-      root: prisma,
-      close: () => prisma.$disconnect(),
-    };
+    return onPrisma(new PrismaClient({ adapter: new PrismaPg({ connectionString, max }) }), max);
   },
 
   async Drizzle(connectionString, max) {
     const { drizzle } = await import('drizzle-orm/node-postgres');
-    const pool = new pg.Pool({ connectionString, max });
-    return onDrizzle(drizzle(pool), () => pool.end());
+    return onDrizzle(drizzle(new pg.Pool({ connectionString, max })), await import('drizzle-orm/pg-core'));
   },
 
   async 'Drizzle on postgres.js'(url, max) {
     const { drizzle } = await import('drizzle-orm/postgres-js');
-    const db = drizzle({ connection: { url, max, onnotice() {} } });
-    return onDrizzle(db, () => db.$client.end());
+    return onDrizzle(drizzle({ connection: { url, max, onnotice() {} } }), await import('drizzle-orm/pg-core'));
   },
 
-  async Kysely(connectionString, max) {
-    const { CamelCasePlugin, Kysely, PostgresDialect, sql } = await import('kysely');
-    const pool = new pg.Pool({ connectionString, max });
-    pool.on('error', () => {}).on('connect', (client) => client.on('error', () => {}));
-    const db = new Kysely<any>({ dialect: new PostgresDialect({ pool }), plugins: [new CamelCasePlugin()] });
-    return {
-      adapter: (options) => fromKysely(db, { poolSize: max, ...options }),
-      transaction: (work) => db.transaction().execute(work),
-      note: (trx, text) => trx.insertInto('notes').values({ text }).execute(),
-      execute: (trx, text) => sql.raw(text).execute(trx),
-      root: db,
-      close: () => db.destroy(),
-    };
-  },
+  Kysely: async (connectionString, max) => onKysely(await import('kysely'), new pg.Pool({ connectionString, max })),
 
   async MikroORM(clientUrl, max) {
     const { EntitySchema, MikroORM } = require('@mikro-orm/postgresql');
@@ -163,4 +146,43 @@ export const LIBRARIES: Record<string, (url: string, max: number) => Promise<Lib
       close: () => orm.close(),
     };
   },
+};
+
+/** Drizzle knows a pool by the class of the pg that is installed under its usual name, so only the clients are old. */
+const oldestPool = (connectionString, max) =>
+  new pg.Pool({ connectionString, max, Client: require('pg-oldest').Client });
+
+/** The oldest versions that the manual names. package.json installs them under aliases. */
+export const OLDEST_LIBRARIES: Record<string, Open> = {
+  'pg 8.0.3': async (connectionString, max) => onPg(new (require('pg-oldest').Pool)({ connectionString, max })),
+
+  'TypeORM 0.3.0 on pg 8.0.3': (url, max) => onTypeOrm(require('typeorm-oldest'), require('pg-oldest'), url, max),
+
+  async 'Prisma 6.0.0'(connectionString, max) {
+    const PrismaClient = await oldestPrismaClient();
+    const { PrismaPg } = require('prisma-adapter-pg-oldest');
+    const { Pool } = createRequire(require.resolve('prisma-adapter-pg-oldest'))('pg');
+    const pool = new Pool({ connectionString, max });
+    const prisma = new PrismaClient({ adapter: new PrismaPg(pool) });
+    return onPrisma(prisma, max, () => prisma.$disconnect().then(() => pool.end()));
+  },
+
+  async 'Drizzle 0.34.0 on pg 8.0.3'(url, max) {
+    const { drizzle } = require('drizzle-orm-oldest/node-postgres');
+    return onDrizzle(drizzle(oldestPool(url, max)), require('drizzle-orm-oldest/pg-core'));
+  },
+
+  async 'Drizzle 0.34.0 on postgres.js 3.4.0'(url, max) {
+    const { drizzle } = require('drizzle-orm-oldest/postgres-js');
+    const client = require('postgres-oldest')(url, { max, onnotice() {} });
+    return onDrizzle(drizzle(client), require('drizzle-orm-oldest/pg-core'));
+  },
+
+  'Kysely 0.28.11 on pg 8.0.3': async (url, max) => onKysely(require('kysely-oldest'), oldestPool(url, max)),
+};
+
+export const EVERY_LIBRARY: Record<string, Open> = {
+  ...LIBRARIES,
+  ...OLDEST_LIBRARIES,
+  'Kysely 0.28.10': async (url, max) => onKysely(require('kysely-refused'), oldestPool(url, max)),
 };

@@ -2,7 +2,8 @@ import { afterAll, beforeAll, beforeEach, expect, test } from '@jest/globals';
 import type { DatabaseOptions } from 'nestjs-warren/postgres';
 import { until } from '../waiting.js';
 import { describeOnBrokers, type AppDefinition, type World } from '../world.js';
-import { LIBRARIES, removeGeneratedClients } from './libraries.js';
+import { EVERY_LIBRARY } from './libraries.js';
+import { removeGeneratedClients } from './prisma.js';
 import { hasPostgres, query, REMEDY, startPostgres } from './server.js';
 
 interface Setting extends AppDefinition {
@@ -41,7 +42,7 @@ export class Site {
 
   /** Boots an application with a pool of its own. `send` commits one message. */
   async start({ library = 'pg', poolSize = 5, url = this.url, adapter, options, ...definition }: Setting = {}) {
-    const db = await LIBRARIES[library](url, poolSize);
+    const db = await EVERY_LIBRARY[library](url, poolSize);
     this.world.onClose(() => db.close());
     const app = await this.world.start({ ...definition, options: { database: db.adapter(adapter), ...options } });
     const send = (to, payload, publishOptions = {}) =>
