@@ -17,6 +17,10 @@ function expectMethods(value: unknown, adapter: string, expectation: string, ...
 interface PgClient {
   query(text: string, values?: unknown[]): Promise<{ rows: unknown[]; rowCount: number | null }>;
   release(destroy?: boolean): void;
+  getTransactionStatus?(): string | null;
+  /** No statement runs or waits, except in `pipeline` mode. */
+  readyForQuery?: boolean;
+  pipeline?: boolean;
 }
 
 interface PgPool {
@@ -72,6 +76,7 @@ export function fromPg(pool: PgPool, options?: DatabaseOptions): RabbitDatabase 
     poolSize: pool.options.max,
     canAbandon: true,
     isTransaction: isPgClient,
+    isSurelyOpen: (client) => client.readyForQuery === true && !client.pipeline && client.getTransactionStatus?.() === 'T',
     query: async ({ text, values }, client) => (await (client ?? pool).query(text, values)).rows as Row[],
     changes: async ({ text, values }, client) => (await client.query(text, values)).rowCount !== 0,
     async transact(work) {

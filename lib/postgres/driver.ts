@@ -17,6 +17,8 @@ export interface Library<Transaction> {
   readonly canAbandon: boolean;
   /** False for another kind of object, and for a transaction that the library knows to have ended. */
   isTransaction(candidate: object): boolean;
+  /** True only if a statement issued now goes straight into the open transaction. It saves asking PostgreSQL. */
+  isSurelyOpen?(transaction: Transaction): boolean;
   /** Runs in `transaction`, or else by itself, outside any transaction of the async context. */
   query(statement: Statement, transaction?: Transaction): Promise<Row[]>;
   /** Whether an insert has written a row, for a library that tells without a `returning` clause. */
@@ -72,10 +74,11 @@ export class Driver<Transaction> {
 
   constructor(readonly library: Library<Transaction>) {}
 
-  /** Runs in `transaction`, or else by itself. It rejects, and changes nothing, if the transaction has ended. */
+  /** Runs in `transaction`, or else by itself. If the transaction has ended, it changes nothing. */
   query(statement: Statement, transaction?: Transaction): Promise<Row[]> {
-    if (transaction === undefined || this.held.has(transaction) || statement.values.length === 0)
-      return this.library.query(statement, transaction);
+    const { library } = this;
+    if (transaction === undefined || this.held.has(transaction) || library.isSurelyOpen?.(transaction))
+      return library.query(statement, transaction);
     return this.queryIfOpen(statement, transaction);
   }
 
