@@ -76,7 +76,8 @@ export function fromPg(pool: PgPool, options?: DatabaseOptions): RabbitDatabase 
     poolSize: pool.options.max,
     canAbandon: true,
     isTransaction: isPgClient,
-    isSurelyOpen: (client) => client.readyForQuery === true && !client.pipeline && client.getTransactionStatus?.() === 'T',
+    isSurelyOpen: (client) =>
+      client.readyForQuery === true && !client.pipeline && client.getTransactionStatus?.() === 'T',
     query: async ({ text, values }, client) => (await (client ?? pool).query(text, values)).rows as Row[],
     changes: async ({ text, values }, client) => (await client.query(text, values)).rowCount !== 0,
     async transact(work) {
