@@ -1,6 +1,6 @@
 // Libraries that keep a transaction in the async context, and @nestjs/cqrs.
 import { createRequire } from 'node:module';
-import { expect, test } from '@jest/globals';
+import { expect, jest, test } from '@jest/globals';
 import { Module } from '@nestjs/common';
 import {
   AggregateRoot,
@@ -22,13 +22,24 @@ import { inbox } from './inbox-suite.js';
 const require = createRequire(import.meta.url);
 const describeWithPostgres = withPostgres();
 const options = { queues: ['out'] };
+const NEST_MODULES = [
+  '@nestjs/common',
+  '@nestjs/core',
+  '@nestjs/core/injector/injector.js',
+  '@nestjs/core/errors/exceptions/unknown-dependencies.exception.js',
+];
 
 /** Each gives what an application sets up, its `@Transactional()`, and the manager that its services use. */
 const AMBIENT = {
   async '@nestjs-cls/transactional'(dataSource) {
-    const { ClsModule } = await import('nestjs-cls');
-    const { ClsPluginTransactional, Transactional, TransactionHost } = await import('@nestjs-cls/transactional');
-    const { TransactionalAdapterTypeOrm } = await import('@nestjs-cls/transactional-adapter-typeorm');
+    // These are CommonJS, and jest cannot require Nest's ES modules by itself.
+    for (const name of NEST_MODULES) {
+      const loaded = await import(name);
+      jest.doMock(name, () => loaded);
+    }
+    const { ClsModule } = require('nestjs-cls');
+    const { ClsPluginTransactional, Transactional, TransactionHost } = require('@nestjs-cls/transactional');
+    const { TransactionalAdapterTypeOrm } = require('@nestjs-cls/transactional-adapter-typeorm');
     @Module({ providers: [{ provide: 'source', useValue: dataSource }], exports: ['source'] })
     class DatabaseModule {}
     const adapter = new TransactionalAdapterTypeOrm({ dataSourceToken: 'source' });
@@ -227,7 +238,7 @@ describeWithPostgres(
       class Forward {
         async handle({ n }) {
           // From before the handler's end until after its commit.
-          for (const _ of range(n % 8)) await db.execute(db.root, 'select 1');
+          for (let left = n % 8; left > 0; left--) await db.execute(db.root, 'select 1');
           await client.publish('out', n);
         }
       }

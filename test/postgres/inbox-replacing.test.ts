@@ -1,7 +1,7 @@
 import { expect, test } from '@jest/globals';
 import { DeadLetterConsumer, QueueConsumer } from 'nestjs-warren';
 import { Inbox } from 'nestjs-warren/postgres';
-import { controllerOf, controllerWith, fail, range } from '../support/handlers.js';
+import { controllerOf, controllerWith, fail } from '../support/handlers.js';
 import { withPostgres } from '../support/postgres/suites.js';
 
 withPostgres()('@Inbox on a queue that replaces another', (world, site) => {
@@ -16,7 +16,7 @@ withPostgres()('@Inbox on a queue that replaces another', (world, site) => {
       const old = await start({ name: 'old', ...more });
       const ids: string[] = [];
       const publish = async ({ client }, count: number) => {
-        for (const _ of range(count)) {
+        for (let left = count; left > 0; left--) {
           const messageId = `m${ids.length}`;
           ids.push(messageId);
           await client.publish('made', messageId, { exchange: 'events', messageId });
