@@ -26,7 +26,7 @@ export {
 export type { FieldTable, FieldValue, MessageProperties } from './message/message.js';
 export { getRabbitBrokerToken, RABBIT_BROKER } from './runtime/tokens.js';
 export type { DeadLetterMessage, DeadLetters, DeadLetterSelection } from './dead-letter/dead-letters.js';
-export type { DeadLetterOptions, ExponentialRetry } from './dead-letter/options.js';
+export type { DeadLetterOptions, ExponentialRetry } from './consuming/outcome/options.js';
 export type { PulledMessage } from './dead-letter/puller.js';
 export type { RabbitClientProxyOptions } from './nest/compat/client-proxy.js';
 export { RabbitClient, type QueueStats, type RabbitTransaction, type RequestOptions } from './runtime/client.js';

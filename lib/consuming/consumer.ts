@@ -1,31 +1,31 @@
-import type { ConsumeOptions } from '../broker/port.js';
-import type { Publisher } from '../publishing/publisher.js';
+import type { Activity } from '../broker/port.js';
+import type { Codecs } from '../message/codecs.js';
+import type { ReceivedMessage } from '../receiving/received-message.js';
 import type { Telemetry } from '../telemetry/telemetry.js';
-import { hasSingleActiveConsumer } from '../topology/plan/topology.js';
 import type { Clock } from '../util/clock.js';
 import { CONSUMING, DEFAULTS, type Limits } from '../util/defaults.js';
 import { ConnectionError, printable, quote } from '../util/errors.js';
-import { realNow } from '../util/real-time.js';
-import type { Codecs } from '../message/codecs.js';
-import { Balancer } from './source/balancer.js';
+import type { Log } from '../util/logger.js';
+import { Condition, settlesWithin } from '../util/waiting.js';
+import type { CrashGuard } from './crashes/crash-guard.js';
 import { Batches } from './dispatch/batches.js';
-import { Breaker, type BreakerRule } from './dispatch/breaker.js';
-import { Intake, type IntakeHost } from './intake.js';
+import type { Breaker, BreakerRule } from './dispatch/breaker.js';
+import { createBreaker } from './dispatch/create-breaker.js';
+import { Dispatcher, type Gate } from './dispatch/dispatcher.js';
+import { RateLimit } from './dispatch/rate-limit.js';
+import { RateQueue, type SharedRateRule } from './dispatch/rate-queue.js';
+import type { Mover } from './outcome/mover.js';
+import type { DeadLetter, RunAgain } from './outcome/outcome.js';
+import { EventJob } from './pipeline/event-job.js';
 import type { Job, JobHost } from './pipeline/job.js';
-import { Prefetch, type PrefetchRange } from './source/prefetch.js';
-import { RateLimit, type RateRule } from './dispatch/rate-limit.js';
 import { Reader, type Read } from './pipeline/reader.js';
-import type { ReceivedMessage } from '../receiving/received-message.js';
-import type { Republisher } from '../forwarding/republisher.js';
-import { Scheduler } from './scheduler.js';
-import type { SubscriptionServices } from '../receiving/subscription.js';
-import { Watchdog } from './watchdog.js';
-import { sourceOf, Workload } from './workload.js';
+import { RequeuedJobs } from './pipeline/requeued-jobs.js';
+import { Balancer, type BalancerHost } from './source/balancer.js';
+import { createSource } from './source/create-source.js';
+import type { PrefetchRange } from './source/prefetch.js';
+import type { Source, SourceHost, SourceServices } from './source/source.js';
 
-export interface ConsumerServices extends SubscriptionServices, Pick<JobHost, 'middleware' | 'outbound'> {
-  telemetry: Telemetry;
-  publisher: Publisher;
-  republisher: Republisher;
+export interface ConsumerServices extends SourceServices, Pick<JobHost, 'middleware' | 'outbound' | 'telemetry'> {
   codecs: Codecs;
   limits: Limits;
 }
@@ -42,8 +42,6 @@ export interface ConsumerSettings {
   /** For each source. */
   prefetch: PrefetchRange;
   concurrency: number;
-  /** Whether messages that keep coming back are taken one at a time. */
-  quarantines: boolean;
   /** Whether its messages are promised an order, even with no single active consumer. */
   isOrdered: boolean;
   /** Whether messages may wait behind others of their key, and others pass them. */
@@ -53,90 +51,118 @@ export interface ConsumerSettings {
   /** A message's key, where its handler gives none. */
   keyOf?(message: ReceivedMessage): string | undefined;
   breaker?: BreakerRule;
-  rateLimit?: RateRule;
+  rateLimit?: SharedRateRule;
+}
+
+/** Finds each message's handler, decodes and checks the message, and schedules it. */
+export interface MessageReader {
+  read: Read;
+  close(): void;
 }
 
 /** `recovering` covers every time that it should be consuming and is not. */
 export type ConsumerState = 'consuming' | 'paused' | 'recovering' | 'stopped';
 
-/** Runs the handlers of one queue. A message goes from an `Intake` through the `Reader` and the `Scheduler` to a `Job`. */
-export class Consumer implements JobHost, IntakeHost {
+/** Joins the parts that run one queue's handlers. A message goes from a `Source` through the `Reader` and the `Dispatcher` to a `Job`. */
+export class Consumer implements JobHost, SourceHost, BalancerHost {
   readonly queue: string;
   readonly clock: Clock;
+  readonly logger: Log;
   readonly telemetry: Telemetry;
   readonly middleware: JobHost['middleware'];
   readonly outbound: JobHost['outbound'];
-  readonly intakes = new Map<string, Intake>();
-  readonly workload: Workload;
+  readonly crashGuard: CrashGuard;
+  readonly sources = new Map<string, Source>();
+  readonly reader: Reader;
+  readonly batches: Batches;
+  readonly requeued = new RequeuedJobs();
   readonly breaker?: Breaker;
   readonly rateLimit?: RateLimit;
   isPaused = false;
-  private readonly watchdog: Watchdog;
+  private readonly dispatcher: Dispatcher<Job>;
+  private readonly rateQueue?: RateQueue;
   private readonly balancer?: Balancer;
-  private readonly stopTracking: () => void;
-  private drainingSince = Infinity;
+  private readonly slotFreed = new Condition();
+  private readonly cleanUps: (() => unknown)[];
   private phase: 'new' | 'started' | 'draining' | 'drained' = 'new';
+  private sequence = 0;
 
   constructor(
-    readonly services: ConsumerServices,
+    private readonly services: ConsumerServices,
     readonly settings: ConsumerSettings,
-    readerFor: (consumer: Consumer) => Read,
+    readonly mover: Mover,
+    readerFor: (consumer: Consumer) => MessageReader,
   ) {
-    const { connector, codecs, limits } = services;
-    this.queue = settings.queue;
+    const { connector, crashGuard } = services;
+    const { queue, concurrency, breaker, rateLimit, instances } = settings;
+    this.queue = queue;
     this.clock = connector.clock;
+    this.logger = services.logger;
     this.telemetry = services.telemetry;
     this.middleware = services.middleware;
     this.outbound = services.outbound;
-    const wake = (): void => this.workload.scheduler.wake();
-    this.breaker = settings.breaker && new Breaker(services, this.queue, settings.breaker, wake);
-    this.rateLimit = settings.rateLimit && new RateLimit(services, settings.rateLimit, wake);
-    const lifeCycle = {
-      admits: (job: Job) =>
-        !this.isPaused && (this.phase === 'started' || (this.phase === 'draining' && this.outlastsDrain(job))),
-      started: (job: Job) => void (job.startedAt = this.clock.now()),
+    this.crashGuard = crashGuard;
+
+    const wake = (): void => this.dispatcher.wake();
+    const promote: Dispatcher<Job>['promote'] = (matches, from) => this.dispatcher.promote(matches, from);
+    this.breaker = breaker && createBreaker(services, queue, breaker, { sources: this.sources, promote, wake });
+    this.rateQueue = rateLimit && new RateQueue(services, rateLimit);
+    this.rateLimit = rateLimit && this.rateQueue && new RateLimit(rateLimit, this.rateQueue, this.clock, wake);
+    const lifeCycle: Gate<Job> = {
+      admits: (job) => this.isOpenTo(job) && (job.isRequest || !crashGuard.isolation.isWanted),
+      started: (job) => this.started(job),
     };
     // The rate limit comes last, so that it asks for no permit that another gate would waste.
     const gates = [lifeCycle, this.breaker ?? [], this.rateLimit ?? []].flat();
-    const batches = new Batches(this.clock);
-    const reader = new Reader(
-      limits.consumerBytes,
-      ({ delivery }) => (codecs.isCompressed(delivery.properties) ? limits.decompressedSize : delivery.content.length),
-      readerFor(this),
-      () => batches.flush(),
+    this.dispatcher = new Dispatcher(
+      { concurrency, gates, followsArrival: concurrency === 1 && !instances },
+      this.clock,
     );
-    this.workload = new Workload(reader, batches, new Scheduler<Job>(settings.concurrency, gates, this.clock));
-    this.watchdog = new Watchdog(this);
-    for (const queue of settings.sources) {
-      const prefetch = new Prefetch(settings.prefetch, () => settings.quarantines && !this.isSingleActive);
-      this.intakes.set(queue, new Intake(services, this, queue, prefetch, () => this.consumeOptions()));
-    }
-    if (settings.instances) this.balancer = new Balancer(services, this, settings.instances);
-    this.stopTracking = connector.track(() => this.workload.activities(this.queue));
+    this.batches = new Batches(this.clock);
+    const messageReader = readerFor(this);
+    this.reader = new Reader(services, messageReader.read, () => this.batches.flush());
+    if (instances) this.balancer = new Balancer(services, this, instances);
+
+    crashGuard.isolation.listeners.add(wake);
+    this.cleanUps = [
+      () => crashGuard.isolation.listeners.delete(wake),
+      () => messageReader.close(),
+      connector.track(() => this.activities()),
+      connector.events.on('connect', () => void (this.sources.size === 0 && this.startSources())),
+    ];
   }
 
   get state(): ConsumerState {
     if (this.isPaused && !this.isEnding) return 'paused';
     if (this.phase !== 'started') return 'stopped';
-    return [...this.intakes.values()].every((intake) => intake.isConsuming) ? 'consuming' : 'recovering';
+    return this.sources.size > 0 && this.allSources.every((source) => source.isConsuming) ? 'consuming' : 'recovering';
   }
 
   /** Why the broker turns it down. */
   get problem(): Error | undefined {
-    return [...this.intakes.values()].find(({ subscription }) => subscription.problem)?.subscription.problem;
+    return this.allSources.find(({ problem }) => problem)?.problem;
   }
 
-  private get isSingleActive(): boolean {
-    return hasSingleActiveConsumer(this.services.topology.queue(this.settings.sources[0]!));
+  /** Why no handler can run, although it is consuming. */
+  get blockedReason(): string | undefined {
+    if (this.rateQueue?.problem) return this.rateQueue.problem;
+    const stuck = [...this.services.republisher.stuck].find(([{ source }]) => this.sources.has(source));
+    if (!stuck || this.isPaused || [...this.dispatcher.running].some((job) => !job.isDone)) return undefined;
+    if (!this.hasWaiting && !this.sourceOf(stuck[0]).isPrefetchExhausted) return undefined;
+    return `${quote(this.queue)} is held up by messages that cannot be moved on. ${stuck[1]}`;
   }
 
-  get isOrdered(): boolean {
-    return this.settings.isOrdered || this.isSingleActive;
+  get hasWork(): boolean {
+    return this.dispatcher.running.size > 0 || this.hasWaiting;
+  }
+
+  get isBusy(): boolean {
+    return !this.dispatcher.hasFreeSlot;
   }
 
   start(): Promise<void> {
     if (this.phase === 'new') this.phase = 'started';
-    return this.isPaused ? Promise.resolve() : this.resume();
+    return this.startSources();
   }
 
   /** No handler starts after the call. It does not wait for those that run, so a handler may await it. */
@@ -144,141 +170,204 @@ export class Consumer implements JobHost, IntakeHost {
     if (this.isEnding) return;
     this.isPaused = true;
     this.balancer?.leave();
-    await this.eachIntake(async (intake) => {
-      const { isPartial } = intake;
-      if (isPartial) await intake.catchUp();
-      // A further return could reorder them, or bring them near their delivery limit.
-      const mustStay = ({ delivery, deliveryCount }: ReceivedMessage): boolean =>
-        (isPartial && delivery.redelivered) || deliveryCount >= CONSUMING.returnsByPause;
-      if (!this.isPaused || this.workload.waitingOf(intake.source).some(mustStay)) return;
-      const returned = intake.stop();
-      return this.isOrdered && this.workload.isBusy(intake.source) ? undefined : returned;
-    });
+    await Promise.all(this.allSources.map((source) => source.stop()));
   }
 
-  async resume(): Promise<void> {
+  resume(): Promise<void> {
     this.isPaused = false;
-    if (this.phase !== 'started') return;
-    this.workload.scheduler.wake();
-    await this.eachIntake((intake) => intake.start());
-    if (this.phase === 'started' && !this.isPaused) await this.balancer?.join();
+    this.dispatcher.wake();
+    return this.startSources();
   }
 
   /** Resolves to the names of the handlers that were still running after `timeout`. */
   async drain(timeout: number): Promise<string[]> {
-    const { scheduler, batches, lingering, progress } = this.workload;
-    const { running } = scheduler;
+    const { running } = this.dispatcher;
     if (!this.isEnding) this.phase = 'draining';
-    this.drainingSince = realNow();
     this.balancer?.leave();
-    batches.flush();
-    await this.eachIntake(async (intake) => {
-      if (intake.isPartial) await intake.catchUp();
-      void intake.stop(true);
-    });
-    await progress.until(() => running.length === 0 && lingering.size === 0, timeout);
+    this.batches.flush();
+    const hasBatches = this.dispatcher.waiting().some((job) => job.outlastsDrain);
+    for (const source of this.allSources) void (hasBatches ? source.stopWhenIdle() : source.stop());
+    for (const job of running) job.stop('The application is closing.');
+    await this.slotFreed.until(() => running.size === 0, timeout);
     this.phase = 'drained';
-    const late = running.map((job) => job.handler.name);
-    // First, or a handler that returns early at the abort would have its unfinished message acked.
-    for (const message of running.flatMap((job) => job.messages)) {
-      if (this.isOrdered && !message.isAckedEarly) message.claim('handed-back');
-      else message.requeue();
-    }
+    const late = [...running].filter((job) => !job.isDone);
+    // This comes first, or a handler that returns early at the abort would have its unfinished message acked.
+    for (const job of late) job.source.requeue(job.messages);
     const error = new ConnectionError('The application is closing, and drainTimeout has passed.');
-    for (const job of [...running]) job.abort(error);
-    for (const job of [...lingering]) job.release();
-    progress.changed();
-    return late;
+    for (const job of late) job.abort(error);
+    for (const job of [...running]) if (job.isDone) job.release();
+    await settlesWithin(DEFAULTS.closeGrace, Promise.all(this.allSources.map((source) => source.endSession())));
+    return late.map((job) => job.handler.name);
   }
 
   async close(): Promise<void> {
-    this.stopTracking();
-    for (const part of [this.watchdog, this.breaker, this.rateLimit]) part?.close();
-    await Promise.all([this.eachIntake((intake) => intake.close()), this.balancer?.close()]);
-    for (const source of this.intakes.keys()) this.workload.takeWaiting(source);
+    for (const cleanUp of this.cleanUps) cleanUp();
+    for (const part of [this.breaker, this.rateLimit, this.rateQueue]) part?.close();
+    await Promise.all([...this.allSources.map((source) => source.close()), this.balancer?.close()]);
+    for (const source of this.allSources) this.withdraw(source);
   }
 
-  receive(message: ReceivedMessage, intake: Intake): void {
-    this.workload.reader.add(message);
-    // No second message will come to fill it.
-    if (intake.prefetch.isQuarantined) this.workload.batches.flush();
-    this.watchdog.received(message, intake);
+  sourceOf({ source: name }: ReceivedMessage): Source {
+    const source = this.sources.get(name);
+    if (!source) throw new Error(`${quote(name)} is no source of ${quote(this.queue)}.`);
+    return source;
+  }
+
+  receive(message: ReceivedMessage): void {
+    message.sequence = ++this.sequence;
+    this.reader.add(message);
     this.balancer?.watch();
-  }
-
-  /** False if the message has gone back to its queue while it was being decoded. */
-  holds(message: ReceivedMessage): boolean {
-    return message.channel.isOpen && !this.intakes.get(message.source)!.turnsBack(message);
   }
 
   /** The `Reader` has been charged for its messages. */
   schedule(job: Job): void {
-    this.workload.add(job);
-    this.watchdog.watch();
+    const { source } = job;
+    source.watch();
+    if (source.holds(job.first)) this.dispatcher.add(job);
+    else source.requeue(this.discard(job));
   }
 
-  finished(job: Job): void {
-    this.workload.scheduler.ended(job);
-    this.breaker?.ended(job, job.hasSucceeded);
-    const intake = this.intakes.get(sourceOf(job))!;
-    if (this.breaker?.isOpen) return;
-    if (intake.prefetch.mayGrow) intake.prefetch.handled(this.clock.now() - job.startedAt);
-    intake.resize(job.messages[0]!.channel.isSpent);
+  mayStart(job: Job): boolean {
+    return this.isOpenTo(job) && job.source.holds(job.first);
   }
 
-  lingers(job: Job): void {
-    this.workload.lingering.add(job);
+  /** The caller has claimed the message. Its bytes count against the budget until its copy is safe. */
+  async move(message: ReceivedMessage, outcome: RunAgain | DeadLetter, after?: Promise<void>): Promise<void> {
+    this.reader.charge(message);
+    await this.mover.move(message, outcome, after);
+    this.reader.release([message]);
   }
 
   release(job: Job): void {
-    this.workload.release(job);
+    this.crashGuard.isolation.ended();
+    this.dispatcher.release(job);
+    this.reader.release(job.messages);
+    job.source.jobEnded(job.startedAt);
+    this.slotFreed.changed();
   }
 
-  async quiet({ source }: Intake, then: () => void): Promise<void> {
-    const isQuiet = (): boolean => this.phase === 'drained' || !this.workload.isBusy(source);
-    // After the release that follows a job's end, which may start a batch that shutdown has flushed.
-    await Promise.resolve();
-    while (!isQuiet()) await this.workload.progress.until(isQuiet);
-    then();
-    await this.services.republisher.finish(CONSUMING.moveWait, source);
+  waitingOf({ name }: Source): ReceivedMessage[] {
+    const messages = [...this.dispatcher.waiting().flatMap((job) => job.messages), ...this.reader.waiting];
+    return messages.filter(({ source }) => source === name);
   }
 
-  room(): Promise<void> {
-    const { workload } = this;
-    return this.watchdog.inTurn(() => workload.progress.until(() => workload.hasRoom));
+  withdraw(source: Source): ReceivedMessage[] {
+    const undecoded = this.reader.take(source.name);
+    const batched = this.batches.take(source.name);
+    const scheduled = this.dispatcher.withdraw((job) => job.source === source).flatMap((job) => this.discard(job));
+    this.reader.release(batched);
+    return [...scheduled, ...batched, ...undecoded];
   }
 
-  lost(intake: Intake, cause: Error): void {
-    this.watchdog.lost(intake, cause);
-    this.workload.takeWaiting(intake.source);
+  lost(source: Source, cause: Error): void {
+    const running = this.runningOf(source).filter((job) => !job.isDone);
+    const waiting = this.withdraw(source);
+    for (const message of waiting) message.claim('handed-back');
+    const now = this.clock.now();
+    const held = [...waiting, ...running.flatMap((job) => job.messages)];
+    const heldFor = now - held.reduce((first, { receivedAt }) => Math.min(first, receivedAt), Infinity);
+    const timeout = heldFor > 0 ? source.ackTimeout.suspect(cause, heldFor) : undefined;
     const error = new ConnectionError(`The message goes back to ${quote(this.queue)}: ${printable(cause.message)}.`, {
       cause,
     });
-    for (const job of this.workload.runningOf(intake.source)) job.abort(error);
+    for (const job of running) {
+      const hasCausedIt = timeout !== undefined && now - job.startedAt >= timeout * CONSUMING.shareOfAckTimeout;
+      if (hasCausedIt && job instanceof EventJob && job.awaitsAck) this.failWhenRedelivered(job, timeout);
+      else job.abort(error);
+    }
+  }
+
+  canHandOver(source: Source): boolean {
+    const jobs = this.dispatcher.waiting().filter((job) => job.source === source);
+    // A retry that keeps its place would lose its time and its count.
+    if (jobs.some((job) => job.isRepeat)) return false;
+    const waiting = this.waitingOf(source);
+    if (waiting.some((message) => source.deliveryLimit.isNearFor(message)) || source.deliveryLimit.value === 0)
+      return false;
+    const held = [
+      ...this.runningOf(source).flatMap((job) => job.messages),
+      ...waiting,
+      ...this.batches.messagesOf(source.name),
+    ];
+    // Any further message is one that a handler has yet to ack by hand.
+    return (
+      !this.settings.isManual || source.unsettledCount <= held.filter(({ outcome }) => outcome === undefined).length
+    );
+  }
+
+  busySince(source: Source): number {
+    return this.runningOf(source).reduce((first, { startedAt }) => Math.min(first, startedAt), Number.MAX_VALUE);
+  }
+
+  handOver(source: Source): void {
+    void source.recycle();
+    for (const job of this.runningOf(source)) job.stop('Another instance is taking over its queue.');
+  }
+
+  private get allSources(): Source[] {
+    return [...this.sources.values()];
   }
 
   private get isEnding(): boolean {
     return this.phase === 'draining' || this.phase === 'drained';
   }
 
-  /**
-   * No priority on a queue with a single active consumer. If one that a higher priority has outranked ends with a message
-   * unacked, RabbitMQ 4.3 keeps it in line, and later gives it the queue, which then stalls.
-   */
-  private consumeOptions(): ConsumeOptions {
-    const { tag, priority } = this.settings;
-    return { consumerTag: tag, arguments: { 'x-priority': this.isSingleActive ? undefined : priority } };
+  private get hasWaiting(): boolean {
+    return this.dispatcher.hasWaiting || this.reader.waiting.length > 0;
   }
 
-  /** Where order matters, a message that has been returned before gets a moment to run instead of going back again. */
-  private outlastsDrain(job: Job): boolean {
-    if (job.outlastsDrain) return true;
-    return (
-      this.isOrdered && job.messages[0]!.delivery.redelivered && realNow() - this.drainingSince < DEFAULTS.closeGrace
-    );
+  private isOpenTo(job: Job): boolean {
+    return !this.isPaused && (this.phase === 'started' || (this.phase === 'draining' && job.outlastsDrain));
   }
 
-  private eachIntake(step: (intake: Intake) => Promise<void> | undefined): Promise<unknown> {
-    return Promise.all(Array.from(this.intakes.values(), async (intake) => step(intake)));
+  private async startSources(): Promise<void> {
+    const { services, settings, sources } = this;
+    const isWanted = (): boolean => this.phase === 'started' && !this.isPaused;
+    if (!isWanted() || (sources.size === 0 && !services.connector.pair)) return;
+    const { queue, prefetch, tag, priority, isOrdered } = settings;
+    const options = { consumerTag: tag, arguments: { 'x-priority': priority } };
+    for (const name of sources.size === 0 ? settings.sources : [])
+      sources.set(name, createSource(services, this, { name, queue, prefetch, options }, isOrdered));
+    await Promise.all(this.allSources.map((source) => source.start()));
+    if (isWanted()) await this.balancer?.join();
+  }
+
+  private started(job: Job): void {
+    job.startedAt = this.clock.now();
+    job.source.jobStarted();
+    this.crashGuard.isolation.started();
+  }
+
+  private runningOf(source: Source): Job[] {
+    return [...this.dispatcher.running].filter((job) => job.source === source);
+  }
+
+  /** For a job that will not start. Returns its messages. */
+  private discard(job: Job): readonly ReceivedMessage[] {
+    if (job.isRepeat) this.requeued.remember(job);
+    this.reader.release(job.messages);
+    return job.messages;
+  }
+
+  /** A handler that has outlasted the ack timeout has failed, but its message can be settled only when it comes again. */
+  private failWhenRedelivered(job: EventJob, timeout: number): void {
+    const error = job.source.ackTimeout.errorFor(job.handler.name, timeout);
+    const ended = job.timeOut(error);
+    this.requeued.remember(job, () => ended.then(() => Promise.reject(error)));
+  }
+
+  private activities(): Activity[] {
+    const name = quote(this.queue);
+    const activities = [...this.dispatcher.running]
+      .filter((job) => !job.isDone)
+      .map((job): Activity => ({
+        description: `${job.handler.name} on ${name}`,
+        kind: job.activityKind,
+        subject: job,
+      }));
+    const { activityKind } = this.reader;
+    if (activityKind) activities.push({ description: `decoding a message of ${name}`, kind: activityKind });
+    if (this.batches.isAboutToFlush) activities.push({ description: `a part batch on ${name}`, kind: 'waiting' });
+    return activities;
   }
 }

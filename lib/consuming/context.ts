@@ -35,6 +35,7 @@ export interface ContextPublisher {
 /** The part of a `Job` that can be reached through its context. */
 export interface ContextJob {
   readonly signal: AbortSignal;
+  readonly stopping: AbortSignal;
   readonly outbound: ContextPublisher;
   /** Its outcome is decided. */
   readonly isDone: boolean;
@@ -158,6 +159,14 @@ export class RabbitContext<Transaction = unknown> extends MessageView {
   /** Aborts at the `timeout` or the request's deadline, when the channel is lost, and when shutdown stops waiting. */
   get signal(): AbortSignal {
     return this.#job.signal;
+  }
+
+  /**
+   * Aborts when shutdown or the handover of a partition begins, so that a long job can save its place. A handler that
+   * then throws the signal's reason has its message requeued, with no attempt used.
+   */
+  get stopping(): AbortSignal {
+    return this.#job.stopping;
   }
 
   /** The database transaction of an `@Inbox` handler, as its library gives it. Throws anywhere else. */

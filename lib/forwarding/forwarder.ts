@@ -1,12 +1,12 @@
 import { omitHeaders } from '../message/headers.js';
 import type { WireMessage } from '../message/message.js';
 import { partitionHeaders } from '../message/partition-key.js';
-import { Header, isOwnHeader, partitionNames } from '../message/stored-format.js';
+import { isOwnHeader, partitionNames } from '../message/stored-format.js';
 import type { Publisher, SendTerms } from '../publishing/publisher.js';
 import { partitionOf } from '../topology/plan/partitions.js';
 import { CONSUMING, DEFAULTS, type Limits } from '../util/defaults.js';
 import type { ReceivedMessage } from '../receiving/received-message.js';
-import { queueAddress, type Republisher } from './republisher.js';
+import { queueAddress, returnAddress, type Republisher } from './republisher.js';
 import { Subscription, type SubscriptionServices } from '../receiving/subscription.js';
 
 export interface ForwardingServices extends SubscriptionServices {
@@ -31,9 +31,7 @@ export interface ForwarderSettings {
 export function forwarded(republisher: Republisher, message: ReceivedMessage, queue: string): WireMessage {
   const copy = republisher.copy(message, queueAddress(queue), {
     ...omitHeaders(message.wireHeaders, (name) => !isOwnHeader(name)),
-    [Header.attempt]: message.attempt,
-    [Header.exchange]: message.exchange,
-    [Header.routingKey]: message.routingKey,
+    ...returnAddress(message, message.attempt),
   });
   copy.properties.expiration = message.delivery.properties.expiration;
   return copy;

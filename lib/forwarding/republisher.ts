@@ -36,6 +36,13 @@ export function keptDeath({ death, wireHeaders }: ReceivedMessage): FieldTable {
     : {};
 }
 
+/** The headers with which a copy that is addressed to the queue reads as the message itself. */
+export const returnAddress = ({ exchange, routingKey }: StoredMessage, attempt: number): FieldTable => ({
+  [Header.attempt]: attempt,
+  [Header.exchange]: exchange,
+  [Header.routingKey]: routingKey,
+});
+
 /** Whether the copy had room for all of the message's headers and properties. */
 export const isWhole = (copy: WireMessage, { wireHeaders }: StoredMessage): boolean =>
   copy.properties.headers?.[Header.droppedHeaders] === wireHeaders[Header.droppedHeaders];
@@ -102,7 +109,6 @@ export class Republisher {
     const { connector, topology } = this.services;
     const isWanted = (): boolean => message.isAckedEarly || message.channel.isOpen;
     this.moving.add(message);
-    message.budget?.charge(message);
     for (let failures = 0; isWanted(); failures++) {
       try {
         await send({ mandatory: true, isWanted });
@@ -123,7 +129,6 @@ export class Republisher {
     }
     this.moving.delete(message);
     this.stuck.delete(message);
-    message.budget?.release([message]);
     this.state.changed();
   }
 

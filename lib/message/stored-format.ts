@@ -17,6 +17,10 @@ export const Header = {
   scan: 'warren-scan',
   unclaimedSince: 'warren-unclaimed-since',
   unclaimedFor: 'warren-unclaimed-for',
+  unclaimedOffers: 'warren-unclaimed-offers',
+  journalName: 'warren-journal-name',
+  journalCount: 'warren-journal-count',
+  journalMarker: 'warren-journal-marker',
   rateMark: 'warren-rate-mark',
   publishNumber: 'warren-publish-number',
   droppedHeaders: 'warren-dropped-headers',
@@ -93,12 +97,15 @@ export class GeneratedNames {
   /** No queue has this name. A message that the outbox parks is recorded as having left it. */
   readonly outbox: string;
   readonly dueQueue: string;
+  /** Counts the crashes of messages. */
+  readonly journal: string;
   private readonly prefix: string;
 
   constructor(readonly namespace: string) {
     this.parked = `${namespace}.parked`;
     this.prefix = `${namespace}.v1`;
     this.outbox = `${this.prefix}.outbox`;
+    this.journal = `${namespace}.v2.crashes`;
     this.dueQueue = `${namespace}.v2.due`;
   }
 
@@ -111,9 +118,9 @@ export class GeneratedNames {
     return exchange === '' ? `${this.prefix}.due` : `${this.prefix}.due.${exchange}`;
   }
 
-  /** A queue's length cannot change, so it is part of the name. */
-  rateQueue(queue: string, max: number): string {
-    return `${this.prefix}.rate.${max}.${queue}`;
+  /** Each rule counts in a queue of its own, so that what an earlier rule has counted cannot hold up a later one. */
+  rateQueue(queue: string, max: number, per: number): string {
+    return `${this.namespace}.v2.rate.${max}-per-${per}ms.${queue}`;
   }
 
   newInstanceQueue(): string {

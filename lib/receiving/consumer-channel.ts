@@ -1,11 +1,12 @@
 import type { BrokerChannel } from '../broker/port.js';
 import type { Clock } from '../util/clock.js';
 import { CONSUMING } from '../util/defaults.js';
+import { Condition } from '../util/waiting.js';
 
 /** The deliveries of one channel. A tag means nothing on another, so each is settled here or not at all. */
 export class ConsumerChannel {
-  /** Called by the ack that makes it `isSpent`. */
-  onSpent?: () => void;
+  /** Changes whenever `unsettledCount` falls. */
+  readonly settled = new Condition();
   /** In delivery order, which is tag order. */
   private readonly unsettled = new Set<number>();
   private acks: number[] = [];
@@ -17,17 +18,10 @@ export class ConsumerChannel {
     readonly port: BrokerChannel,
     private prefetch: number,
     private readonly clock: Clock,
-    /** Its acks wait for the end of the turn however many they are, so that a cancel can overtake them: see `isSpent`. */
-    private readonly isOrdered = false,
   ) {}
 
   get isOpen(): boolean {
     return this.port.isOpen;
-  }
-
-  /** Its whole prefetch is handled and the acks are not yet sent, so the broker delivers nothing. */
-  get isSpent(): boolean {
-    return this.unsettled.size === 0 && this.acks.length >= this.prefetch && this.isOpen;
   }
 
   get unsettledCount(): number {
@@ -46,9 +40,9 @@ export class ConsumerChannel {
 
   ack(tag: number): void {
     if (!this.unsettled.delete(tag)) return;
-    if (this.acks.push(tag) >= CONSUMING.acksTogether && !this.isOrdered) this.flushAcks();
+    if (this.acks.push(tag) >= CONSUMING.acksTogether) this.flushAcks();
     else if (this.flush !== 'next-turn') this.scheduleFlush();
-    if (this.isSpent) this.onSpent?.();
+    this.settled.changed();
   }
 
   /**
@@ -61,12 +55,14 @@ export class ConsumerChannel {
     const highest = held.at(-1);
     if (highest !== undefined && highest < this.oldestUnsettled) this.port.nack(highest, true, true);
     else for (const tag of held) this.port.nack(tag, false, true);
+    this.settled.changed();
     return held.length;
   }
 
   /** Leaves it to the queue's own dead-letter exchange. */
   reject(tag: number): void {
     if (this.unsettled.delete(tag)) this.port.reject(tag, false);
+    this.settled.changed();
   }
 
   /** Resolves once the broker has read every settlement so far: a channel's methods are handled in order. */
@@ -80,6 +76,8 @@ export class ConsumerChannel {
 
   close(): Promise<void> {
     this.flushAcks();
+    this.unsettled.clear();
+    this.settled.changed();
     return this.port.close();
   }
 

@@ -3,28 +3,27 @@ import type { Delivery } from '../broker/port.js';
 import type { ConsumerChannel } from './consumer-channel.js';
 import { StoredMessage } from './stored-message.js';
 
-export type Outcome = 'acked' | 'retried' | 'deferred' | 'dead-lettered' | 'handed-back';
+export type OutcomeKind = 'acked' | 'retried' | 'deferred' | 'dead-lettered' | 'handed-back';
 
 /** A message that this process holds, and its one settlement. */
 export class ReceivedMessage extends StoredMessage {
   /** The name that users know. For a partition, that is not `source`. */
   declare queue: string;
   declare attempt: number;
-  outcome?: Outcome;
+  outcome?: OutcomeKind;
   /** The broker has forgotten it, so only this process can still park it. */
   isAckedEarly = false;
   /** On the broker's clock. */
   receivedAt = 0;
   /** Its share of its consumer's byte budget. */
   size: number;
-  /** The budget that it counts against again while it is being moved. */
-  budget?: { charge(message: ReceivedMessage): void; release(messages: readonly ReceivedMessage[]): void };
-  /** Ends when the copy that replaces it is safe in the broker. */
-  moved?: Promise<void>;
+  /** Rises with the order in which its consumer received the messages. */
+  sequence = 0;
+  /** Set while the crash guard watches it: what the crashes and lost connections during its runs add up to. */
+  crashScore?: number;
   /** When its delay or retry is due, on the broker's clock. */
   dueAt?: number;
-  /** Set where a retry keeps its place: runs it again here, as that attempt, after the delay. */
-  repeatInPlace?: (attempt: number, delay: number) => void;
+  private knownIdentity?: string;
 
   constructor(
     /** The queue on the broker that delivered it. */
@@ -39,11 +38,16 @@ export class ReceivedMessage extends StoredMessage {
   /** The same on each delivery and each copy of it. */
   get identity(): string {
     const { properties, content } = this.delivery;
-    return `${this.routingKey}\n${properties.messageId ?? createHash('sha256').update(content).digest('base64')}`;
+    return (this.knownIdentity ??= `${this.routingKey}\n${properties.messageId ?? createHash('sha256').update(content).digest('base64')}`);
+  }
+
+  /** Whether this process can still settle it. */
+  get isUnsettled(): boolean {
+    return this.outcome === undefined && (this.isAckedEarly || this.channel.isOpen);
   }
 
   /** True for the first settlement alone, and only while it can still take effect. */
-  claim(outcome: Outcome): boolean {
+  claim(outcome: OutcomeKind): boolean {
     if (this.outcome !== undefined) return false;
     const isOurs = this.isAckedEarly || this.channel.isOpen;
     this.outcome = isOurs ? outcome : 'handed-back';
@@ -60,12 +64,14 @@ export class ReceivedMessage extends StoredMessage {
 
   /** The same delivery, unsettled, for a further run. The context of the run before can no longer settle it. */
   again(attempt: number): ReceivedMessage {
-    const { queue, receivedAt, size, budget } = this;
+    const { queue, receivedAt, size, sequence, crashScore } = this;
     return Object.assign(new ReceivedMessage(this.source, this.delivery, this.channel), {
       queue,
       receivedAt,
       size,
-      budget,
+      sequence,
+      // It has just run to its end.
+      crashScore: crashScore && 0,
       attempt,
     });
   }

@@ -29,9 +29,7 @@ export interface SubscriptionSettings {
   /** Must not throw. */
   receive(message: ReceivedMessage): void;
   /** The broker has taken back every unsettled message. */
-  lost?(cause: Error): void;
-  /** See `ConsumerChannel.isSpent`. */
-  spent?: () => void;
+  lost?(cause: Error, channel: ConsumerChannel): void;
   options?(): ConsumeOptions;
   /** The name in its events, if that is not `queue`. */
   name?: string;
@@ -39,7 +37,6 @@ export interface SubscriptionSettings {
   repair?(): Promise<void>;
   /** The library's own consumers raise no events. */
   isInternal?: boolean;
-  isOrdered?(): boolean;
   /** Whether to stop without a word if the broker turns it down. */
   isOptional?(): boolean;
 }
@@ -51,11 +48,10 @@ export class Subscription {
   problem?: Error;
   /** False makes its next start an event. One that only changes the prefetch is none. */
   isAnnounced = false;
-  /** How many are under way. A cancel would wait behind them, and an ack would not. */
-  catchUps = 0;
   /** To the latest consumer. Nothing else tells that it is a queue's single active one. */
   hasDelivered = false;
-  private channel?: ConsumerChannel;
+  /** The open channel, on which the messages that it has delivered are settled. */
+  channel?: ConsumerChannel;
   private consumerTag?: string;
   /** The last channel's close. The connection's must wait for it, or it would overtake that channel's acks. */
   private dropped?: Promise<void>;
@@ -96,10 +92,6 @@ export class Subscription {
     return this.consumerTag !== undefined;
   }
 
-  get unsettledCount(): number {
-    return this.channel?.unsettledCount ?? 0;
-  }
-
   /** Resolves after one attempt, whatever came of it; see `problem`. Further attempts follow by themselves. */
   start(): Promise<void> {
     this.isWanted = true;
@@ -117,15 +109,6 @@ export class Subscription {
     this.isWanted = false;
     const closed = this.dropChannel();
     return (this.turn = this.turn.then(() => closed));
-  }
-
-  /** Resolves when what the queue has sent so far has arrived, to whether it holds more. */
-  async catchUp(): Promise<boolean> {
-    await this.turn;
-    this.catchUps++;
-    const status = await this.status();
-    this.catchUps--;
-    return !!status && status.messages > 0;
   }
 
   /** Nothing, unless it is consuming. */
@@ -203,8 +186,7 @@ export class Subscription {
       cancelled: () => this.interrupted(channel, new ConsumerCancelled()),
     });
     const { clock } = this.services.connector;
-    const channel: ConsumerChannel = new ConsumerChannel(port, this.prefetch, clock, this.settings.isOrdered?.());
-    channel.onSpent = this.settings.spent;
+    const channel: ConsumerChannel = new ConsumerChannel(port, this.prefetch, clock);
     if (this.isWanted) return (this.channel = channel);
     await port.close();
     throw new Error('No longer wanted');
@@ -216,7 +198,7 @@ export class Subscription {
     const wasConsuming = this.isConsuming;
     void this.dropChannel();
     this.isAnnounced = false;
-    this.settings.lost?.(cause ?? new Error('the connection was lost'));
+    this.settings.lost?.(cause ?? new Error('the connection was lost'), channel);
     // A refused consume is reported by the step that made it.
     if (!cause || (!wasConsuming && cause instanceof BrokerError)) return;
 

@@ -60,7 +60,7 @@ export class CheckedRequestJob extends RequestJob {
     const error = this.breach?.error;
     if (error !== failure.thrown || !(error instanceof ContractError)) return super.detailsOf(failure);
     this.services.logger.error(
-      `${this.handler.name} failed on ${describeMessage(this.messages[0]!)}: ${describeError(error)} — the caller is told.`,
+      `${this.handler.name} failed on ${describeMessage(this.first)}: ${describeError(error)} — the caller is told.`,
     );
     return error;
   }

@@ -1,6 +1,6 @@
 import { DIRECT_REPLY_TO, type Activity } from '../broker/port.js';
 import type { Settlement } from '../consuming/context.js';
-import { Job, type Callable, type JobHost } from '../consuming/pipeline/job.js';
+import { isAbort, Job, type Callable, type JobHost } from '../consuming/pipeline/job.js';
 import type { Ending, Failure } from '../consuming/pipeline/middleware-run.js';
 import type { ReceivedMessage } from '../receiving/received-message.js';
 import type { Contract } from '../contracts/contract.js';
@@ -22,9 +22,6 @@ export interface RequestHandler extends Callable {
   disclose(original: unknown, filtered: unknown): unknown;
 }
 
-const isAbort = (error: unknown, signal: AbortSignal): boolean =>
-  error === signal.reason || (Object(error) as Error).name === 'AbortError';
-
 /** The broker drops a request that is past its deadline, so one that looks so on arrival shows two clocks that disagree. */
 export function timeLeft({ delivery }: ReceivedMessage, now: number): number | undefined {
   const { expiration } = delivery.properties;
@@ -36,12 +33,11 @@ export function timeLeft({ delivery }: ReceivedMessage, now: number): number | u
 /** Serves one request. Whatever happens, it answers at most once and the request is never requeued. */
 export class RequestJob extends Job {
   declare readonly handler: RequestHandler;
-  private readonly request: ReceivedMessage;
   private readonly deadline?: number;
   private writer?: StreamWriter;
   private last?: unknown;
   /** A first item waits one turn: behind an interceptor every result is a stream of one, and one reply is enough for it. */
-  private first?: ReplyBody;
+  private firstItem?: ReplyBody;
   /** Ends a stream whose caller is silent. In real time, like the caller's reports. */
   private silence?: Timer;
   private isOverdue = false;
@@ -55,21 +51,24 @@ export class RequestJob extends Job {
     payload: unknown,
   ) {
     super(host, handler, [request], payload);
-    this.request = request;
     const left = timeLeft(request, request.receivedAt);
     if (left !== undefined) this.deadline = request.receivedAt + left;
   }
 
   /** Any other caller gets one reply, with a stream's last value. */
   private get isStreamWanted(): boolean {
-    return !this.handler.protocol.isPaced || this.request.wireHeaders[Header.rpcStream] !== undefined;
+    return !this.handler.protocol.isPaced || this.first.wireHeaders[Header.rpcStream] !== undefined;
   }
 
   override get activityKind(): Activity['kind'] {
     return this.writer?.isHolding ? 'waiting' : super.activityKind;
   }
 
-  start(): void {
+  override get isRequest(): boolean {
+    return true;
+  }
+
+  protected begin(): void {
     if (this.deadline !== undefined) {
       const left = Math.ceil(this.deadline - this.startedAt);
       if (left <= 0) return this.abandon();
@@ -89,7 +88,7 @@ export class RequestJob extends Job {
       this.streamFirst();
       const item = this.write({ kind: 'item', value, index: this.writer?.count ?? 0 });
       if (this.writer || !protocol.asResult || value === undefined) return this.stream(item);
-      this.first = item;
+      this.firstItem = item;
       this.host.clock.defer(() => this.streamFirst());
     } catch (error) {
       this.error(error);
@@ -133,8 +132,8 @@ export class RequestJob extends Job {
       this.streamFirst();
       return this.afterItems(() => this.fail(ending.thrown, this.detailsOf(ending)));
     }
-    if (this.first)
-      this.answer({ kind: 'result', value: this.last }, undefined, this.handler.protocol.asResult!(this.first));
+    if (this.firstItem)
+      this.answer({ kind: 'result', value: this.last }, undefined, this.handler.protocol.asResult!(this.firstItem));
     else if (this.writer) this.afterItems(() => this.answer({ kind: 'end', count: this.writer!.count }));
     else this.answer(this.isStreamWanted ? { kind: 'end', count: 0 } : { kind: 'result', value: this.last });
   }
@@ -148,7 +147,7 @@ export class RequestJob extends Job {
   }
 
   protected override finish(outcome?: string, error?: unknown): void {
-    if (this.writer) this.services.replier.streams.delete(callIdOf(this.request.delivery.properties));
+    if (this.writer) this.services.replier.streams.delete(callIdOf(this.first.delivery.properties));
     this.silence?.cancel();
     super.finish(outcome, error);
     this.writer?.discard();
@@ -159,9 +158,9 @@ export class RequestJob extends Job {
   }
 
   private streamFirst(): void {
-    const { first } = this;
+    const { firstItem: first } = this;
     if (!first || this.isDone || this.isRequeued) return;
-    this.first = undefined;
+    this.firstItem = undefined;
     try {
       this.stream(first);
     } catch (error) {
@@ -182,7 +181,7 @@ export class RequestJob extends Job {
     } catch (problem) {
       return this.fail(problem, undefined);
     }
-    sendReply(this.services, this.request, body, () => this.request.ack());
+    sendReply(this.services, this.first, body, () => this.first.ack());
     this.finish(reply.kind === 'error' ? 'failed' : 'replied', error);
   }
 
@@ -191,7 +190,7 @@ export class RequestJob extends Job {
     if (details === undefined && (isUnheard ? !isAbort(error, this.signal) : !this.isDone)) {
       const next = isUnheard ? 'no caller waits for this run' : 'the caller gets an error with no detail';
       this.services.logger.error(
-        `${this.handler.name} failed on ${describeMessage(this.request)}: ${describeError(error)} — ${next}.`,
+        `${this.handler.name} failed on ${describeMessage(this.first)}: ${describeError(error)} — ${next}.`,
         framesOf(error),
       );
     }
@@ -199,25 +198,25 @@ export class RequestJob extends Job {
   }
 
   private timedOut(reason: string): RpcTimeoutError {
-    const { exchange, routingKey, delivery } = this.request;
+    const { exchange, routingKey, delivery } = this.first;
     return new RpcTimeoutError(reason, { exchange, routingKey, timeout: Number(delivery.properties.expiration ?? 0) });
   }
 
   private expire(): void {
     this.isOverdue = true;
-    this.request.ack();
+    this.first.ack();
     this.overrun('abandoned', this.timedOut("The request's deadline has passed."), CONSUMING.requestOvertime);
   }
 
   private abandon(reason = "The request's deadline has passed, or its caller has gone."): void {
     const error = this.timedOut(reason);
     this.abortSignal(error);
-    this.request.ack();
+    this.first.ack();
     this.finish('abandoned', error);
   }
 
   private openStream(): StreamWriter {
-    const { services, request } = this;
+    const { services, first: request } = this;
     // Delivered again, it would start from the top; and an endless stream would outlast the ack timeout.
     request.ack();
     this.clearDeadline();

@@ -2,6 +2,9 @@ import { Consumer, type ConsumerSettings, type ConsumerState } from '../consumin
 import { Forwarder, partitioner } from '../forwarding/forwarder.js';
 import type { Parking } from '../forwarding/parking.js';
 import { brokerDeadLetterQueue, type TopologyNeed } from '../topology/plan/plan-topology.js';
+import { Mover } from '../consuming/outcome/mover.js';
+import { deliveryLimitAdvice, deliveryLimitOf } from '../consuming/source/delivery-limit.js';
+import { hasSingleActiveConsumer } from '../topology/plan/topology.js';
 import { quote } from '../util/errors.js';
 import { Handover } from './handover.js';
 import { Inbound } from './inbound.js';
@@ -56,7 +59,7 @@ export class ConsumedQueue {
   /** For a queue that replaces another, if it keeps an order. */
   newHandover(grace: number): Handover | undefined {
     const { flow } = this.parts;
-    if (!this.consumer.isOrdered && !flow.isKeyed) return undefined;
+    if (!this.isOrdered) return undefined;
     const consumerOf = (sources: string[]): Consumer => this.newConsumer({ ...flow, sources, instances: undefined });
     return new Handover(this.services, this.consumer, consumerOf, grace);
   }
@@ -104,12 +107,28 @@ export class ConsumedQueue {
         `Mapped ${handler.name} to queue ${quote(plan.queue)}${claims.length > 0 ? ` {${claims.join(', ')}}` : ''}`,
       );
     }
+    this.warnOfDeliveryLimit();
     const planned = topology.planned.queue(plan.queue);
     if (planned?.arguments['x-dead-letter-exchange'] !== undefined && !parking.isBackedByBroker) {
       logger.warn(
         `${quote(plan.queue)} already exists without a dead-letter exchange. Failures are parked, but what the broker itself expires or drops is not, unless a policy sets one.`,
       );
     }
+  }
+
+  /** Only an ordered queue must requeue what waits. On any other, a message near the limit is replaced by a copy. */
+  private warnOfDeliveryLimit(): void {
+    const { logger, topology, connector } = this.services;
+    const { queue, sources } = this.parts.flow;
+    const existing = topology.queue(sources[0] ?? queue);
+    const limit = deliveryLimitOf(existing, connector.pair?.consuming.version);
+    if (limit < Infinity && this.isOrdered && !existing?.stated.includes('x-delivery-limit'))
+      logger.warn(deliveryLimitAdvice(queue, limit));
+  }
+
+  private get isOrdered(): boolean {
+    const { isOrdered, isKeyed, sources } = this.parts.flow;
+    return isOrdered || isKeyed || sources.some((name) => hasSingleActiveConsumer(this.services.topology.queue(name)));
   }
 
   private get handover(): Handover | undefined {
@@ -119,7 +138,12 @@ export class ConsumedQueue {
   private newConsumer(flow: ConsumerSettings): Consumer {
     const { services } = this;
     const { plan, parking, routing } = this.parts;
-    return new Consumer(services, flow, (own) => new Inbound(services, plan, parking, routing, own).read);
+    return new Consumer(
+      services,
+      flow,
+      new Mover(services, parking),
+      (own) => new Inbound(services, plan, parking, routing, own),
+    );
   }
 
   /** Whether the broker's dead letters land elsewhere than the handlers' do, in a queue that nothing else feeds. */

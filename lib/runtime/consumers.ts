@@ -1,4 +1,3 @@
-import { blockageOf } from '../consuming/blockage.js';
 import type { Consumer, ConsumerSettings, ConsumerState } from '../consuming/consumer.js';
 import { refuse } from '../util/checks.js';
 import { DEFAULTS } from '../util/defaults.js';
@@ -10,7 +9,7 @@ import { Parking, type DeadLetterTarget } from '../forwarding/parking.js';
 import { brokerDeadLetterQueue, type TopologyNeed } from '../topology/plan/plan-topology.js';
 import { hasSingleActiveConsumer } from '../topology/plan/topology.js';
 import { checkPlans } from './check-plans.js';
-import { rateQueue } from '../consuming/dispatch/rate-limit.js';
+import { planRateQueue } from '../consuming/dispatch/rate-queue.js';
 import { ConsumedQueue, type ConsumedQueueParts } from './consumed-queue.js';
 import { planFlow } from './plan-flow.js';
 import { routingByAddress, type Routing } from './routing.js';
@@ -167,16 +166,17 @@ export class Consumers {
       consumers().flatMap(({ queue, breaker }) => (breaker ? [[queue, breaker.isOpen]] : []));
     services.health.add(() => {
       const states = breakers().map(([queue, isOpen]) => [queue, isOpen ? 'open' : 'closed'] as const);
-      return {
-        problem: consumers().find(({ rateLimit }) => rateLimit?.problem)?.rateLimit?.problem,
-        fields: states.length > 0 ? { breakers: Object.fromEntries(states) } : {},
-      };
+      return { fields: states.length > 0 ? { breakers: Object.fromEntries(states) } : {} };
     });
     services.health.add(() => ({
       problem: [...this.entries.values()].find(({ state, problem }) => state === 'recovering' && problem)?.problem
         ?.message,
     }));
-    services.health.add(() => ({ problem: consumers().map(blockageOf).find(Boolean) }));
+    services.health.add(() => ({
+      problem: consumers()
+        .map(({ blockedReason }) => blockedReason)
+        .find(Boolean),
+    }));
     services.telemetry.gauge({
       name: 'warren.breaker.open',
       unit: '1',
@@ -202,7 +202,7 @@ export class Consumers {
     const isNeeded = exchange === '' && routingKey !== undefined && !plan.kind.servesRequests;
     const isOurs = routingKey === parked || routingKey === deadLetterQueueOf(plan.queue);
     return [
-      ...(rateLimit ? [{ origin, generated: { queues: [rateQueue(rateLimit)] } }] : []),
+      ...(rateLimit ? [{ origin, generated: { queues: [planRateQueue(rateLimit)] } }] : []),
       ...(isNeeded && isOurs ? [{ origin, queues: [{ name: routingKey }] }] : []),
       ...(delays.length > 0 ? [delayer.need(origin, delays)] : []),
     ];

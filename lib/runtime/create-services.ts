@@ -1,6 +1,7 @@
 import { hostname } from 'node:os';
 import type { Broker } from '../broker/port.js';
 import { Connector } from '../connection/connector.js';
+import { CrashGuard } from '../consuming/crashes/crash-guard.js';
 import { Republisher } from '../forwarding/republisher.js';
 import { layered } from '../util/checks.js';
 import type { Log } from '../util/logger.js';
@@ -78,6 +79,7 @@ export function createServices(options: RabbitModuleOptions, broker: Broker, log
     connector,
     publisher,
     republisher,
+    crashGuard: new CrashGuard({ connector, topology, logger, publisher, republisher }),
     delayer,
     outbound,
     replier: new Replier(connector, preflight),

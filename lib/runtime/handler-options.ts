@@ -16,14 +16,14 @@ import {
   type Checks,
 } from '../util/checks.js';
 import { PUBLISH_CHECKS, type PublishOptions } from '../message/compose.js';
-import { CONSUMING, RATE_LIMIT } from '../util/defaults.js';
+import { CONSUMING, LARGEST_PREFETCH, RATE_LIMIT } from '../util/defaults.js';
 import { toMilliseconds, type Duration } from '../util/duration.js';
-import { DEAD_LETTER_CHECKS, type DeadLetterOptions } from '../dead-letter/options.js';
+import { DEAD_LETTER_CHECKS, type DeadLetterOptions } from '../consuming/outcome/options.js';
 import { aQueue, BINDING_CHECKS, type BindingOptions, type QueueOptions } from '../topology/plan/options.js';
 
 /** How much a queue's consumer takes on at once. Methods that share a queue share these. */
 export interface FlowOptions {
-  /** The most unacked messages that the broker sends, for each partition. By default up to 100, as the handlers' speed allows. */
+  /** The most unacked messages that the broker sends, for each partition. By default up to 1,000, as the handlers' speed allows. */
   prefetch?: number;
   /** The most handlers that run at once; 100 by default, or what a stated `prefetch` allows. 1 keeps delivery order. */
   concurrency?: number;
@@ -97,10 +97,6 @@ export interface SubscribeOptions<Payload = unknown> extends Omit<QueueConsumerO
   deadLetter?: DeadLetterOptions;
 }
 
-/** AMQP counts prefetch in 16 bits. */
-export const LARGEST_PREFETCH = 65_535;
-
-/** A message waits that long here, and each quarter of an hour counts against its delivery limit. */
 const aPause: Check = (value, what) => {
   aPositiveDuration(value, what);
   if (toMilliseconds(value as Duration, what) > CONSUMING.longestGateWait) refuse(`${what} must be at most an hour.`);

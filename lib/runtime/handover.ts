@@ -59,9 +59,7 @@ export class Handover {
   }
 
   private get isIdle(): boolean {
-    if (!this.oldConsumer) return true;
-    const { workload } = this.oldConsumer;
-    return !workload.hasWaiting && workload.scheduler.running.length === 0;
+    return !this.oldConsumer?.hasWork;
   }
 
   private async isWorkedOff(old: string, sources: string[]): Promise<boolean> {

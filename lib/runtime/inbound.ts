@@ -1,11 +1,13 @@
-import type { Consumer } from '../consuming/consumer.js';
+import type { Consumer, MessageReader } from '../consuming/consumer.js';
+import { keepsCrashing } from '../consuming/crashes/crash-guard.js';
+import { FailurePolicy } from '../consuming/outcome/failure-policy.js';
 import type { EventHandler } from '../consuming/pipeline/event-job.js';
-import { EventJobs } from '../consuming/event-jobs.js';
+import { scheduleEvent } from '../consuming/pipeline/event-jobs.js';
 import type { Read } from '../consuming/pipeline/reader.js';
-import type { ReceivedMessage } from '../receiving/received-message.js';
-import { FailurePolicy } from '../dead-letter/failure-policy.js';
 import type { Parking } from '../forwarding/parking.js';
-import { RetrySchedule } from '../dead-letter/retry-schedule.js';
+import { describeError, describeMessage } from '../message/describe.js';
+import type { DeadLetterInfo } from '../receiving/death-record.js';
+import type { ReceivedMessage } from '../receiving/received-message.js';
 import { CheckedRequestJob } from '../rpc/checked-request-job.js';
 import { RequestJob, type RequestHandler } from '../rpc/request-job.js';
 import { refuseRequest } from '../rpc/send-reply.js';
@@ -20,16 +22,13 @@ import type { Services } from './services.js';
 import { Unclaimed } from './unclaimed.js';
 
 interface Target {
-  events: EventJobs;
+  event: EventHandler;
   request: RequestHandler;
-  failures: FailurePolicy;
 }
 
 /** The way in for every kind of queue: finds a message's handler, decodes and checks it, and schedules it. */
-export class Inbound {
+export class Inbound implements MessageReader {
   private readonly targets = new Map<PlannedHandler, Target>();
-  /** For messages that reach no handler. */
-  private readonly failures: FailurePolicy;
   private readonly unclaimed: Unclaimed;
 
   constructor(
@@ -39,16 +38,17 @@ export class Inbound {
     private readonly routing: Routing,
     private readonly consumer: Consumer,
   ) {
-    this.failures = new FailurePolicy(services, { name: 'The consumer', parking, schedule: new RetrySchedule() });
-    this.unclaimed = new Unclaimed(services, consumer, this.failures, routing.protocol);
+    this.unclaimed = new Unclaimed(services, consumer, routing.protocol, (message, error) =>
+      this.deadLetter(message, error),
+    );
   }
 
   readonly read: Read = (message) => {
     let match: Match | undefined;
     let payload: unknown;
+    if (message.delivery.redelivered && this.isLeftOut(message)) return undefined;
     try {
       match = this.routing.match(message);
-      if (!match.isRequest && this.parkIfWornOut(message)) return undefined;
       if (!match.handler) return void this.unclaimed.add(message, match.isRequest, this.routing.unmatched(message));
       payload = this.open(message, match);
     } catch (error) {
@@ -56,10 +56,14 @@ export class Inbound {
     }
     if (!(payload instanceof Promise)) return void this.schedule(message, match, payload);
     return payload.then(
-      (value) => (this.consumer.holds(message) ? this.schedule(message, match, value) : undefined),
+      (value) => (this.isHeld(message) ? this.schedule(message, match, value) : undefined),
       (error: unknown) => this.refuse(message, match, error),
     );
   };
+
+  close(): void {
+    this.unclaimed.close();
+  }
 
   /** The checked payload, or a promise of it. */
   private open(message: ReceivedMessage, { handler, body }: Match): unknown {
@@ -85,30 +89,75 @@ export class Inbound {
     return holdsDeadLetters ? decoded.catch(() => delivery.content) : decoded;
   }
 
-  private schedule(message: ReceivedMessage, { handler, isRequest }: Match, payload: unknown): void {
+  private schedule(message: ReceivedMessage, match: Match, payload: unknown): void {
     const { consumer } = this;
-    const target = this.targetOf(handler!);
-    if (!isRequest) return target.events.add(message, payload);
-    consumer.workload.reader.charge(message);
-    const Job = target.request.contract ? CheckedRequestJob : RequestJob;
-    consumer.schedule(new Job(consumer, this.services, target.request, message, payload));
+    const { event, request } = this.targetOf(match.handler!);
+    try {
+      if (!match.isRequest) return scheduleEvent(consumer, event, message, payload);
+    } catch (error) {
+      return this.refuse(message, match, error);
+    }
+    consumer.reader.charge(message);
+    const Job = request.contract ? CheckedRequestJob : RequestJob;
+    consumer.schedule(new Job(consumer, this.services, request, message, payload));
   }
 
-  private refuse(message: ReceivedMessage, match: Match | undefined, error: unknown): void {
+  /** Its source may have let go of it while it was being read. */
+  private isHeld(message: ReceivedMessage): boolean {
+    const source = this.consumer.sourceOf(message);
+    if (source.holds(message)) return true;
+    source.requeue([message]);
+    return false;
+  }
+
+  /** For a message that has come back. Returns true if it must not run, and has been dealt with. */
+  private isLeftOut(message: ReceivedMessage): boolean {
+    if (!this.isHeld(message)) return true;
+    const { deliveryCount } = message;
+    const limit = this.consumer.sourceOf(message).deliveryLimit.value;
+    // RabbitMQ drops a message at the limit of a queue that has nowhere to send it.
+    const wouldBeDropped =
+      deliveryCount >= limit * CONSUMING.shareOfDeliveryLimit &&
+      !this.plan.holdsDeadLetters &&
+      !this.parking.isBackedByBroker;
+    if (!keepsCrashing(message) && !wouldBeDropped) return false;
+    const error = wouldBeDropped
+      ? { name: 'DeliveryLimit', message: `It came back unsettled ${deliveryCount} times.` }
+      : { name: 'ProcessCrashed', message: 'Each time that it ran, its process died or lost its connection.' };
+    this.services.crashGuard.forget(message);
+    const { servesRequests, routesByPattern } = this.plan.kind;
+    if (servesRequests ?? routesByPattern) this.refuse(message, undefined, error, 'delivery_limit');
+    else this.deadLetter(message, error, 'delivery_limit');
+    return true;
+  }
+
+  private refuse(
+    message: ReceivedMessage,
+    match: Match | undefined,
+    error: unknown,
+    reason?: DeadLetterInfo['reason'],
+  ): void {
     const { protocol, detailsOf } = this.routing;
     if (match ? match.isRequest : message.delivery.properties.replyTo)
-      return refuseRequest(this.services, protocol, message, { kind: 'error', details: detailsOf(error) }, error);
-    (match?.handler ? this.targetOf(match.handler).failures : this.failures).turnAway(message, error);
+      refuseRequest(this.services, protocol, message, { kind: 'error', details: detailsOf(error) }, error);
+    else this.deadLetter(message, error, reason, match?.handler?.name);
   }
 
-  /** RabbitMQ 4 drops a message at its twentieth return if the queue has nowhere to send it. */
-  private parkIfWornOut(message: ReceivedMessage): boolean {
-    const returns = message.deliveryCount;
-    if (returns < CONSUMING.returnsBeforeParking || this.plan.holdsDeadLetters || this.parking.isBackedByBroker)
-      return false;
-    const error = { name: 'DeliveryLimit', message: `It came back unsettled ${returns} times.` };
-    this.failures.turnAway(message, error, 'delivery_limit');
-    return true;
+  /** For a message that no handler could be run for. */
+  private deadLetter(
+    message: ReceivedMessage,
+    error: unknown,
+    reason?: DeadLetterInfo['reason'],
+    name = 'The consumer',
+  ): void {
+    const { consumer } = this;
+    const { logger, telemetry } = this.services;
+    if (!message.claim('dead-lettered')) return;
+    void consumer.move(message, { kind: 'dead-lettered', error, reason });
+    logger.error(
+      `${name} cannot take ${describeMessage(message)}: ${describeError(error)} — ${consumer.mover.describe(message)}.`,
+    );
+    telemetry.process(message.queue, message.delivery, message.attempt)?.end('dead-lettered', error);
   }
 
   private targetOf(planned: PlannedHandler): Target {
@@ -118,10 +167,16 @@ export class Inbound {
   }
 
   private createTarget(planned: PlannedHandler): Target {
-    const { services, parking, consumer, routing } = this;
+    const { services, consumer, routing } = this;
     const { name, invoke, around, disclose = ignore, options, deadLetter, schedule } = planned;
-    const { retryIf } = deadLetter;
-    const failures = new FailurePolicy(services, { name, parking, schedule, retryIf, breaker: consumer.breaker });
+    const rules = {
+      name,
+      schedule,
+      retryIf: deadLetter.retryIf,
+      keepsOrder: keepsOrder(planned, consumer.settings),
+      breaker: consumer.breaker,
+      canHoldFailures: [...consumer.sources.values()].every((source) => source.canLookFurther),
+    };
     const event: EventHandler = {
       name,
       invoke,
@@ -130,15 +185,13 @@ export class Inbound {
       timeout: options.timeout === undefined ? undefined : toMilliseconds(options.timeout, 'timeout'),
       batch: options.batch && { ...options.batch, wait: toMilliseconds(options.batch.wait, 'batch.wait') },
       orderBy: options.orderBy?.bind(options),
-      keepsOrder: keepsOrder(planned, consumer.settings),
-      failures,
+      keepsOrder: rules.keepsOrder,
+      failures: new FailurePolicy(rules, services.logger),
+      reload: (message) => new Promise((resolve) => resolve(this.open(message, routing.match(message)))),
     };
-    const reload = (message: ReceivedMessage): Promise<unknown> =>
-      new Promise((resolve) => resolve(this.open(message, routing.match(message))));
     return {
-      events: new EventJobs(consumer, event, reload),
+      event,
       request: { name, invoke, around, disclose, protocol: routing.protocol, contract: planned.contract },
-      failures,
     };
   }
 }

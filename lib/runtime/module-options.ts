@@ -22,7 +22,7 @@ import type { Codec } from '../message/codecs.js';
 import { MESSAGE_CHECKS, PUBLISH_CHECKS, type MessageOptions, type PublishOptions } from '../message/compose.js';
 import { LARGEST_HEADER_SIZE, type Limits } from '../util/defaults.js';
 import type { Duration } from '../util/duration.js';
-import type { DeadLetterOptions } from '../dead-letter/options.js';
+import type { DeadLetterOptions } from '../consuming/outcome/options.js';
 import type { TopologyMode } from '../topology/reconcile/declarer.js';
 import { anExchange, aQueue, type ExchangeOptions, type QueueOptions } from '../topology/plan/options.js';
 import type { AttachedDatabase } from './database.js';

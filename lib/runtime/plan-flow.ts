@@ -3,10 +3,10 @@ import { partitionNames, type GeneratedNames } from '../message/stored-format.js
 import { optionsOf } from '../topology/plan/options.js';
 import { liftArguments } from '../topology/plan/plan-queue.js';
 import { aName, refuse, within } from '../util/checks.js';
-import { CONSUMING, DEFAULTS, RATE_LIMIT } from '../util/defaults.js';
+import { CONSUMING, DEFAULTS, LARGEST_PREFETCH, RATE_LIMIT } from '../util/defaults.js';
 import { formatDuration, toMilliseconds } from '../util/duration.js';
 import { quote } from '../util/errors.js';
-import { LARGEST_PREFETCH, type HandlingOptions } from './handler-options.js';
+import type { HandlingOptions } from './handler-options.js';
 import type { PlannedHandler } from './planned-handler.js';
 import type { QueuePlan } from './queue-plan.js';
 
@@ -70,16 +70,10 @@ export function planFlow(
     );
 
   const rate = stated('rateLimit') ?? inherited.rateLimit;
-  const rateLimit = rate && {
-    max: rate.max,
-    per: toMilliseconds(rate.per, 'per'),
-    queue: names.rateQueue(queue, rate.max),
-  };
+  const per = rate ? toMilliseconds(rate.per, 'per') : 0;
+  const rateLimit = rate && { max: rate.max, per, queue: names.rateQueue(queue, rate.max, per) };
   if (rateLimit) within(origin, () => aName(rateLimit.queue, "The name of its rate limit's queue"));
-  if (rateLimit && !isStated) {
-    const workAhead = isKeyed ? RATE_LIMIT.keyedWorkAhead / sources.length : RATE_LIMIT.workAhead;
-    most = Math.min(most, Math.ceil((rateLimit.max * workAhead) / rateLimit.per) * (batch || 1));
-  }
+  const breaker = stated('breaker') ?? inherited.breaker;
 
   let keyOf: ConsumerSettings['keyOf'];
   // A batch holds many keys, so a partition's batches run one at a time.
@@ -89,14 +83,17 @@ export function planFlow(
 
   // Closing the channel would take back what a handler has yet to ack by hand.
   const isOrdered = (isKeyed || concurrency === 1) && !isManual && !kind.servesRequests;
-  // Other keys lie behind those that wait, and a handler that acks by hand may be waiting for more messages.
-  const least = isStated || isKeyed || keyOf || isManual ? most : Math.min(most, concurrency * (batch || 1));
-
   const isSingleActive = handlers.some(({ options }) => liftArguments(optionsOf(options.queue)).singleActiveConsumer);
+  // Other keys lie behind those that wait, and a handler that acks by hand may be waiting for more messages.
+  const isFixed = isStated || isKeyed || keyOf || isManual || isSingleActive;
+  if (rateLimit && !isFixed)
+    most = Math.min(most, Math.ceil((rateLimit.max * RATE_LIMIT.workAhead) / rateLimit.per) * (batch || 1));
+  const least = isFixed ? most : Math.min(most, concurrency * (batch || 1));
+  if (!isFixed && !isOrdered && !rateLimit && !isRanked && !kind.servesRequests)
+    most = Math.max(most, DEFAULTS.quickPrefetch);
+
   if ((isPartitioned || isSingleActive) && stated('consumerPriority') !== undefined)
     refuse(`${origin}: on RabbitMQ 4.3, consumerPriority can stall a single active consumer's queue. Remove it.`);
-
-  const breaker = stated('breaker') ?? inherited.breaker;
 
   const settings: ConsumerSettings = {
     queue,
@@ -104,16 +101,18 @@ export function planFlow(
     instances: isPartitioned ? partitionNames(queue).instances : undefined,
     tag: stated('consumerTag') ?? inherited.consumerTag,
     priority: stated('consumerPriority') ?? inherited.consumerPriority,
-    prefetch: { least, most, isEitherEnd: isOrdered },
+    prefetch: { least, most },
     concurrency,
-    // Peeking returns dead letters too.
-    quarantines: !plan.holdsDeadLetters && !isManual,
     isOrdered,
     isKeyed,
     isManual,
     keyOf,
     rateLimit,
-    breaker: breaker && { failures: breaker.failures, coolDown: toMilliseconds(breaker.coolDown, 'coolDown') },
+    breaker: breaker && {
+      failures: breaker.failures,
+      coolDown: toMilliseconds(breaker.coolDown, 'coolDown'),
+      countsKeys: isKeyed && batch === 0,
+    },
   };
   checkOrder(plan, settings);
   return settings;

@@ -1,8 +1,8 @@
 import type { Callable } from '../consuming/pipeline/job.js';
 import type { Contract } from '../contracts/contract.js';
 import { layered, refuse, within } from '../util/checks.js';
-import type { DeadLetterOptions } from '../dead-letter/options.js';
-import { RetrySchedule } from '../dead-letter/retry-schedule.js';
+import type { DeadLetterOptions } from '../consuming/outcome/options.js';
+import { RetrySchedule } from '../consuming/outcome/retry-schedule.js';
 import type { RequestHandler } from '../rpc/request-job.js';
 import { noDatabase, type AttachedDatabase, type InboxOptions } from './database.js';
 import type { HandlingOptions, QueueConsumerOptions } from './handler-options.js';

@@ -1,4 +1,4 @@
-import type { DeadLetterOptions } from '../dead-letter/options.js';
+import type { DeadLetterOptions } from '../consuming/outcome/options.js';
 import type { QueueUse } from '../topology/plan/plan-queue.js';
 import type { HandlingOptions } from './handler-options.js';
 

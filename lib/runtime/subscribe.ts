@@ -25,7 +25,7 @@ function specOf(contract: Contract | undefined, queueOrOptions: unknown, handler
   aFunction(handler, 'The handler');
   const { deadLetter, ...options } = given as SubscribeOptions;
   const invoke: Invoke = (payload, context, job) =>
-    void observePromise(Promise.resolve(handler(payload, context)), job);
+    void observePromise(Promise.resolve(job.enterMethod(() => handler(payload, context))), job);
   return { name: `subscribe(${handler.name || 'handler'})`, kind: 'events', options, deadLetter, invoke, contract };
 }
 

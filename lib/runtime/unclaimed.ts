@@ -1,8 +1,10 @@
 import type { Consumer } from '../consuming/consumer.js';
-import { EventJob } from '../consuming/pipeline/event-job.js';
+import { FailurePolicy } from '../consuming/outcome/failure-policy.js';
+import { RetrySchedule } from '../consuming/outcome/retry-schedule.js';
+import { EventJob, type EventHandler } from '../consuming/pipeline/event-job.js';
+import { queueAddress, returnAddress } from '../forwarding/republisher.js';
 import type { ReceivedMessage } from '../receiving/received-message.js';
-import { queueAddress } from '../forwarding/republisher.js';
-import { returnAddress, type FailurePolicy } from '../dead-letter/failure-policy.js';
+import type { Timer } from '../util/clock.js';
 import { asCount } from '../message/headers.js';
 import { Header } from '../message/stored-format.js';
 import type { RpcProtocol } from '../rpc/protocol.js';
@@ -13,7 +15,6 @@ import { CONSUMING, UNCLAIMED } from '../util/defaults.js';
 import { formatDuration } from '../util/duration.js';
 import { quote } from '../util/errors.js';
 import { ThrottledLog } from '../util/logger.js';
-import { realNow } from '../util/real-time.js';
 import { RecentMap } from '../util/recent-map.js';
 import { ignore, sleep } from '../util/waiting.js';
 import type { Services } from './services.js';
@@ -25,69 +26,88 @@ export class Unclaimed {
   private readonly firstSeen = new RecentMap<string, number>(CONSUMING.remembered);
   /** By source. */
   private readonly madeWayAt = new Map<string, number>();
+  private readonly reminders = new Map<string, Timer>();
   private count?: { consumers: Promise<number>; at: number };
 
   constructor(
     private readonly services: Services,
     private readonly consumer: Consumer,
-    private readonly failures: FailurePolicy,
     private readonly protocol: RpcProtocol,
+    private readonly deadLetter: (message: ReceivedMessage, error: Error) => void,
   ) {
     this.warnings = new ThrottledLog(services.logger);
   }
 
   add(message: ReceivedMessage, isRequest: boolean, error: Error): void {
-    if (this.makeWay(message)) return;
+    if (this.makeWay(message)) return this.consumer.sourceOf(message).requeue([message]);
     if (isRequest) return void this.offerRequest(message, error);
     const { unclaimedTimeout } = this.services;
     // Only the waits that were asked for count: during an outage it was offered to nobody.
     const waited = asCount(message.wireHeaders[Header.unclaimedFor]) ?? 0;
-    if (waited >= unclaimedTimeout) return this.failures.turnAway(message, error);
-    this.warnings.report(
-      `${error.message} Such messages wait ${formatDuration(unclaimedTimeout)} for an instance that takes them.`,
-    );
+    if (waited < unclaimedTimeout)
+      this.warnings.report(
+        `${error.message} Such messages wait ${formatDuration(unclaimedTimeout)} for an instance that takes them.`,
+      );
     const key = this.consumer.settings.keyOf?.(message);
-    if (key !== undefined) return this.hold(message, key, error);
-    void this.consumers().then((consumers) => {
-      // Ever less often, but often enough to meet each instance many times.
-      const wait = Math.max(UNCLAIMED.leastWait, waited * UNCLAIMED.backoff) / consumers;
-      const delay = Math.ceil(Math.min(wait, unclaimedTimeout - waited));
-      this.failures.defer(message, delay, { [Header.unclaimedFor]: waited + delay });
-    });
+    if (key === undefined) void this.offerEvent(message, waited, error);
+    else if (waited < unclaimedTimeout) this.hold(message, key, error);
+    else this.deadLetter(message, error);
+  }
+
+  close(): void {
+    for (const timer of this.reminders.values()) timer.cancel();
+  }
+
+  /** It goes round the instances that run now, waits ever longer for one that a deploy may bring, and goes round once more. */
+  private async offerEvent(event: ReceivedMessage, waited: number, error: Error): Promise<void> {
+    const { each, least, most } = UNCLAIMED.quickOffers;
+    const consumers = await this.consumers();
+    const offers = asCount(event.wireHeaders[Header.unclaimedOffers]) ?? 0;
+    const isQuick = consumers > 1 && offers < Math.min(most, Math.max(least, each * consumers));
+    const left = this.services.unclaimedTimeout - waited;
+    if (!isQuick && left <= 0) return this.deadLetter(event, error);
+    const delay = isQuick
+      ? 0
+      : Math.ceil(Math.min(left, Math.max(UNCLAIMED.leastWait, waited * UNCLAIMED.eventBackoff)));
+    const isLastWait = !isQuick && delay >= left;
+    const headers = { [Header.unclaimedFor]: waited + delay, [Header.unclaimedOffers]: isLastWait ? 0 : offers + 1 };
+    if (event.claim('deferred')) await this.consumer.move(event, { kind: 'deferred', delay, headers });
   }
 
   /**
    * No other instance gets a message while this is the single active consumer, and a quorum queue does not tell whether
-   * any waits. Each return counts against the messages that are held, so it is tried rarely. True if they go back.
+   * any waits. Making way holds up the other messages, so it is tried rarely. Returns whether it has made way.
    */
   private makeWay(message: ReceivedMessage): boolean {
     const { consumer } = this;
-    const { source } = message;
-    if (!hasSingleActiveConsumer(this.services.topology.queue(source))) return false;
+    const source = consumer.sourceOf(message);
+    if (!hasSingleActiveConsumer(this.services.topology.queue(source.name))) return false;
     const now = consumer.clock.now();
-    if (now - (this.madeWayAt.get(source) ?? -Infinity) < UNCLAIMED.makeWayEvery) return false;
-    const intake = consumer.intakes.get(source)!;
-    if (!intake.canReturn(message)) return false;
-    this.madeWayAt.set(source, now);
-    intake.renew();
-    return intake.turnsBack(message);
+    if (now - (this.madeWayAt.get(source.name) ?? -Infinity) < UNCLAIMED.makeWayEvery) return false;
+    if ([message, ...consumer.waitingOf(source)].some((each) => source.deliveryLimit.isNearFor(each))) return false;
+    this.madeWayAt.set(source.name, now);
+    consumer.handOver(source);
+    return true;
   }
 
-  /** Later ones of its key must not pass it, so it waits here for another instance. */
+  /** Later messages of its key must not pass it, so it waits here for another instance. */
   private hold(message: ReceivedMessage, key: string, error: Error): void {
-    const { consumer, failures } = this;
+    const { consumer, services } = this;
     const since = this.firstSeen.get(error.message) ?? consumer.clock.now();
     this.firstSeen.set(error.message, since);
-    const handler = { name: 'The consumer', invoke: ignore, ack: 'on-success', keepsOrder: true, failures } as const;
+    const rules = { name: 'The consumer', schedule: new RetrySchedule(), keepsOrder: true, canHoldFailures: false };
+    const reload = (): Promise<never> => Promise.reject(error);
+    const failures = new FailurePolicy(rules, services.logger);
+    const handler: EventHandler = { ...rules, invoke: ignore, ack: 'on-success', failures, reload };
     const job = new EventJob(consumer, handler, [message], undefined);
     job.key = key;
-    job.notBefore = since + this.services.unclaimedTimeout;
-    job.load = () => Promise.reject(error);
-    consumer.workload.reader.charge(message);
+    job.notBefore = since + services.unclaimedTimeout;
+    job.load = reload;
+    consumer.reader.charge(message);
     consumer.schedule(job);
-    consumer.intakes.get(message.source)!.remind(UNCLAIMED.makeWayEvery, () => {
-      if (message.outcome === undefined && message.channel.isOpen) this.makeWay(message);
-    });
+    this.reminders.get(message.source)?.cancel();
+    const remind = (): void => void (message.isUnsettled && this.makeWay(message));
+    this.reminders.set(message.source, consumer.clock.setTimer(UNCLAIMED.makeWayEvery, remind));
   }
 
   private async offerRequest(request: ReceivedMessage, error: Error): Promise<void> {
@@ -115,8 +135,8 @@ export class Unclaimed {
 
   /** How many consume the queue, this one included. Messages that come together share one question. */
   private consumers(maxAge: number = UNCLAIMED.countAge): Promise<number> {
-    const { queue } = this.consumer;
-    if (this.count && realNow() - this.count.at <= maxAge) return this.count.consumers;
+    const { queue, clock } = this.consumer;
+    if (this.count && clock.now() - this.count.at < maxAge) return this.count.consumers;
     const count = {
       at: Infinity,
       consumers: this.services.connector
@@ -125,7 +145,7 @@ export class Unclaimed {
           ({ consumers }) => Math.max(1, consumers),
           () => 1,
         )
-        .finally(() => (count.at = realNow())),
+        .finally(() => (count.at = clock.now())),
     };
     return (this.count = count).consumers;
   }

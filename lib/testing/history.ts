@@ -54,6 +54,7 @@ function isPlumbing({ exchange, routingKey, properties: { headers } }: WireMessa
     headers?.[Header.deadReason] !== undefined ||
     headers?.[Header.scan] !== undefined ||
     headers?.[Header.rateMark] !== undefined ||
+    (headers?.[Header.journalName] ?? headers?.[Header.journalMarker]) !== undefined ||
     routingKey.startsWith(DIRECT_REPLY_TO)
   );
 }

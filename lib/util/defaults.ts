@@ -28,6 +28,8 @@ export const DEFAULT_LIMITS: Limits = {
 
 /** amqplib encodes 64 KiB of headers, and a dead letter needs room for its record. */
 export const LARGEST_HEADER_SIZE = 56 * KiB;
+/** AMQP counts prefetch in 16 bits. */
+export const LARGEST_PREFETCH = 65_535;
 export const DEEPEST_HEADER = 32;
 /** Ten years: the longest TTL that RabbitMQ takes. */
 export const LONGEST_TTL = 315_360_000_000;
@@ -134,8 +136,8 @@ export const DEFAULTS = {
   publishTimeout: 30_000,
   requestTimeout: 10_000,
   prefetch: 100,
-  /** RabbitMQ 4's own default, stated so that 3.x has it too. */
-  deliveryLimit: 20,
+  /** What the prefetch of a queue without order grows to when its handlers are quick. */
+  quickPrefetch: 1000,
   retry: { retries: 3, delay: 1000, factor: 2, maxDelay: 3_600_000, jitter: 0 },
   /** Bounds `context.retry()` on a handler that has no retry list. */
   attemptsWithoutPolicy: 25,
@@ -243,24 +245,19 @@ export const CONSUMING = {
   paceSamples: 8,
   /** A message that waits this long for a slot shows that the prefetch is too large. */
   slotWait: 1000,
-  orderedSlotWait: 10_000,
-  /** With `concurrency: 1`, a handler that takes no longer gets the whole prefetch. */
+  serialSlotWait: 10_000,
+  /** A handler that takes no longer than this gets a prefetch of at least that, however few run at once. */
   fastHandler: 50,
-  /** What a prefetch is divided by when messages have waited for half the ack timeout. */
-  cutBy: 4,
+  fastPrefetch: 100,
+  /** How far an open breaker looks for a message that has not failed. */
+  longestLookAhead: 16_384,
   /** How long a prefetch stays small after it has brought too many bytes. */
   byteLimitHolds: 60_000,
-  /** Between one partition's return to work and the next's. */
-  turnGap: 50,
-  /** A pause keeps the messages that have been returned this often. */
-  returnsByPause: 3,
-  /** RabbitMQ 4 drops at the twentieth return where there is no dead-letter exchange. This leaves time to park. */
-  returnsBeforeParking: 15,
-  /**
-   * Messages come one at a time `from` that many returns, `until` one more could cost too much. Returned ones come first,
-   * so a fresh one after `quiet` ends it, as does `longest` with none.
-   */
-  quarantine: { from: 5, until: 10, quiet: 250, longest: 30_000 },
+  /** What RabbitMQ 4 gives a quorum queue that states no delivery limit, and a limit that is as good as none. */
+  brokerDeliveryLimit: 20,
+  unreachableDeliveries: 1_000_000,
+  /** A queue with no dead-letter exchange drops a message at its limit, so the consumer parks it at this share of that. */
+  shareOfDeliveryLimit: 0.75,
   /** How long a handler that runs on past its deadline keeps its slot. One that hangs must not for ever. */
   eventOvertime: 30_000,
   requestOvertime: 10_000,
@@ -276,20 +273,40 @@ export const CONSUMING = {
   /** `idle()` waits for a batch whose `wait` is no longer. */
   shortBatchWait: 1000,
   /** How many returned or suspect messages a consumer knows again. */
-  remembered: 10_000,
+  remembered: 50_000,
   /** An iterator that never waits would otherwise keep timers and sockets from their turn. */
   itemsPerTurn: 256,
   /** A consumer that lasted this long has its backoff reset. */
   stableAfter: 1000,
 } as const;
 
-/** How often an instance that has work compares its partitions with its share, and its longest pause between handovers. */
-export const BALANCING = { lookEvery: 250, longestPause: 600_000 } as const;
+/** Finding the message that crashes its process. Times are in milliseconds. */
+export const CRASHES = {
+  /** A message that has been requeued this often is a suspect. */
+  suspectFrom: 2,
+  /** It is dead-lettered after this many recorded crashes. All but the first happen while it runs alone. */
+  limit: 3,
+  /** What a crash adds to a message's score. A lost connection adds 1. */
+  score: 5,
+  /** Decoding is watched as well after this many consumers in a row have died. */
+  watchDecodingFrom: 4,
+  /** How long a suspect waits for running handlers to end. */
+  waitForOthers: 60_000,
+  /** How long the journal has to answer, and how long it keeps an entry. */
+  patience: 10_000,
+  kept: 7 * 86_400_000,
+} as const;
+
+/** How often an instance that has work compares its partitions with its share, how often while no message arrives, and its longest pause between handovers. */
+export const BALANCING = { lookEvery: 250, idleLookEvery: 10_000, longestPause: 600_000 } as const;
 
 /** For messages that no method of this instance takes. Times are in milliseconds. */
 export const UNCLAIMED = {
   timeout: 300_000,
-  /** Each wait is this share of the time so far. */
+  /** An event is offered again at once this often for each instance, within those bounds, before its waits and after them. */
+  quickOffers: { each: 3, least: 12, most: 150 },
+  /** An event's wait is this multiple of its waits so far, and a request's pause is that share of its time so far. */
+  eventBackoff: 2,
   backoff: 0.25,
   leastWait: 50,
   /** How long a request is offered to other instances, and the longest pause between two offers. */
@@ -306,13 +323,16 @@ export const RATE_LIMIT = {
   largestMax: 1_000_000,
   /** The prefetch holds no more than can start in this time. */
   workAhead: 300_000,
-  /** More with keys, since other keys lie behind those that wait. But it must never have to shrink, which can reorder. */
-  keyedWorkAhead: 1_800_000,
   /** The share of the window by which a mark outstays it, and the share of that in which its permit is good. */
   margin: 0.05,
   usableMargin: 0.6,
   leastMargin: 8,
-  longestMargin: 1000,
+  /** Only slow confirms or slow middleware make the margin longer than this. */
+  usualMargin: 1000,
+  longestRoundTrip: 60_000,
+  /** The pause after a mark that could not be published, and the wait for a confirm after which health says so. */
+  afterProblem: 1000,
+  notableWait: 10_000,
   /** The share of the window within which a refused instance asks again. */
   poll: 0.03,
   longestPoll: 60_000,

@@ -5,7 +5,7 @@ import { expect, test } from '@jest/globals';
 import { MESSAGE_CHECKS, PUBLISH_CHECKS } from '../../lib/message/compose.js';
 import { DEFAULT_LIMITS } from '../../lib/util/defaults.js';
 import { Header } from '../../lib/message/stored-format.js';
-import { DEAD_LETTER_CHECKS } from '../../lib/dead-letter/options.js';
+import { DEAD_LETTER_CHECKS } from '../../lib/consuming/outcome/options.js';
 import { checkQueueConsumer } from '../../lib/runtime/handler-options.js';
 import { checkModuleOptions } from '../../lib/runtime/module-options.js';
 import { anExchange, aQueue } from '../../lib/topology/plan/options.js';

@@ -214,16 +214,6 @@ describeOnBrokers('dead letters', (world) => {
     }
   });
 
-  test('a batch consumer in quarantine does not wait out each batch of one', async () => {
-    const handle = recorder();
-    const { client, server } = await start(handle, { batch: { size: 50, wait: '1h' } });
-    await server.pause('q');
-    await client.publish('q', 1);
-    await crashOn('q', 5);
-    await server.resume('q');
-    await world.until(() => expect(handle.payloads()).toEqual([[1]]));
-  });
-
   test.each([1, 100])(
     'a message that keeps killing its consumer takes no neighbour with it, at concurrency %i',
     async (concurrency) => {

@@ -23,7 +23,7 @@ describeOnBrokers('a rate limit', (world) => {
       controllers: [controllerWith(limitedTo(20, '1s'), handle)],
     });
 
-    await world.send('q', 'job');
+    await world.send('q', '1');
 
     await world.until(() => expect(handle.calls).toHaveLength(1));
   });

@@ -144,19 +144,6 @@ describeOnBrokers('order', (world) => {
     expect(handle.payloads().flat()).toEqual(range(200));
   });
 
-  test.each([10, 50])('a pause during a batch of %i that fills the prefetch returns no message', async (size) => {
-    const held = deferred();
-    const handle = recorder(() => held.promise);
-    const { client, server } = await start({ concurrency: 1, prefetch: size, batch: { size, wait: '10s' } }, handle);
-    await publishAll(client, range(2 * size));
-    await world.until(() => handle.calls.length === 1);
-    await server.pause('q');
-    held.resolve();
-    await sleep(100);
-
-    expect((await world.take('q', size)).filter(({ redelivered }) => redelivered)).toHaveLength(0);
-  });
-
   test('a handler that outlasts drainTimeout goes back ahead of the prefetched ones', async () => {
     const options = { queue: SINGLE, concurrency: 1, prefetch: 10 };
     const stuck = recorder(() => deferred().promise);

@@ -5,7 +5,7 @@ import { DeadLetter, QueueConsumer } from 'nestjs-warren';
 import { AmqpChannel } from '../../lib/broker/amqp/amqp-channel.js';
 import { MemoryChannel } from '../../lib/broker/memory/memory-channel.js';
 import type { MemoryConnection } from '../../lib/broker/memory/memory-connection.js';
-import { Intake } from '../../lib/consuming/intake.js';
+import { Consumer } from '../../lib/consuming/consumer.js';
 import { Subscription } from '../../lib/receiving/subscription.js';
 import { BALANCING, CONSUMING } from '../../lib/util/defaults.js';
 import { controllerWith, fail, range, recorder } from '../support/handlers.js';
@@ -37,10 +37,10 @@ const publish = ({ client }, partitionKey: number, payload: unknown) =>
 
 /** Has instances compare their shares without pause, and calls `before` as each handover begins. */
 function watchHandovers(world: World, before?: () => void) {
-  const { handOver } = Intake.prototype;
-  const spy = jest.spyOn(Intake.prototype, 'handOver').mockImplementation(function (this: Intake) {
+  const { handOver } = Consumer.prototype;
+  const spy = jest.spyOn(Consumer.prototype, 'handOver').mockImplementation(function (this: Consumer, source) {
     before?.();
-    handOver.call(this);
+    handOver.call(this, source);
   });
   const replaced = [
     jest.replaceProperty(BALANCING, 'lookEvery', 2 as never),
@@ -70,7 +70,7 @@ describeOnBrokers('the handover of a partition', (world) => {
     return giver;
   }
 
-  test('does not reorder a key after its prefetch had to shrink', async () => {
+  test('does not reorder a key whose bodies do not all fit in memory', async () => {
     const begun = watchHandovers(world);
     const gates = [deferred(), deferred()];
     const handle = recorder(({ index }) => gates[index]?.promise);
@@ -79,7 +79,6 @@ describeOnBrokers('the handover of a partition', (world) => {
     await world.expectDepth('q.v1.part.0-of-2', 0);
     gates[0].resolve();
     await world.until(() => handle.calls.length === 2);
-    await world.expectDepth('q.v1.part.0-of-2', 9);
 
     await instance(world, handle);
     await begun();

@@ -39,7 +39,12 @@ describeOnBrokers('the stored format', (world) => {
     };
 
     expect(Object.fromEntries(queues.map((queue) => [queue.name, queue.arguments]))).toEqual({
-      q: { ...SAFE, 'x-delivery-limit': 20, 'x-dead-letter-exchange': '', 'x-dead-letter-routing-key': 'q.dlq' },
+      q: {
+        ...SAFE,
+        'x-delivery-limit': 2147483647,
+        'x-dead-letter-exchange': '',
+        'x-dead-letter-routing-key': 'q.dlq',
+      },
       'q.dlq': UNLIMITED,
       r: { 'x-queue-type': 'classic' },
       'warren.parked': UNLIMITED,

@@ -49,16 +49,3 @@ test('fifty acks go at once as one, and those behind an unfinished delivery do n
   for (let tag = 52; tag <= 101; tag++) channel.ack(tag);
   expect(sent).toEqual(Array.from({ length: 50 }, (_, index) => [52 + index, false]));
 });
-
-test('a late ack on a closed channel does not pass for a moment at which its consumer holds nothing', () => {
-  const spentOn = (isOpen: boolean) => {
-    const channel = new ConsumerChannel({ isOpen } as never, 1, { defer() {} } as never, true);
-    let calls = 0;
-    channel.onSpent = () => calls++;
-    channel.received(1);
-    channel.ack(1);
-    return calls;
-  };
-
-  expect([spentOn(true), spentOn(false)]).toEqual([1, 0]);
-});

@@ -2,7 +2,7 @@ import { expect, test } from '@jest/globals';
 import fc from 'fast-check';
 import { formatDuration, toMilliseconds } from '../../lib/util/duration.js';
 import { GeneratedNames } from '../../lib/message/stored-format.js';
-import { RetrySchedule } from '../../lib/dead-letter/retry-schedule.js';
+import { RetrySchedule } from '../../lib/consuming/outcome/retry-schedule.js';
 import { ALL_RUNGS, DUE, queueOf, rungFor } from '../../lib/delay/ladder.js';
 
 const names = new GeneratedNames('warren');

@@ -1,122 +1,196 @@
-import { describeError } from '../../message/describe.js';
-import { formatDuration } from '../../util/duration.js';
-import { quote } from '../../util/errors.js';
-import type { Timer } from '../../util/clock.js';
-import { CONSUMING } from '../../util/defaults.js';
-import { RecentMap } from '../../util/recent-map.js';
 import type { ReceivedMessage } from '../../receiving/received-message.js';
-import type { Gate } from '../scheduler.js';
-import type { SubscriptionServices } from '../../receiving/subscription.js';
+import type { Clock, Timer } from '../../util/clock.js';
+import { CONSUMING, DEFAULTS } from '../../util/defaults.js';
+import { RecentMap } from '../../util/recent-map.js';
+import type { Gate } from './dispatcher.js';
 
 export interface BreakerRule {
   failures: number;
   coolDown: number;
+  /** Whether failures of one key count once, so that no single key opens the breaker. */
+  countsKeys: boolean;
 }
 
 /** What the breaker needs of a job. */
 export interface Run {
-  /** Counts the starts. */
-  startNumber?: number;
-  messages: readonly Pick<ReceivedMessage, 'identity' | 'attempt'>[];
+  readonly key?: string;
+  readonly messages: readonly Pick<ReceivedMessage, 'identity' | 'attempt'>[];
+}
+
+export interface BreakerHost {
+  readonly clock: Clock;
+  /** See `Dispatcher.promote`. */
+  promote(matches: (run: Run) => boolean, from: 'oldest' | 'newest'): boolean;
+  wake(): void;
+  opened(error: unknown): void;
+  /** A probe has failed, so better candidates may lie further back in the queue. */
+  stayedOpen(): void;
+  closed(): void;
+}
+
+/** When a run started and ended, on a counter that each start and end advances. */
+interface Span {
+  start: number;
+  end: number;
+}
+
+interface Failure extends Span {
+  /** Another message succeeded next, before the breaker opened. So the provider was up, and the message is bad. */
+  wasOwn: boolean;
 }
 
 /**
- * Stops a queue's handlers after a run of failures, and lets one through after each cool-down until one succeeds.
- * A failure may be the first sign of an outage, so it counts against its message only once a later run has succeeded.
+ * Stops a queue's handlers during an outage, and tells an outage from bad messages.
+ *
+ * After a run of failures it first checks with a message that has not failed yet. If that succeeds, the failed messages
+ * were bad. If not, it opens, and tries one message after each cool-down until one succeeds.
+ *
+ * Any failure may be the start of an outage, so it does not use up an attempt straight away. A message's failures
+ * count once one of them has proved to be its own.
  */
 export class Breaker implements Gate<Run> {
-  isOpen = false;
-  private streak = 0;
-  private starts = 0;
-  private newestSuccess = 0;
-  private newestFailure = 0;
-  /** The start number of each message's last failure that did not count. */
-  private readonly suspects = new RecentMap<string, number>(CONSUMING.remembered);
-  /** The one message that has been blamed since the last success. If another fails too, it may be an outage. */
-  private culprit?: string;
-  private readonly judged = new WeakMap<Run, boolean>();
-  private isStopped = false;
-  private mayProbe = false;
-  private probe?: Run;
+  private state: 'closed' | 'checking' | 'open' | 'stopped' = 'closed';
+  private counter = 0;
+  private readonly starts = new WeakMap<Run, number>();
+  private readonly verdicts = new WeakMap<Run, boolean>();
+  /** Each message's latest failure, by its identity. */
+  private readonly failures = new RecentMap<string, Failure>(CONSUMING.remembered);
+  /** The failures since the last success. */
+  private streak = { length: 0, newestStart: 0, keys: new Set<unknown>(), unexplained: new Set<Failure>() };
+  private newestSuccess: Span = { start: 0, end: 0 };
+  /** The only message that has failed since the last success. */
+  private loneFailure?: string;
+  private lastError: unknown;
+  private probe?: Run | 'next';
+  private probeCount = 0;
   private timer?: Timer;
 
   constructor(
-    private readonly services: Pick<SubscriptionServices, 'connector' | 'logger'>,
-    private readonly queue: string,
-    readonly rule: BreakerRule,
-    private readonly wake: () => void,
+    private readonly rule: BreakerRule,
+    private readonly host: BreakerHost,
   ) {}
 
+  get isOpen(): boolean {
+    return this.state === 'open';
+  }
+
   admits(): boolean {
-    return !this.isOpen || this.mayProbe;
+    return this.state === 'closed' || this.probe === 'next';
   }
 
   started(run: Run): void {
-    run.startNumber = ++this.starts;
-    if (this.isOpen) [this.probe, this.mayProbe] = [run, false];
+    this.starts.set(run, ++this.counter);
+    if (this.probe === 'next') this.probe = run;
   }
 
-  /** Whether this retryable failure is the message's own, and uses up an attempt. */
-  blames(run: Run, error: unknown): boolean {
-    const isOwn = this.judged.get(run) ?? this.judge(run, error);
-    this.judged.set(run, isOwn);
-    return isOwn;
+  /** Call it for a retryable failure. Returns whether that uses up one of the message's attempts. */
+  countsAsAttempt(run: Run, error: unknown): boolean {
+    const counts = this.verdicts.get(run) ?? this.judge(run, error);
+    this.verdicts.set(run, counts);
+    return counts;
+  }
+
+  /** How long a message waits after a failure that did not count. `usual` is the delay of its next retry. */
+  delayAfterFailure(usual: number = DEFAULTS.retry.delay): number {
+    const { failures, coolDown } = this.rule;
+    // An open breaker does the waiting.
+    if (this.state !== 'closed') return 0;
+    // With too few keys to open it, each key makes one call in a cool-down.
+    return this.streak.length >= failures ? coolDown : Math.min(usual, coolDown);
   }
 
   ended(run: Run, hasSucceeded: boolean): void {
-    const isProbe = run === this.probe;
-    if (isProbe) this.probe = undefined;
-    if (!hasSucceeded) return isProbe ? this.coolDown() : undefined;
-    this.newestSuccess = Math.max(this.newestSuccess, run.startNumber!);
-    // One that began before a failure says nothing of it.
-    if (this.isOpen && run.startNumber! < this.newestFailure) return;
-    this.streak = 0;
-    this.culprit = undefined;
-    if (!this.isOpen) return;
-    this.isOpen = this.mayProbe = false;
+    if (hasSucceeded) this.succeeded({ start: this.starts.get(run) ?? 0, end: ++this.counter });
+    if (run !== this.probe) return;
     this.probe = undefined;
-    this.timer?.cancel();
-    this.services.logger.log(`The breaker of ${quote(this.queue)} is closed again.`);
-    this.services.connector.events.emit('breaker', this.queue, 'closed');
-    this.wake();
+    if (this.state === 'checking') return this.open();
+    if (this.state !== 'open') return;
+    this.coolDown();
+    this.host.stayedOpen();
   }
 
   close(): void {
-    this.isStopped = true;
+    this.state = 'stopped';
     this.timer?.cancel();
   }
 
   private judge(run: Run, error: unknown): boolean {
-    const isProven = ({ attempt, identity }: Run['messages'][number]): boolean =>
-      (this.culprit ?? identity) === identity &&
-      (attempt > 1 || (this.suspects.get(identity) ?? Infinity) < this.newestSuccess);
-    const proven = !this.isOpen && this.streak === 0 && run.messages.find(isProven);
-    if (proven) {
-      this.culprit = proven.identity;
-      return true;
+    const { streak, rule } = this;
+    if (!this.isOpen && this.isKnownBad(run)) return true;
+    if (this.state === 'closed' && streak.length === 0 && run.messages.some(this.isLoneFailure)) return true;
+
+    const failure = { start: this.starts.get(run) ?? 0, end: ++this.counter, wasOwn: false };
+    for (const { identity } of run.messages) {
+      const earlier = this.failures.get(identity);
+      if (earlier) streak.unexplained.delete(earlier);
+      if (!earlier?.wasOwn) this.failures.set(identity, failure);
     }
-    this.newestFailure = Math.max(this.newestFailure, run.startNumber!);
-    for (const { identity } of run.messages)
-      this.suspects.set(identity, this.suspects.get(identity) ?? run.startNumber!);
-    if (!this.isOpen && ++this.streak >= this.rule.failures) this.open(error);
+    streak.newestStart = Math.max(streak.newestStart, failure.start);
+    if (this.isOpen) return false;
+
+    streak.length++;
+    streak.unexplained.add(failure);
+    streak.keys.add(rule.countsKeys ? (run.key ?? failure) : failure);
+    this.lastError = error;
+    if (this.state === 'closed' && streak.keys.size >= Math.max(rule.failures, rule.countsKeys ? 2 : 1)) this.check();
     return false;
   }
 
-  private open(error: unknown): void {
-    const { failures, coolDown } = this.rule;
-    this.isOpen = true;
+  private isKnownBad({ messages }: Run): boolean {
+    return messages.some(({ identity }) => this.failures.get(identity)?.wasOwn);
+  }
+
+  /** A message that keeps failing while no other does is bad, even if no further message comes to prove it. */
+  private readonly isLoneFailure = ({ identity, attempt }: Run['messages'][number]): boolean => {
+    const failure = this.failures.get(identity);
+    const wasOvertaken = failure !== undefined && follows(this.newestSuccess, failure);
+    if ((this.loneFailure ?? identity) !== identity || (attempt === 1 && !wasOvertaken)) return false;
+    this.loneFailure = identity;
+    return true;
+  };
+
+  private succeeded(success: Span): void {
+    if (success.start > this.newestSuccess.start) this.newestSuccess = success;
+    const { state, streak } = this;
+    // A run that began before a failure says nothing about that failure.
+    if (state === 'stopped' || (state !== 'closed' && success.start < streak.newestStart)) return;
+    this.loneFailure = undefined;
+    if (streak.length === 0) return;
+    for (const failure of streak.unexplained) failure.wasOwn = follows(success, failure);
+    this.streak = { length: 0, newestStart: 0, keys: new Set(), unexplained: new Set() };
+    this.state = 'closed';
+    this.probe = this.lastError = undefined;
+    this.timer?.cancel();
+    if (state === 'open') this.host.closed();
+    this.host.wake();
+  }
+
+  private readonly isUntried = ({ messages }: Run): boolean =>
+    messages.every(({ attempt, identity }) => attempt === 1 && !this.failures.has(identity));
+
+  private check(): void {
+    this.state = 'checking';
+    if (this.host.promote(this.isUntried, 'newest')) this.probe = 'next';
+    else this.open();
+  }
+
+  private open(): void {
+    this.state = 'open';
+    this.probeCount = 0;
+    this.streak.unexplained.clear();
     this.coolDown();
-    this.services.logger.warn(
-      `The breaker of ${quote(this.queue)} is open after ${failures} failures in a row, and tries one message every ${formatDuration(coolDown)}. ${describeError(error)}`,
-    );
-    this.services.connector.events.emit('breaker', this.queue, 'open');
+    this.host.opened(this.lastError);
   }
 
   private coolDown(): void {
-    if (this.isStopped) return;
-    this.timer = this.services.connector.clock.setTimer(this.rule.coolDown, () => {
-      this.mayProbe = true;
-      this.wake();
+    this.timer = this.host.clock.setTimer(this.rule.coolDown, () => {
+      // A burst of bad messages lies at one end of the backlog, and most often at the front.
+      const from = ++this.probeCount % 4 === 0 ? 'oldest' : 'newest';
+      if (!this.host.promote(this.isUntried, from)) this.host.promote((run) => !this.isKnownBad(run), 'oldest');
+      this.probe = 'next';
+      this.host.wake();
     });
   }
 }
+
+const follows = (later: Span, earlier: Span): boolean => later.start > earlier.start && later.end > earlier.end;

@@ -1,64 +1,89 @@
-import { EMPTY_BODY } from '../../message/codecs.js';
-import { PERSISTENT, TRANSIENT } from '../../message/message.js';
-import { Header } from '../../message/stored-format.js';
-import type { Publisher } from '../../publishing/publisher.js';
-import { generatedQueue, type PlannedQueue } from '../../topology/plan/topology.js';
-import type { Timer } from '../../util/clock.js';
+import type { Clock, Timer } from '../../util/clock.js';
 import { RATE_LIMIT } from '../../util/defaults.js';
-import { messageOf, printable, PublishError, quote } from '../../util/errors.js';
-import { ThrottledLog } from '../../util/logger.js';
-import type { Gate } from '../scheduler.js';
-import type { SubscriptionServices } from '../../receiving/subscription.js';
+import type { Gate } from './dispatcher.js';
 
 export interface RateRule {
   max: number;
   per: number;
-  /** Where the starts are counted. */
-  queue: string;
 }
 
-/** Classic, since a quorum queue overshoots its length. */
-export const rateQueue = ({ queue, max }: RateRule): PlannedQueue => {
-  const args = { 'x-queue-type': 'classic', 'x-max-length': max, 'x-overflow': 'reject-publish' };
-  return { ...generatedQueue(queue, args), arguments: args };
-};
+/** Where starts are counted over all instances. */
+export interface StartCounter {
+  /** Counts one start for the next `lifetime` milliseconds. Resolves to false if `max` are counted already. */
+  add(lifetime: number): Promise<boolean>;
+  /** Why nothing can be counted. */
+  readonly problem?: string;
+}
+
+/** The right to enter a method, until a time on the broker's clock. */
+export interface Permit {
+  givenAt: number;
+  validUntil: number;
+}
+
+/** The smaller of the last two measurements, so that one slow moment does not slow down what follows. */
+class Latency {
+  value = 0;
+  private last = Infinity;
+
+  measured(time: number): void {
+    this.value = Math.min(time, this.last);
+    this.last = time;
+  }
+}
 
 /**
- * A rate limit over all instances, which need not know of each other. Before each start, an instance publishes a mark
- * to a queue that holds `max` messages, each for `per`. The broker's confirm is the permit, and a full queue refuses.
+ * A rate limit over all instances, which need not know of each other.
+ *
+ * A start is counted before it happens, so it stays counted for the window plus a margin. The permit is valid only
+ * within that margin. A job whose permit has lapsed by the time that it reaches its method waits there for another.
  */
-export class RateLimit implements Gate<unknown> {
-  /** Why no handler can start, if that is not the limit. */
-  problem?: string;
+export class RateLimit implements Gate<{ permit?: Permit }> {
   private permits = 0;
   private granted = 0;
   private validUntil = 0;
   /** The most permits to ask for at once, and when that last changed. */
-  private round = Infinity;
+  private roundSize = Infinity;
   private resizedAt = 0;
-  private isBusy = false;
+  private isAsking = false;
   private wasRefused = false;
-  private roundTrip = 0;
+  private readonly roundTrip = new Latency();
+  /** From the start of a job to its method: middleware, guards and the transaction of `@Inbox`. */
+  private readonly leadTime = new Latency();
+  /** The jobs that wait at their method. They come before those that have not started. */
+  private readonly renewals = new Set<(permit: Permit) => void>();
   private timer?: Timer;
   private isClosed = false;
-  private readonly warnings: ThrottledLog;
 
   constructor(
-    private readonly services: SubscriptionServices & { publisher: Publisher },
     private readonly rule: RateRule,
+    private readonly counter: StartCounter,
+    private readonly clock: Clock,
     private readonly wake: () => void,
-  ) {
-    this.warnings = new ThrottledLog(services.logger);
-  }
+  ) {}
 
   admits(_job: unknown, startable: number): boolean {
-    if (this.permits > 0 && this.services.connector.clock.now() <= this.validUntil) return true;
-    if (!this.isBusy && !this.isClosed) void this.ask(Math.min(startable, this.nextRound()));
+    if (this.hasPermit) return true;
+    this.ask(startable);
     return false;
   }
 
-  started(): void {
-    this.permits--;
+  started(job: { permit?: Permit }): void {
+    job.permit = this.takePermit();
+  }
+
+  /** Call it just before the method is entered. */
+  isValid({ givenAt, validUntil }: Permit): boolean {
+    const now = this.clock.now();
+    this.leadTime.measured(Math.min(now - givenAt, this.rule.per));
+    return now <= validUntil;
+  }
+
+  /** Calls `granted` with a new permit, unless the returned function is called first. */
+  renew(granted: (permit: Permit) => void): () => void {
+    this.renewals.add(granted);
+    this.serve();
+    return () => this.renewals.delete(granted);
   }
 
   close(): void {
@@ -66,64 +91,61 @@ export class RateLimit implements Gate<unknown> {
     this.timer?.cancel();
   }
 
-  /** A permit that lapses is lost for a whole window, so few are asked for at once, and fewer if starts are slow. */
-  private nextRound(): number {
-    const now = this.services.connector.clock.now();
-    const used = this.granted - this.permits;
-    if (this.permits > 0 && used > 0) [this.round, this.resizedAt] = [Math.max(used, this.granted >> 1), now];
-    else if (now - this.resizedAt >= this.rule.per)
-      [this.round, this.resizedAt] = [Math.ceil(this.round * RATE_LIMIT.regrowth), now];
-    return this.wasRefused ? 1 : Math.min(this.round, Math.ceil(this.rule.max / RATE_LIMIT.rounds));
+  private get hasPermit(): boolean {
+    return this.permits > 0 && this.clock.now() <= this.validUntil;
   }
 
-  private async ask(count: number): Promise<void> {
-    const { clock } = this.services.connector;
+  private takePermit(): Permit {
+    this.permits--;
+    return { givenAt: this.clock.now(), validUntil: this.validUntil };
+  }
+
+  private serve(): void {
+    for (const granted of this.renewals) {
+      if (!this.hasPermit) return this.ask(this.renewals.size);
+      this.renewals.delete(granted);
+      granted(this.takePermit());
+    }
+    this.wake();
+  }
+
+  private ask(wanted: number): void {
+    if (!this.isAsking && !this.isClosed) void this.askFor(Math.min(wanted, this.nextRoundSize()));
+  }
+
+  /** A permit that lapses is lost for a whole window, so few are asked for at once, and fewer if starts are slow. */
+  private nextRoundSize(): number {
+    const now = this.clock.now();
+    const used = this.granted - this.permits;
+    if (this.permits > 0 && used > 0) [this.roundSize, this.resizedAt] = [Math.max(used, this.granted >> 1), now];
+    else if (now - this.resizedAt >= this.rule.per)
+      [this.roundSize, this.resizedAt] = [Math.ceil(this.roundSize * RATE_LIMIT.regrowth), now];
+    return this.wasRefused ? 1 : Math.min(this.roundSize, Math.ceil(this.rule.max / RATE_LIMIT.rounds));
+  }
+
+  private async askFor(count: number): Promise<void> {
+    const { clock, counter } = this;
     const { per } = this.rule;
-    const { margin: share, leastMargin, longestMargin, usableMargin, poll, longestPoll } = RATE_LIMIT;
-    this.isBusy = true;
+    const { margin: share, leastMargin, usualMargin, usableMargin, poll, longestPoll, afterProblem } = RATE_LIMIT;
+    this.isAsking = true;
     this.permits = 0;
-    this.problem = undefined;
-    // A start comes later than its mark, so the mark outstays the window by more than that.
-    const margin = Math.ceil(Math.min(longestMargin, Math.max(leastMargin, per * share, 2 * this.roundTrip)));
+    const latency = this.roundTrip.value + (this.renewals.size > 0 ? 0 : this.leadTime.value);
+    const margin = Math.ceil(Math.max(leastMargin, Math.min(usualMargin, per * share), 2 * latency));
     const sentAt = clock.now();
-    const answers = await Promise.all(Array.from({ length: count }, () => this.mark(per + margin)));
-    this.roundTrip += (Math.min(longestMargin, clock.now() - sentAt) - this.roundTrip) / 4;
+    const answers = await Promise.all(Array.from({ length: count }, () => counter.add(per + margin)));
+    this.roundTrip.measured(Math.min(clock.now() - sentAt, RATE_LIMIT.longestRoundTrip));
     this.validUntil = sentAt + margin * usableMargin;
     this.permits = this.granted = answers.filter(Boolean).length;
-    this.wasRefused = this.permits < count;
-    this.isBusy = this.wasRefused;
+    this.isAsking = this.wasRefused = this.permits < count;
     if (this.isClosed) return;
-    // At random, so that no instance always comes first.
-    const wait = this.problem ? longestMargin : Math.ceil(Math.min(longestPoll, per * poll) * Math.random());
+    // The wait is random, so that no instance always comes first.
+    const wait = counter.problem ? afterProblem : Math.ceil(Math.min(longestPoll, per * poll) * Math.random());
     if (this.wasRefused) this.timer = clock.setTimer(wait, this.resume);
-    this.wake();
+    this.serve();
   }
 
   private readonly resume = (): void => {
-    this.isBusy = false;
-    this.wake();
+    this.isAsking = false;
+    this.serve();
   };
-
-  /** Whether the queue took it. */
-  private async mark(ttl: number): Promise<boolean> {
-    const { publisher, topology } = this.services;
-    const { per, queue } = this.rule;
-    // On disk, where a restart of the broker would otherwise open the window early.
-    const deliveryMode = per >= RATE_LIMIT.persistentFrom ? PERSISTENT : TRANSIENT;
-    const properties = { expiration: String(ttl), deliveryMode, headers: { [Header.rateMark]: true } };
-    try {
-      await publisher.send(
-        { exchange: '', routingKey: queue, content: EMPTY_BODY, properties },
-        { mandatory: true, isExpendable: true, isWanted: () => !this.isClosed },
-      );
-      return true;
-    } catch (error) {
-      const isFull = error instanceof PublishError && error.outcome === 'refused' && !error.cause;
-      if (isFull || this.isClosed) return false;
-      this.problem = `No handler starts, as the rate limit cannot be counted in ${quote(queue)}. ${printable(messageOf(error))}`;
-      this.warnings.report(this.problem);
-      await topology.repair();
-      return false;
-    }
-  }
 }

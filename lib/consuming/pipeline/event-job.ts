@@ -1,28 +1,20 @@
+import { describeError, describeMessage } from '../../message/describe.js';
+import type { ReceivedMessage } from '../../receiving/received-message.js';
 import { CONSUMING } from '../../util/defaults.js';
-import { formatDuration, type Duration } from '../../util/duration.js';
+import { formatDuration } from '../../util/duration.js';
 import { HandlerTimeoutError } from '../../util/errors.js';
+import { framesOf } from '../../util/logger.js';
+import type { RabbitContext, Settlement } from '../context.js';
 import type { BatchRule } from '../dispatch/batches.js';
-import type { RabbitContext } from '../context.js';
-import type { Settlement } from '../context.js';
+import type { FailurePolicy } from '../outcome/failure-policy.js';
+import type { Outcome, RunAgain } from '../outcome/outcome.js';
 import { Job, type Callable, type JobHost } from './job.js';
 import { failure, type Ending, type Failure } from './middleware-run.js';
-import type { ReceivedMessage } from '../../receiving/received-message.js';
 
 /** When a message is acked: after its handler, when the handler says so, or before it. */
 export type AckMode = 'on-success' | 'manual' | 'on-delivery';
 
 export type KeyOf = (payload: never, context: RabbitContext) => unknown;
-
-/** Where a message goes when its handler does not ack it. */
-export interface FailurePath {
-  /** The handler failed. A retry is held back until `after` ends. */
-  failed(job: Job, failure: Failure, after?: Promise<void>): void;
-  retry(job: Job, message: ReceivedMessage, delay?: Duration): void;
-  defer(message: ReceivedMessage, delay: Duration): void;
-  reject(message: ReceivedMessage, reason?: unknown): void;
-  /** No handler could be run for it. */
-  turnAway(message: ReceivedMessage, error: unknown): void;
-}
 
 export interface EventHandler extends Callable {
   ack: AckMode;
@@ -31,14 +23,22 @@ export interface EventHandler extends Callable {
   orderBy?: KeyOf;
   /** A failed message is retried in its place. */
   keepsOrder: boolean;
-  failures: FailurePath;
+  failures: FailurePolicy;
+  /** Decodes a message again for a retry in place, since the handler may have changed its payload. */
+  reload(message: ReceivedMessage): Promise<unknown>;
 }
 
-/** Runs a handler for an event or a batch of them, and is the one place that settles them. */
+/** For a handler that gave up because `context.stopping` had aborted. */
+const RUN_LATER: Outcome = { kind: 'deferred', delay: 0, isInPlace: true };
+
+/** Runs a handler for an event or a batch of them, and finds the outcome of each. */
 export class EventJob extends Job {
   declare readonly handler: EventHandler;
   /** Gives the payload at the start. If it rejects, that is the handler's failure. */
   load?: () => Promise<unknown>;
+  /** The messages that run again in place, once this job has given up its slot. */
+  private repeats?: { outcome: RunAgain; notBefore: number; messages: ReceivedMessage[] }[];
+  private moves?: Promise<void>[];
   private released?: Promise<void>;
   private onRelease?: () => void;
 
@@ -47,26 +47,28 @@ export class EventJob extends Job {
   }
 
   override get outlastsDrain(): boolean {
-    return this.handler.batch !== undefined && !this.isRepeat;
+    return this.handler.batch !== undefined && !this.load;
   }
 
-  start(): void {
-    if (!this.load) return this.handler.ack === 'on-delivery' ? this.ackAndRun() : this.run();
-    this.load().then(
-      (payload) => {
-        this.payload = payload;
-        this.run();
-      },
-      (error: unknown) => this.end(failure(error)),
-    );
+  override get isRepeat(): boolean {
+    return this.load !== undefined || this.notBefore > 0;
+  }
+
+  /** Whether the broker is still waiting to hear of one of its messages. */
+  get awaitsAck(): boolean {
+    return this.messages.some(({ outcome, isAckedEarly }) => outcome === undefined && !isAckedEarly);
   }
 
   settle(message: ReceivedMessage, settlement: Settlement): void {
-    const { failures } = this.handler;
-    if (settlement.kind === 'ack') message.ack();
-    else if (settlement.kind === 'retry') failures.retry(this, message, settlement.delay);
-    else if (settlement.kind === 'defer') failures.defer(message, settlement.delay);
-    else failures.reject(message, settlement.reason);
+    if (settlement.kind === 'ack') return message.ack();
+    if (!message.isUnsettled) return;
+    const { failures, name } = this.handler;
+    const outcome = failures.afterSettlement(this, message, settlement);
+    const result = this.apply(message, outcome);
+    if (outcome.kind === 'dead-lettered')
+      this.host.logger.warn(
+        `${name} rejected ${describeMessage(message)}: ${describeError(outcome.error)} — ${result}.`,
+      );
   }
 
   override startTimeout(): void {
@@ -79,34 +81,100 @@ export class EventJob extends Job {
   /** Fails it now. Resolves when its handler has ended, or has had its overtime. */
   timeOut(error: HandlerTimeoutError): Promise<void> {
     this.released = new Promise((resolve) => (this.onRelease = resolve));
-    this.handler.failures.failed(this, failure(error), this.released);
+    this.inHandlerContext(() => this.fail(failure(error)));
     this.overrun(undefined, error, CONSUMING.eventOvertime);
     return this.released;
   }
 
   override release(): void {
     this.onRelease?.();
+    if (this.repeats) this.scheduleRepeats();
     super.release();
   }
 
   end(ending: Ending): void {
     const { messages, handler } = this;
     const error = ending.kind === 'failed' ? ending.thrown : undefined;
-    if (!this.isDone && ending.kind === 'failed') handler.failures.failed(this, ending);
+    if (!this.isDone && ending.kind === 'failed') this.fail(ending);
     else if (!this.isDone) {
       if (handler.ack !== 'manual' || ending.kind === 'skipped') for (const message of messages) message.ack();
-      this.hasSucceeded = ending.kind !== 'skipped' && (messages[0]!.outcome ?? 'acked') === 'acked';
+      this.hasSucceeded = ending.kind !== 'skipped' && (this.first.outcome ?? 'acked') === 'acked';
     }
-    if (!handler.keepsOrder || !messages.some(({ moved }) => moved !== undefined)) return this.finish(undefined, error);
-    // Its key moves on only when it is parked: after a crash before that, it would run behind later ones.
-    this.host.lingers(this);
+    if (!this.moves || !handler.keepsOrder) return this.finish(undefined, error);
+    // Its key moves on only when it is dead-lettered. After a crash before that, it would run behind later messages.
     this.conclude(undefined, error);
-    void Promise.all(messages.flatMap(({ moved }) => moved ?? [])).then(() => this.release());
+    void Promise.all(this.moves).then(() => this.release());
+  }
+
+  protected begin(): void {
+    if (!this.load) return this.handler.ack === 'on-delivery' ? this.ackAndRun() : this.run();
+    this.load().then(
+      (payload) => {
+        this.payload = payload;
+        this.run();
+      },
+      (error: unknown) => this.end(failure(error)),
+    );
+  }
+
+  protected override pauseTimeout(): void {
+    this.clearDeadline();
+  }
+
+  private fail({ thrown, isRefused }: Failure): void {
+    const { messages, handler, host } = this;
+    const { failures, name } = handler;
+    const hasStopped = this.isStoppedBy(thrown);
+    const isRetryable = !hasStopped && !isRefused && failures.isRetryable(thrown);
+    const outcomeOf = (message: ReceivedMessage): Outcome => {
+      if (hasStopped && !message.isAckedEarly) return RUN_LATER;
+      return isRetryable ? failures.afterFailure(this, message, thrown) : { kind: 'dead-lettered', error: thrown };
+    };
+    const results = messages.map((message) =>
+      message.isUnsettled ? this.apply(message, outcomeOf(message)) : describeSettled(message),
+    );
+    const others = messages.length > 1 ? `, and ${messages.length - 1} more in its batch` : '';
+    const line = `${name} failed on ${describeMessage(this.first)}${others}: ${describeError(thrown)} — ${[...new Set(results)].slice(0, 3).join('; ')}.`;
+    if (messages.some(({ outcome }) => outcome === 'dead-lettered')) host.logger.error(line, framesOf(thrown));
+    // During an outage, the breaker's own line stands for all the failures.
+    else if (!hasStopped && !host.breaker?.isOpen) host.logger.warn(line);
+  }
+
+  /** Returns what happens next, for the log. */
+  private apply(message: ReceivedMessage, outcome: Outcome): string {
+    const { host } = this;
+    message.claim(outcome.kind);
+    if (outcome.kind === 'acked') return 'acked';
+    if (outcome.kind !== 'dead-lettered' && outcome.isInPlace) this.repeat(message, outcome);
+    else (this.moves ??= []).push(host.move(message, outcome, this.released));
+    return host.mover.describe(message, 'delay' in outcome ? outcome.delay : 0);
+  }
+
+  /** A message that has used up an attempt runs alone, so that it cannot fail the rest of its batch again. */
+  private repeat(message: ReceivedMessage, outcome: RunAgain): void {
+    const { kind, delay } = outcome;
+    const again = message.again(kind === 'retried' ? message.attempt + 1 : message.attempt);
+    const last = (this.repeats ??= []).at(-1);
+    if (kind === 'deferred' && last?.outcome.kind === kind && last.outcome.delay === delay) last.messages.push(again);
+    else this.repeats.push({ outcome, notBefore: delay && this.host.clock.now() + delay, messages: [again] });
+    if (!this.holdsSlot) this.scheduleRepeats();
+  }
+
+  private scheduleRepeats(): void {
+    const { host, handler } = this;
+    for (const { messages, notBefore } of this.repeats?.splice(0) ?? []) {
+      const job = new EventJob(host, handler, messages, undefined);
+      job.key = this.key;
+      job.notBefore = notBefore;
+      job.load = () => Promise.all(messages.map(handler.reload)).then((all) => (handler.batch ? all : all[0]));
+      for (const message of messages) host.reader.charge(message);
+      host.schedule(job);
+    }
   }
 
   /** At most once: the broker must have the ack before the handler can bring the process down. */
   private ackAndRun(): void {
-    const { channel } = this.messages[0]!;
+    const { channel } = this.first;
     for (const { delivery } of this.messages) channel.ack(delivery.tag);
     channel.confirmSettlements().then(
       () => {
@@ -121,4 +189,10 @@ export class EventJob extends Job {
     this.startTimeout();
     this.call();
   }
+}
+
+function describeSettled(message: ReceivedMessage): string {
+  message.claim('handed-back');
+  const { outcome } = message;
+  return outcome === 'handed-back' ? 'the broker has it back and will deliver it again' : `it was already ${outcome}`;
 }

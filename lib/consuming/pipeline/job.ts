@@ -13,7 +13,14 @@ import {
 } from '../context.js';
 import { failure, MiddlewareRun, type Ending, type Layered, type Next } from './middleware-run.js';
 import type { ReceivedMessage } from '../../receiving/received-message.js';
-import type { Schedulable } from '../scheduler.js';
+import type { Log } from '../../util/logger.js';
+import type { CrashGuard } from '../crashes/crash-guard.js';
+import type { Breaker } from '../dispatch/breaker.js';
+import type { Dispatchable } from '../dispatch/dispatcher.js';
+import type { Permit, RateLimit } from '../dispatch/rate-limit.js';
+import type { Mover } from '../outcome/mover.js';
+import type { Source } from '../source/source.js';
+import type { Reader } from './reader.js';
 
 /** Calls user code, and reports to the job how that went. */
 export type Invoke = (payload: unknown, context: RabbitContext, job: Job) => void;
@@ -32,13 +39,26 @@ export interface JobHost {
   readonly outbound: ContextPublisher;
   /** Outermost first. */
   readonly middleware: readonly { receive?(context: RabbitContext, next: Next): Promise<void> }[];
-  /** Its outcome is decided. */
-  finished(job: Job): void;
-  /** Its outcome is decided, but it keeps its slot and key until it is released. */
-  lingers(job: Job): void;
+  readonly logger: Log;
+  readonly reader: Pick<Reader, 'charge'>;
+  readonly mover: Pick<Mover, 'describe'>;
+  readonly crashGuard: Pick<CrashGuard, 'watch'>;
+  readonly breaker?: Pick<Breaker, 'isOpen' | 'ended'>;
+  readonly rateLimit?: Pick<RateLimit, 'isValid' | 'renew'>;
+  sourceOf(message: ReceivedMessage): Source;
+  schedule(job: Job): void;
+  /** For a job that had to wait after it got its slot. */
+  mayStart(job: Job): boolean;
+  move: Mover['move'];
   /** Another job may have its slot. */
   release(job: Job): void;
 }
+
+/** Whether an error is the signal's reason, or what Node's own functions throw for it. */
+export const isAbort = (error: unknown, signal: AbortSignal): boolean =>
+  error === signal.reason || (Object(error) as Error).name === 'AbortError';
+
+const isWatched = ({ crashScore }: ReceivedMessage): boolean => crashScore !== undefined;
 
 function guarded(teardown: () => void): void {
   try {
@@ -49,11 +69,14 @@ function guarded(teardown: () => void): void {
 }
 
 /** One run of a handler, for one message or one batch. It ends once, however many ways it is told to. */
-export abstract class Job implements Schedulable, Layered, ContextJob, TransactionalJob {
+export abstract class Job implements Dispatchable<Job>, Layered, ContextJob, TransactionalJob {
   key?: string;
   notBefore = 0;
-  isRepeat = false;
-  position = -1;
+  before?: Job;
+  behind?: Job;
+  permit?: Permit;
+  readonly first: ReceivedMessage;
+  readonly source: Source;
   /** On the broker's clock. */
   startedAt = 0;
   isDone = false;
@@ -76,6 +99,12 @@ export abstract class Job implements Schedulable, Layered, ContextJob, Transacti
   /** Frees the slot of a handler that ignores its signal. */
   private overtime?: Timer;
   private controller?: AbortController;
+  private stopReason?: Error;
+  private stopController?: AbortController;
+  /** Set while it waits for the crash guard or the rate limit. */
+  private waitKind?: Activity['kind'];
+  private cancelWait?: (reason: Error) => void;
+  private endWatch?: () => void;
   private operation?: Operation;
   private middleware?: MiddlewareRun;
 
@@ -85,7 +114,28 @@ export abstract class Job implements Schedulable, Layered, ContextJob, Transacti
     readonly messages: readonly ReceivedMessage[],
     public payload: unknown,
   ) {
+    this.first = messages[0]!;
+    this.source = host.sourceOf(this.first);
     this.context = new RabbitContext(this, messages);
+  }
+
+  get sequence(): number {
+    return this.first.sequence;
+  }
+
+  get isRequest(): boolean {
+    return false;
+  }
+
+  /** Whether it has an attempt or a time that only this consumer knows. */
+  get isRepeat(): boolean {
+    return false;
+  }
+
+  get stopping(): AbortSignal {
+    this.stopController ??= new AbortController();
+    if (this.stopReason) this.stopController.abort(this.stopReason);
+    return this.stopController.signal;
   }
 
   /** Made on first use: most handlers never ask. */
@@ -104,7 +154,7 @@ export abstract class Job implements Schedulable, Layered, ContextJob, Transacti
   }
 
   get activityKind(): Activity['kind'] {
-    return this.timer ? 'running-to-deadline' : 'running';
+    return this.waitKind ?? (this.timer ? 'running-to-deadline' : 'running');
   }
 
   /** Whether it runs even though the application is closing. */
@@ -112,7 +162,39 @@ export abstract class Job implements Schedulable, Layered, ContextJob, Transacti
     return false;
   }
 
-  abstract start(): void;
+  start(): void {
+    if (this.messages.some(isWatched)) void this.startWatched();
+    else this.begin();
+  }
+
+  /** Calls the user's method, after waiting for a new permit if that of the rate limit has lapsed. */
+  enterMethod(method: () => unknown): unknown {
+    const { rateLimit } = this.host;
+    if (!rateLimit || !this.permit || rateLimit.isValid(this.permit)) return method();
+    this.pauseTimeout();
+    this.waitKind = 'waiting';
+    const renewed = new Promise<Permit>((resolve, reject) => {
+      if (this.abortReason) return reject(this.abortReason);
+      const cancel = rateLimit.renew(resolve);
+      this.cancelWait = (reason) => (cancel(), reject(reason));
+    });
+    return renewed
+      .finally(() => (this.waitKind = this.cancelWait = undefined))
+      .then((permit) => {
+        this.permit = permit;
+        this.startedAt = this.host.clock.now();
+        this.startTimeout();
+        return this.enterMethod(method);
+      });
+  }
+
+  /** Asks a long handler to end soon. */
+  stop(reason: string): void {
+    this.stopReason ??= new DOMException(reason, 'AbortError');
+    this.stopController?.abort(this.stopReason);
+  }
+
+  protected abstract begin(): void;
   abstract settle(message: ReceivedMessage, settlement: Settlement): void;
   /** The handler and its middleware have ended. It is called again for a job that is done. */
   abstract end(ending: Ending): void;
@@ -184,6 +266,7 @@ export abstract class Job implements Schedulable, Layered, ContextJob, Transacti
     if (!this.holdsSlot) return;
     this.holdsSlot = false;
     this.overtime?.cancel();
+    this.endWatch?.();
     this.host.release(this);
   }
 
@@ -192,8 +275,23 @@ export abstract class Job implements Schedulable, Layered, ContextJob, Transacti
     return false;
   }
 
+  /** Time that is not the handler's begins. */
+  protected pauseTimeout(): void {}
+
+  /** Whether the handler gave up because `context.stopping` had aborted. */
+  protected isStoppedBy(error: unknown): boolean {
+    const signal = this.stopController?.signal;
+    return signal?.aborted === true && isAbort(error, signal);
+  }
+
+  protected inHandlerContext(task: () => void): void {
+    if (this.middleware?.inContext) this.middleware.inContext(task);
+    else task();
+  }
+
   protected abortSignal(reason: Error): void {
     this.abortReason ??= reason;
+    this.cancelWait?.(this.abortReason);
     this.scope?.interrupt?.(this.abortReason);
     this.controller?.abort(this.abortReason);
   }
@@ -222,7 +320,6 @@ export abstract class Job implements Schedulable, Layered, ContextJob, Transacti
   /** Ends it at a deadline. A promise cannot be stopped, so the handler keeps its slot until it ends, or for `overtime`. */
   protected overrun(outcome: string | undefined, error: Error, overtime: number): void {
     this.overtime = this.host.clock.setTimer(overtime, () => this.release());
-    this.host.lingers(this);
     this.conclude(outcome, error);
     this.abortSignal(error);
     if (this.sources) this.stopFollowing();
@@ -237,7 +334,17 @@ export abstract class Job implements Schedulable, Layered, ContextJob, Transacti
       for (const message of this.messages) this.operation.end(outcome ?? message.outcome ?? 'unsettled', error);
     this.unfollow();
     if (this.onEnd) guarded(this.onEnd);
-    this.host.finished(this);
+    this.host.breaker?.ended(this, this.hasSucceeded);
+  }
+
+  private async startWatched(): Promise<void> {
+    this.waitKind = 'running-to-deadline';
+    this.endWatch = await this.host.crashGuard.watch(this.messages.filter(isWatched));
+    this.waitKind = undefined;
+    this.startedAt = this.host.clock.now();
+    if (!this.isDone && this.host.mayStart(this)) return this.begin();
+    this.source.requeue(this.messages);
+    this.finish('handed-back');
   }
 
   /** An Observable that is left tells of no end, so the job supplies one. */

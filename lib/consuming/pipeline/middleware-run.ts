@@ -1,3 +1,4 @@
+import { keepingContext } from '../../util/async-context.js';
 import { ignore } from '../../util/waiting.js';
 
 export type Next = () => Promise<void>;
@@ -19,6 +20,8 @@ export const failure = (thrown: unknown): Failure => ({ kind: 'failed', thrown, 
 
 const SKIPPED: Ending = { kind: 'skipped' };
 
+const call = (task: () => void): void => task();
+
 /** A handler and the middleware around it. */
 export interface Layered {
   /** How many layers there are. */
@@ -32,6 +35,8 @@ export interface Layered {
 
 /** Runs one handler inside its middleware, which can add a failure but never hide one. */
 export class MiddlewareRun {
+  /** Runs a task in the async context of the innermost layer that was reached, so that logs carry what middleware has set. */
+  inContext?: (task: () => void) => void;
   private ending = SKIPPED;
   /** Set while the handler runs. */
   private handler?: Promise<void>;
@@ -63,6 +68,7 @@ export class MiddlewareRun {
   }
 
   private enter(index: number): Promise<void> {
+    if (index > 0) this.inContext = keepingContext(call);
     if (index === this.target.depth) return this.handler ?? this.enterHandler();
     try {
       return this.target.callLayer(index, () => this.enter(index + 1));
@@ -83,7 +89,9 @@ export class MiddlewareRun {
   private leave(own?: Failure): void {
     // Middleware that did not await `next` must not have the message acked under its handler.
     if (this.handler) return void this.handler.catch(ignore).then(() => this.leave(own));
-    const { ending } = this;
-    this.target.end(!own || (ending.kind === 'failed' && ending.thrown === own.thrown) ? ending : own);
+    const { ending, target, inContext = call } = this;
+    const result = !own || (ending.kind === 'failed' && ending.thrown === own.thrown) ? ending : own;
+    if (result.kind === 'failed') inContext(() => target.end(result));
+    else target.end(result);
   }
 }

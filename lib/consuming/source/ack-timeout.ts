@@ -1,5 +1,6 @@
 import { hasReplyCode, ReplyCode } from '../../broker/broker-error.js';
 import { asCount } from '../../message/headers.js';
+import type { ReceivedMessage } from '../../receiving/received-message.js';
 import type { PlannedQueue } from '../../topology/plan/topology.js';
 import { CONSUMING } from '../../util/defaults.js';
 import { formatDuration } from '../../util/duration.js';
@@ -9,6 +10,8 @@ import { ConsumerCancelled } from '../../receiving/subscription.js';
 /** What a consumer knows of the time for which RabbitMQ lets it hold a message. AMQP tells it only by enforcing it. */
 export class AckTimeout {
   private learned?: number;
+  /** A timeout that the broker may have applied. The next delivery tells. */
+  private suspected?: number;
 
   constructor(private readonly queue: () => PlannedQueue | undefined) {}
 
@@ -18,19 +21,22 @@ export class AckTimeout {
     return timeout / 2;
   }
 
-  /** The timeout, if it may be why the broker ended the consumer, whose oldest message had been here for `held`. */
-  in(cause: Error, held: number): number | undefined {
-    if (hasReplyCode(cause, ReplyCode.preconditionFailed) && cause.message.includes('timed out')) {
-      return Number(/(\d+) ?ms/.exec(cause.message)?.[1] ?? held);
-    }
+  /** Returns the timeout, if that may be why the broker ended a consumer whose oldest message had been here for `held`. */
+  suspect(cause: Error, held: number): number | undefined {
+    if (hasReplyCode(cause, ReplyCode.preconditionFailed) && cause.message.includes('timed out'))
+      return (this.suspected = Number(/(\d+) ?ms/.exec(cause.message)?.[1] ?? held));
     // RabbitMQ 4.3 cancels, as it does for a deleted queue. But a deleted queue's messages never come again.
-    return cause instanceof ConsumerCancelled && this.queue()?.arguments['x-queue-type'] === 'quorum'
-      ? held
-      : undefined;
+    const isCancelled = cause instanceof ConsumerCancelled && this.queue()?.arguments['x-queue-type'] === 'quorum';
+    return (this.suspected = isCancelled ? held : undefined);
   }
 
-  learn(timeout: number): void {
-    this.learned = Math.max(timeout, CONSUMING.shortestAckTimeout);
+  /** Call it for each delivery. Returns whether `longestWait` has changed. */
+  isConfirmedBy({ delivery }: ReceivedMessage): boolean {
+    const { suspected } = this;
+    if (suspected === undefined) return false;
+    this.suspected = undefined;
+    if (delivery.redelivered) this.learned = Math.max(suspected, CONSUMING.shortestAckTimeout);
+    return delivery.redelivered;
   }
 
   errorFor(handler: string, timeout: number): HandlerTimeoutError {

@@ -4,35 +4,23 @@ export interface PrefetchRange {
   /** Just enough to fill every slot. */
   least: number;
   most: number;
-  /** No size between the two, so that a consumer that grows holds all that another has returned. */
-  isEitherEnd?: boolean;
 }
 
-/**
- * How many messages to ask one queue for. It starts with what the handlers can run at once, grows when they prove fast,
- * and shrinks when messages wait. As a rule it does not grow on returned messages, since each return counts against them.
- */
+/** How many messages to ask a queue for. It starts with what the handlers can run at once, and follows their speed. */
 export class Prefetch {
-  /** Whether the last message had been returned before. */
-  isReturning = false;
   private paced: number;
   private averageTime = 0;
   private samples = 0;
+  private lookAhead = 0;
   private cap = Infinity;
   private capUntil = 0;
-  /** While messages that keep coming back are taken one at a time: when the last of them came. */
-  private quarantinedAt?: number;
 
-  constructor(
-    readonly range: PrefetchRange,
-    /** Whether it looks out for messages that keep coming back. */
-    private readonly quarantines: () => boolean,
-  ) {
+  constructor(readonly range: PrefetchRange) {
     this.paced = range.least;
   }
 
   get size(): number {
-    return this.isQuarantined ? 1 : Math.min(this.paced, this.cap);
+    return Math.min(Math.max(this.paced, this.lookAhead), this.cap);
   }
 
   /** Whether the handlers' speed could still raise it. */
@@ -40,51 +28,48 @@ export class Prefetch {
     return this.paced < this.range.most;
   }
 
-  get isQuarantined(): boolean {
-    return this.quarantinedAt !== undefined;
-  }
-
-  /**
-   * A message that kills its process uses up the deliveries of all that were prefetched with it, and would take them to
-   * the dead-letter queue. So from a number of `returns` on, messages come one at a time.
-   */
-  received(isRedelivered: boolean, returns: number, now: number): void {
-    this.isReturning = isRedelivered;
-    if (!isRedelivered && now >= this.capUntil) this.cap = Infinity;
-    if (this.quarantinedAt === undefined) {
-      const { from, until } = CONSUMING.quarantine;
-      if (returns >= from && returns < until && this.quarantines()) this.quarantinedAt = now;
-    } else if (returns > 0) this.quarantinedAt = now;
-    else if (now - this.quarantinedAt >= CONSUMING.quarantine.quiet) this.endQuarantine();
-  }
-
-  endQuarantine(): void {
-    this.quarantinedAt = undefined;
+  /** Whether a wait for a slot could still lower it. */
+  get mayShrink(): boolean {
+    return this.paced > this.range.least;
   }
 
   /** A handler took this long. */
   handled(time: number): void {
-    const { least, most, isEitherEnd } = this.range;
-    this.paced = Math.max(this.paced, least);
-    if (this.paced === most) return;
+    const { least, most } = this.range;
     this.averageTime += (time - this.averageTime) / Math.min(++this.samples, CONSUMING.paceSamples);
-    const isSure = this.samples >= CONSUMING.paceSamples;
-    if (isEitherEnd && (isSure || this.isReturning) && this.averageTime <= CONSUMING.fastHandler) this.paced = most;
-    if (isEitherEnd || this.isReturning || !isSure) return;
+    if (this.samples < CONSUMING.paceSamples) return;
+    const isFast = this.averageTime <= CONSUMING.fastHandler;
     const wanted = Math.min(most, Math.floor(least * (1 + CONSUMING.workAhead / this.averageTime)));
     // Each change replaces the consumer, so small ones are not worth it.
     if (wanted === most || wanted >= 2 * this.paced) this.paced = wanted;
+    if (isFast) this.paced = Math.max(this.paced, Math.min(most, CONSUMING.fastPrefetch));
   }
 
-  /** Messages have waited for a slot, or with `isBlocked`, none can start. */
-  slowDown(isBlocked: boolean): void {
-    this.paced = isBlocked ? 1 : Math.min(this.paced, this.range.least);
+  /** Messages have waited for a slot. */
+  slowDown(): void {
+    this.paced = this.range.least;
     this.samples = 0;
   }
 
-  /** Holds even a stated prefetch to `most`, until a fresh message comes after that time. */
+  /** Goes past the range, to reach messages that lie behind those that cannot run. */
+  lookFurther(): void {
+    this.lookAhead = Math.min(CONSUMING.longestLookAhead, Math.max(CONSUMING.fastPrefetch, this.size * 4));
+  }
+
+  endLookAhead(): void {
+    this.lookAhead = 0;
+  }
+
+  /** Holds even a stated prefetch to `most`, until `expire` is called after that time. */
   limit(most: number, until: number): void {
     this.cap = Math.max(1, Math.min(this.cap, Math.floor(most)));
     this.capUntil = until;
+  }
+
+  /** Returns whether a limit has ended. */
+  expire(now: number): boolean {
+    if (this.cap === Infinity || now < this.capUntil) return false;
+    this.cap = Infinity;
+    return true;
   }
 }

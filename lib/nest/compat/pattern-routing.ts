@@ -67,7 +67,7 @@ export function routingByPattern(plan: QueuePlan, codecs: Codecs, nest: NestHand
     const name = route.methods.map((method) => method.name).join(' and ');
     const invoke: Invoke = (payload, context, job) => {
       const { pattern, data, isRequest } = payload as Packet;
-      const rmqContext = contexts.create(job.messages[0]!, context, pattern, isRequest);
+      const rmqContext = contexts.create(job.first, context, pattern, isRequest);
       const handler = isRequest ? markingAnswers(route.handler, scope.scopes, job) : route.handler;
       nest.run(handler, scope, data, rmqContext, job);
     };

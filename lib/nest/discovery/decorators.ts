@@ -1,6 +1,6 @@
 import { MessagePattern } from '@nestjs/microservices';
 import type { EventContract, PayloadOf, ReplyInputOf, RpcContract } from '../../contracts/contract.js';
-import type { DeadLetterOptions } from '../../dead-letter/options.js';
+import type { DeadLetterOptions } from '../../consuming/outcome/options.js';
 import { patternsOn } from '../internals.js';
 import {
   argumentsOf,

@@ -5,7 +5,7 @@ import type { ContextJob } from '../../consuming/context.js';
 import { routedOptions } from '../../runtime/contract-options.js';
 import { refuse, within, type Check } from '../../util/checks.js';
 import { quote } from '../../util/errors.js';
-import type { DeadLetterOptions } from '../../dead-letter/options.js';
+import type { DeadLetterOptions } from '../../consuming/outcome/options.js';
 import { declarationsOf, isHandler, resolveOptions, type Declaration } from './declarations.js';
 import {
   checkDeadLetter,

@@ -1,5 +1,5 @@
 import { layered, refuse } from '../../util/checks.js';
-import type { DeadLetterOptions } from '../../dead-letter/options.js';
+import type { DeadLetterOptions } from '../../consuming/outcome/options.js';
 import { optionsOf } from '../../topology/plan/options.js';
 import { disclose } from '../invocation/error-rules.js';
 import type { NestHandlers } from '../invocation/nest-handlers.js';

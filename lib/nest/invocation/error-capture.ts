@@ -87,8 +87,9 @@ class Capture {
     const checked = (result: unknown): unknown => (this.isBehindEnhancer ? failingOnNack(result) : result);
     this.standIn = standInFor(method, function (...args) {
       const run = enter();
-      const result = checked((method as Method).apply(this, args));
-      if (!run) return result;
+      const call = (): unknown => (method as Method).apply(this, args);
+      if (!run) return checked(call());
+      const result = checked(run.job.enterMethod(call));
       if (result instanceof Promise) run.job.pending = result;
       return tieTo(run, result);
     });
@@ -139,6 +140,8 @@ export class CaptureScope {
   }
 
   run<T>(job: Job, call: () => T): T {
+    // A rate limit is checked once more as the method is entered.
+    if (job.permit) for (const capture of this.captures) capture.needsContext = true;
     if (!this.captures[0]!.needsContext) return call();
     return running.run({ job, scopes: this.scopes, captures: this.captures, entered: [] }, call);
   }

@@ -1,5 +1,4 @@
 import { aName, refuse } from '../../util/checks.js';
-import { DEFAULTS } from '../../util/defaults.js';
 import { toMilliseconds, type Duration } from '../../util/duration.js';
 import { toFieldTable } from '../../message/headers.js';
 import type { FieldTable } from '../../message/message.js';
@@ -127,9 +126,8 @@ export function planQueue(
   }
   if (type === 'quorum') {
     const deadLetters = 'x-dead-letter-exchange' in { ...defaults, ...given };
-    // With nowhere to send it, a limit would drop the message. A request's caller has timed out by then,
-    // and the consumer parks an event sooner.
-    defaults['x-delivery-limit'] = deadLetters || role === 'plain' ? DEFAULTS.deliveryLimit : NO_DELIVERY_LIMIT;
+    // The broker's limit would also count deploys and waits. The consumer counts crashes itself.
+    defaults['x-delivery-limit'] = NO_DELIVERY_LIMIT;
     if (deadLetters && options.overflow !== 'drop-head') Object.assign(defaults, SAFE_DEAD_LETTERING);
   }
 

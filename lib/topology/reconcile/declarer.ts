@@ -144,6 +144,7 @@ export class Declarer {
   /** Where what exists differs only in options that nobody stated, it is used as it is. */
   private async reconcile<Planned extends QueueOrExchange>(planned: Planned): Promise<Planned> {
     let item = planned;
+    let isStripped = false;
     for (let differences = 0; ; differences++) {
       try {
         const channel = await this.open();
@@ -156,7 +157,9 @@ export class Declarer {
         const isStuck = current === 'unknown' || differences === MOST_DIFFERENCES;
         if (planned.stated.includes(argument) || (isStuck && planned.stated.length > 0))
           throw differs(item, mismatch, error);
-        if (item === planned) {
+        // A queue that differs only in its delivery limit is as a rule one that an earlier release made.
+        if (!isStripped && argument !== 'x-delivery-limit') {
+          isStripped = true;
           // Our defaults may not suit the type of queue that exists.
           item = {
             ...item,

@@ -1,7 +1,7 @@
-import { refuse } from '../util/checks.js';
-import { DEFAULTS } from '../util/defaults.js';
-import { toMilliseconds } from '../util/duration.js';
-import { checkDelay } from '../delay/ladder.js';
+import { refuse } from '../../util/checks.js';
+import { DEFAULTS } from '../../util/defaults.js';
+import { toMilliseconds } from '../../util/duration.js';
+import { checkDelay } from '../../delay/ladder.js';
 import type { DeadLetterOptions, ExponentialRetry } from './options.js';
 
 /** The step between delays that have two significant digits. Such a delay passes through two queues at most. */

@@ -10,9 +10,9 @@ import {
   satisfies,
   when,
   type Checks,
-} from '../util/checks.js';
-import type { Duration } from '../util/duration.js';
-import { anExchange, type ExchangeOptions } from '../topology/plan/options.js';
+} from '../../util/checks.js';
+import type { Duration } from '../../util/duration.js';
+import { anExchange, type ExchangeOptions } from '../../topology/plan/options.js';
 
 /** Delays that grow with each attempt. */
 export interface ExponentialRetry {

@@ -1,0 +1,160 @@
+import { AsyncResource } from 'node:async_hooks';
+import { detached, MANUAL_DESTROY } from '../../util/async-context.js';
+import type { Clock, Timer } from '../../util/clock.js';
+import { JobList, type Linked } from './job-list.js';
+
+/** What the dispatcher needs of a job. */
+export interface Dispatchable<Job> extends Linked<Job> {
+  /** Jobs with the same key run one after another. */
+  readonly key?: string;
+  /** Rises with the order in which the messages arrived. */
+  readonly sequence: number;
+  /** It keeps its place, but does not start before this time. */
+  readonly notBefore: number;
+  start(): void;
+}
+
+/** A condition for starting the next job. A gate that says no calls `Dispatcher.wake` when it may say yes. */
+export interface Gate<Job> {
+  /** `startable` jobs have a slot, and this one is the first of them. */
+  admits(job: Job, startable: number): boolean;
+  /** Every gate has admitted the job. */
+  started?(job: Job): void;
+}
+
+export interface DispatchRules<Job> {
+  concurrency: number;
+  /** Asked in this order, until one says no. */
+  gates: readonly Gate<Job>[];
+  /** Whether a key's next job starts before later jobs of other keys. Otherwise the keys take turns. */
+  followsArrival?: boolean;
+}
+
+/** Starts jobs: up to a limit at once, one at a time for each key, and only past every gate. */
+export class Dispatcher<Job extends Dispatchable<Job>> {
+  /** The jobs that hold a slot. */
+  readonly running = new JobList<Job>();
+  /** The jobs that need only a slot and the gates. */
+  private readonly ready = new JobList<Job>();
+  /** The jobs that wait for their `notBefore`. */
+  private readonly delayed = new Map<Job, Timer>();
+  /** For each key that has a job running, ready or delayed: the jobs behind that one. */
+  private readonly backlogs = new Map<string, JobList<Job>>();
+  private waitingCount = 0;
+  private isStarting = false;
+
+  constructor(
+    private readonly rules: DispatchRules<Job>,
+    private readonly clock: Clock,
+  ) {}
+
+  get hasFreeSlot(): boolean {
+    return this.running.size < this.rules.concurrency;
+  }
+
+  get hasWaiting(): boolean {
+    return this.waitingCount > 0;
+  }
+
+  /** The jobs that have not started. */
+  waiting(): Job[] {
+    return [...this.ready, ...this.delayed.keys(), ...[...this.backlogs.values()].flatMap((backlog) => [...backlog])];
+  }
+
+  add(job: Job): void {
+    const { key, sequence } = job;
+    this.waitingCount++;
+    const backlog = key === undefined ? undefined : this.backlogs.get(key);
+    if (backlog) {
+      // Only a retry is older than the jobs that wait, and it belongs near the front.
+      const isNewest = !backlog.last || backlog.last.sequence < sequence;
+      return backlog.insert(job, isNewest ? undefined : backlog.find((other) => other.sequence > sequence));
+    }
+    if (key !== undefined) this.backlogs.set(key, new JobList());
+    this.makeReady(job);
+    this.startReady();
+  }
+
+  /** Frees the job's slot and key. */
+  release(job: Job): void {
+    this.running.remove(job);
+    this.passKey(job);
+    this.wake();
+  }
+
+  readonly wake = (): void => {
+    if (this.ready.size > 0 && !this.isStarting) detached(this.startReady);
+  };
+
+  /** Lets the oldest or newest ready job that matches start next. Returns false if none matches. */
+  promote(matches: (job: Job) => boolean, from: 'oldest' | 'newest'): boolean {
+    const { ready } = this;
+    const job = from === 'oldest' ? ready.find(matches) : ready.findLast(matches);
+    if (!job) return false;
+    ready.remove(job);
+    ready.insert(job, ready.first);
+    return true;
+  }
+
+  /** Removes the jobs that match and have not started. */
+  withdraw(matches: (job: Job) => boolean): Job[] {
+    const takeFrom = (list: JobList<Job>): Job[] => {
+      const taken = [...list].filter(matches);
+      for (const job of taken) list.remove(job);
+      return taken;
+    };
+    const behind = [...this.backlogs.values()].flatMap(takeFrom);
+    const firsts = [...takeFrom(this.ready), ...[...this.delayed.keys()].filter(matches)];
+    for (const job of firsts) {
+      this.delayed.get(job)?.cancel();
+      this.delayed.delete(job);
+      this.passKey(job);
+    }
+    this.waitingCount -= firsts.length + behind.length;
+    this.wake();
+    return [...firsts, ...behind];
+  }
+
+  private passKey({ key }: Job): void {
+    if (key === undefined) return;
+    const backlog = this.backlogs.get(key);
+    const next = backlog?.first;
+    if (!next) return void this.backlogs.delete(key);
+    backlog.remove(next);
+    this.makeReady(next, this.rules.followsArrival ? (other) => other.sequence > next.sequence : undefined);
+  }
+
+  private makeReady(job: Job, goesBefore?: (other: Job) => boolean): void {
+    const wait = job.notBefore && job.notBefore - this.clock.now();
+    if (wait <= 0) return this.ready.insert(job, goesBefore && this.ready.find(goesBefore));
+    const timer = this.clock.setTimer(wait, () => {
+      this.delayed.delete(job);
+      this.makeReady(job);
+      this.wake();
+    });
+    this.delayed.set(job, timer);
+  }
+
+  private isAdmitted(job: Job): boolean {
+    const startable = Math.min(this.ready.size, this.rules.concurrency - this.running.size);
+    for (const gate of this.rules.gates) if (!gate.admits(job, startable)) return false;
+    return true;
+  }
+
+  private readonly startReady = (): void => {
+    // A job may finish inside `start`. The loop below carries on, so the stack stays flat.
+    if (this.isStarting) return;
+    this.isStarting = true;
+    for (let job; (job = this.ready.first) && this.hasFreeSlot && this.isAdmitted(job);) {
+      this.ready.remove(job);
+      this.running.insert(job);
+      this.waitingCount--;
+      for (const gate of this.rules.gates) gate.started?.(job);
+      // Each job gets its own async scope, or what one handler sets with `enterWith` would reach the next.
+      const scope = new AsyncResource('nestjs-warren', MANUAL_DESTROY);
+      scope.runInAsyncScope(job.start, job);
+      scope.emitDestroy();
+    }
+    this.isStarting = false;
+  };
+}

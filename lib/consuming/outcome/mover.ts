@@ -1,0 +1,50 @@
+import type { Delayer } from '../../delay/delayer.js';
+import type { ForwardingServices } from '../../forwarding/forwarder.js';
+import type { Parking } from '../../forwarding/parking.js';
+import { isWhole, keptDeath, queueAddress, returnAddress } from '../../forwarding/republisher.js';
+import { describeMessage } from '../../message/describe.js';
+import type { SendTerms } from '../../publishing/publisher.js';
+import type { ReceivedMessage } from '../../receiving/received-message.js';
+import { formatDuration } from '../../util/duration.js';
+import { rejection, type DeadLetter, type RunAgain } from './outcome.js';
+
+const TOO_LARGE = 'A retry could not carry all its headers and properties.';
+
+/** Carries out the outcomes that replace a message by a copy. The original is acked once the copy is safe. */
+export class Mover {
+  constructor(
+    private readonly services: ForwardingServices & { delayer: Delayer },
+    private readonly parking: Parking,
+  ) {}
+
+  /** The caller has claimed the message. A retry does not leave before `after`. */
+  async move(message: ReceivedMessage, outcome: RunAgain | DeadLetter, after?: Promise<void>): Promise<void> {
+    if (outcome.kind === 'dead-lettered') return this.parking.park(message, outcome.error, outcome.reason);
+    const { republisher, delayer, connector, logger } = this.services;
+    const { delay, kind, headers } = outcome;
+    const attempt = kind === 'retried' ? message.attempt + 1 : message.attempt;
+    // It goes to its queue alone. Through the exchange, every other subscriber would get it again.
+    const added = Object.assign(returnAddress(message, attempt), keptDeath(message), headers);
+    const copy = republisher.copy(message, queueAddress(message.queue), added);
+    if (!isWhole(copy, message)) {
+      message.outcome = 'dead-lettered';
+      logger.error(`Cannot retry ${describeMessage(message)}: ${TOO_LARGE} — ${this.describe(message)}.`);
+      return this.move(message, rejection(TOO_LARGE));
+    }
+    const send = (terms: SendTerms): Promise<void> => {
+      // The time for which its copy was refused counts as waited.
+      const left = message.dueAt === undefined ? delay : Math.max(1, message.dueAt - connector.clock.now());
+      if (delay > 0) message.dueAt ??= connector.clock.after(delay);
+      return delayer.send(copy, left, terms);
+    };
+    if (after) await after;
+    return republisher.move(message, send);
+  }
+
+  /** What happens to a message that has just been retried or dead-lettered, for a log line. */
+  describe(message: ReceivedMessage, delay = 0): string {
+    const { outcome } = message;
+    if (outcome === 'dead-lettered') return `dead-lettered to ${this.parking.describe(message)}`;
+    return `retrying in ${formatDuration(delay)}${outcome === 'deferred' ? ', with no attempt used' : ''}`;
+  }
+}

@@ -1,0 +1,29 @@
+import type { FieldTable } from '../../message/message.js';
+import type { DeadLetterInfo } from '../../receiving/death-record.js';
+
+/** The message runs again later. A retry uses up an attempt, and a deferral does not. */
+export interface RunAgain {
+  kind: 'retried' | 'deferred';
+  delay: number;
+  /** It stays unacked in this instance. Otherwise a copy waits in the broker, and comes back at the end of the queue. */
+  isInPlace?: boolean;
+  /** Added to the copy. */
+  headers?: FieldTable;
+}
+
+export interface DeadLetter {
+  kind: 'dead-lettered';
+  error: unknown;
+  reason?: DeadLetterInfo['reason'];
+}
+
+/** What is to happen to a message. */
+export type Outcome = { kind: 'acked' } | RunAgain | DeadLetter;
+
+export const ACK: Outcome = { kind: 'acked' };
+
+/** A reason that is given as text has no place in the code, so it has no stack. */
+export const rejection = (reason: unknown): DeadLetter => ({
+  kind: 'dead-lettered',
+  error: typeof reason === 'string' ? { name: 'Rejected', message: reason } : reason,
+});

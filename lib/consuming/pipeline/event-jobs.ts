@@ -1,0 +1,38 @@
+import type { ReceivedMessage } from '../../receiving/received-message.js';
+import { isRecord } from '../../util/checks.js';
+import type { Consumer } from '../consumer.js';
+import { mustRunAlone } from '../crashes/crash-guard.js';
+import { EventJob, type EventHandler, type KeyOf } from './event-job.js';
+
+const withSortedProperties = (_name: string, value: unknown): unknown =>
+  isRecord(value) ? Object.fromEntries(Object.entries(value).sort(([a], [b]) => (a < b ? -1 : 1))) : value;
+
+/** Keys are compared by value, so that 7 and '7', or `{ a, b }` and `{ b, a }`, are one key. */
+function keyBy(read: KeyOf | undefined, payload: unknown, { context }: EventJob): string | undefined {
+  const key = read?.(payload as never, context);
+  if (key === undefined || key === null) return undefined;
+  return typeof key === 'object' ? JSON.stringify(key, withSortedProperties) : (key as string | number).toString();
+}
+
+/** Makes an event into a job, or adds it to a batch. Throws what the handler's `orderBy` or `batch.by` throws. */
+export function scheduleEvent(
+  consumer: Consumer,
+  handler: EventHandler,
+  message: ReceivedMessage,
+  payload: unknown,
+): void {
+  const { batches } = consumer;
+  const { batch } = handler;
+  const job = new EventJob(consumer, handler, [message], batch ? [payload] : payload);
+  const key = (job.key = keyBy(handler.orderBy, payload, job) ?? consumer.settings.keyOf?.(message));
+  const batchKey = keyBy(batch?.by, payload, job);
+  // A message that may have to wait, fail or crash runs without the others of its batch.
+  const sharedBatch = consumer.requeued.restore(job) || mustRunAlone(message) ? undefined : batch;
+  // A part batch may hold earlier messages.
+  if (key !== undefined || sharedBatch !== batch) batches.flush(message.source, sharedBatch);
+  consumer.reader.charge(message);
+  if (!sharedBatch) return consumer.schedule(job);
+  batches.add(sharedBatch, batchKey, message, payload, (messages, payloads) =>
+    consumer.schedule(Object.assign(new EventJob(consumer, handler, messages, payloads), { key })),
+  );
+}

@@ -1,0 +1,78 @@
+import { forwarded } from '../../forwarding/forwarder.js';
+import type { ConsumerChannel } from '../../receiving/consumer-channel.js';
+import type { ReceivedMessage } from '../../receiving/received-message.js';
+import { CONSUMING } from '../../util/defaults.js';
+import { Source } from './source.js';
+
+/** A queue that promises no order. Its consumer can be replaced at any time, and messages go back with a nack. */
+export class QueueSource extends Source {
+  /** The deliveries that wait for the cancel. Before that, the broker would only send them here again. */
+  private readonly leaving = new Map<ConsumerChannel, number[]>();
+
+  protected override finish(): void {
+    super.finish();
+    void this.subscription.stop().then(() => this.nackLeaving());
+  }
+
+  override get canLookFurther(): boolean {
+    return !this.endsWithConsumer;
+  }
+
+  override lookFurther(): void {
+    if (!this.isPrefetchExhausted) return;
+    this.prefetch.lookFurther();
+    this.resize();
+  }
+
+  override endLookAhead(): void {
+    this.prefetch.endLookAhead();
+    this.resize();
+  }
+
+  requeue(messages: readonly ReceivedMessage[]): void {
+    const { republisher, publisher } = this.services;
+    for (const message of messages) {
+      const { channel, delivery } = message;
+      if (message.isAckedEarly || !message.claim('handed-back')) continue;
+      // A copy starts with a delivery count of 0.
+      if (this.deliveryLimit.isNearFor(message))
+        void republisher.move(message, (terms) => publisher.send(forwarded(republisher, message, this.name), terms));
+      else if (this.leaving.has(channel)) this.leaving.get(channel)?.push(delivery.tag);
+      else this.leaving.set(channel, [delivery.tag]);
+    }
+    if (this.state === 'consuming' || !this.subscription.isConsuming) this.nackLeaving();
+  }
+
+  override async close(): Promise<void> {
+    this.nackLeaving();
+    await super.close();
+  }
+
+  protected async release(): Promise<void> {
+    await this.subscription.stop();
+    this.nackLeaving();
+  }
+
+  protected resize(): void {
+    const { size } = this.prefetch;
+    if (size !== this.size && this.state === 'consuming' && !this.endsWithConsumer)
+      this.subscription.setPrefetch((this.size = size));
+  }
+
+  /** AMQP bounds a prefetch by count alone, so large bodies have to make it smaller. */
+  protected accepts(message: ReceivedMessage): boolean {
+    const { size, receivedAt, delivery } = message;
+    if (!delivery.redelivered && this.prefetch.expire(receivedAt)) this.resize();
+    if (this.host.reader.hasRoomFor(message) || this.size === 1 || this.endsWithConsumer) return true;
+    const waiting = this.host.waitingOf(this);
+    const averageSize = waiting.reduce((bytes, each) => bytes + each.size, size) / (waiting.length + 1);
+    this.prefetch.limit(Math.min(this.byteShare / averageSize, this.size - 1), receivedAt + CONSUMING.byteLimitHolds);
+    void this.recycle();
+    return false;
+  }
+
+  private nackLeaving(): void {
+    for (const [channel, tags] of this.leaving) channel.requeue(tags);
+    this.leaving.clear();
+  }
+}

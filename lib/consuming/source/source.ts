@@ -1,0 +1,266 @@
+import type { ConsumeOptions } from '../../broker/port.js';
+import type { ForwardingServices } from '../../forwarding/forwarder.js';
+import type { ConsumerChannel } from '../../receiving/consumer-channel.js';
+import type { ReceivedMessage } from '../../receiving/received-message.js';
+import { Subscription } from '../../receiving/subscription.js';
+import type { Timer } from '../../util/clock.js';
+import { CONSUMING } from '../../util/defaults.js';
+import { Condition } from '../../util/waiting.js';
+import type { CrashGuard } from '../crashes/crash-guard.js';
+import type { Reader } from '../pipeline/reader.js';
+import { AckTimeout } from './ack-timeout.js';
+import { DeliveryLimit } from './delivery-limit.js';
+import { Prefetch, type PrefetchRange } from './prefetch.js';
+
+export interface SourceServices extends ForwardingServices {
+  crashGuard: CrashGuard;
+}
+
+export interface SourceSettings {
+  /** The queue on the broker. */
+  name: string;
+  /** The name that users know. For a partition, that is the name of the whole queue. */
+  queue: string;
+  prefetch: PrefetchRange;
+  options: ConsumeOptions;
+}
+
+/** What a source needs of the consumer that it feeds. */
+export interface SourceHost {
+  receive(message: ReceivedMessage): void;
+  readonly reader: Pick<Reader, 'hasRoomFor' | 'budget'>;
+  readonly sources: { size: number };
+  /** Whether messages wait because the handlers are slow, and not for a gate or a time. */
+  readonly isBusy: boolean;
+  /** The source's messages that have not started. */
+  waitingOf(source: Source): ReceivedMessage[];
+  /** Takes those out of the consumer. */
+  withdraw(source: Source): ReceivedMessage[];
+  /** The broker has taken back all of the source's messages. */
+  lost(source: Source, cause: Error): void;
+}
+
+/**
+ * Takes one queue's messages in, and gives back those that should not wait here. Only a source touches its channel.
+ *
+ *     stopped → consuming → finishing → releasing → stopped
+ *
+ * It is `finishing` while it takes no new message but lets those that it has run, and `releasing` while it gives back
+ * those that have not started. A source that is still wanted then consumes again.
+ */
+export abstract class Source {
+  readonly name: string;
+  readonly ackTimeout: AckTimeout;
+  readonly deliveryLimit: DeliveryLimit;
+  protected readonly subscription: Subscription;
+  protected readonly prefetch: Prefetch;
+  protected state: 'stopped' | 'consuming' | 'finishing' | 'releasing' = 'stopped';
+  protected isWanted = false;
+  /** What the running consumer was started with. */
+  protected size: number;
+  private readonly progress = new Condition();
+  protected runningJobs = 0;
+  private released = Promise.resolve();
+  private timer?: Timer;
+  private isClosed = false;
+
+  constructor(
+    protected readonly services: SourceServices,
+    protected readonly host: SourceHost,
+    protected readonly settings: SourceSettings,
+  ) {
+    const { name, queue, options } = settings;
+    this.name = name;
+    this.prefetch = new Prefetch(settings.prefetch);
+    this.size = this.prefetch.size;
+    this.ackTimeout = new AckTimeout(() => services.topology.queue(name));
+    this.deliveryLimit = new DeliveryLimit(services, name, queue);
+    this.subscription = new Subscription(services, {
+      queue: name,
+      name: queue,
+      prefetch: this.size,
+      options: () => options,
+      receive: (message) => this.arrived(message),
+      lost: (cause, channel) => this.lost(cause, channel),
+    });
+  }
+
+  /** True also in the moment between two consumers. */
+  get isConsuming(): boolean {
+    const { isConsuming, isAnnounced, problem } = this.subscription;
+    return isConsuming || (isAnnounced && !problem && this.services.connector.pair !== undefined);
+  }
+
+  /** Whether the queue is known to deliver here. Nothing else shows which consumer is the single active one. */
+  get isActive(): boolean {
+    return this.state === 'consuming' && this.subscription.isConsuming && this.subscription.hasDelivered;
+  }
+
+  /** Why the broker turns it down. */
+  get problem(): Error | undefined {
+    return this.subscription.problem;
+  }
+
+  get unsettledCount(): number {
+    return this.subscription.channel?.unsettledCount ?? 0;
+  }
+
+  /** Whether the broker sends no more until a message is settled. */
+  get isPrefetchExhausted(): boolean {
+    return this.unsettledCount >= this.size;
+  }
+
+  /** Whether one of its messages may still start. */
+  holds({ channel }: ReceivedMessage): boolean {
+    return (this.state === 'consuming' || this.state === 'finishing') && channel === this.subscription.channel;
+  }
+
+  /** Resolves after one attempt to consume. Further attempts follow by themselves. */
+  async start(): Promise<void> {
+    this.isWanted = true;
+    if (this.state !== 'stopped') return;
+    this.state = 'consuming';
+    this.subscription.setPrefetch((this.size = this.prefetch.size));
+    await this.subscription.start();
+  }
+
+  /** Resolves when the messages that have not started are back in the queue. */
+  stop(): Promise<void> {
+    this.finish();
+    return this.recycle();
+  }
+
+  /** Like `stop`, but the messages that it has may still start while any of them runs. */
+  async stopWhenIdle(): Promise<void> {
+    this.finish();
+    await this.untilNoJobRuns();
+    await this.recycle();
+  }
+
+  /** Gives back the messages that have not started, and consumes again. A single active consumer goes to the back of the line. */
+  recycle(): Promise<void> {
+    if (this.state === 'releasing' || this.state === 'stopped') return this.released;
+    this.state = 'releasing';
+    this.requeue(this.host.withdraw(this));
+    return (this.released = this.release().then(() => {
+      this.state = 'stopped';
+      if (this.isWanted) void this.start();
+    }));
+  }
+
+  async close(): Promise<void> {
+    this.isWanted = false;
+    this.isClosed = true;
+    this.timer?.cancel();
+    await this.subscription.close();
+  }
+
+  jobStarted(): void {
+    this.runningJobs++;
+  }
+
+  /** The job has given up its slot, which it has held since that time. */
+  jobEnded(startedAt: number): void {
+    this.runningJobs--;
+    this.progress.changed();
+    if (!this.prefetch.mayGrow || this.state !== 'consuming') return;
+    this.prefetch.handled(this.services.connector.clock.now() - startedAt);
+    if (this.prefetch.size !== this.size) this.resize();
+  }
+
+  /** Call it when one of its messages may have begun to wait. */
+  watch(): void {
+    if (!this.timer && !this.isClosed) this.lookIn(Math.min(CONSUMING.slotWait, this.ackTimeout.longestWait));
+  }
+
+  /** Whether `lookFurther` does anything. */
+  get canLookFurther(): boolean {
+    return false;
+  }
+
+  /** Tries to reach the messages that lie behind those that it holds. */
+  lookFurther(): void {}
+
+  endLookAhead(): void {}
+
+  /** Gives back messages that are unsettled, or leaves them for `release`. */
+  abstract requeue(messages: readonly ReceivedMessage[]): void;
+
+  /** Tells the crash guard that the channel's messages go back in good order. */
+  async endSession(): Promise<void> {
+    const { channel } = this.subscription;
+    if (channel) await this.services.crashGuard.endSession(channel, false);
+  }
+
+  /** Takes no new message. */
+  protected finish(): void {
+    this.isWanted = this.subscription.isAnnounced = false;
+    if (this.state === 'consuming') this.state = 'finishing';
+  }
+
+  /** Resolves when the broker has back all that was given to `requeue`, and sends no more. */
+  protected abstract release(): Promise<void>;
+
+  /** Follows a change of the prefetch. */
+  protected abstract resize(): void;
+
+  /** Whether there is room for the message. If not, the source makes sure that it comes again. */
+  protected abstract accepts(message: ReceivedMessage): boolean;
+
+  /** When the oldest of the messages arrived that have not started. */
+  protected waitingSince(): number {
+    return this.host.waitingOf(this).reduce((first, { receivedAt }) => Math.min(first, receivedAt), Infinity);
+  }
+
+  /** How long a message may wait for a slot before the prefetch shrinks. */
+  protected get slotWait(): number {
+    return CONSUMING.slotWait;
+  }
+
+  /** The bytes that may wait for each source when they all have a backlog. */
+  protected get byteShare(): number {
+    return this.host.reader.budget / this.host.sources.size;
+  }
+
+  /** The broker deletes such a queue when its consumer is replaced. */
+  protected get endsWithConsumer(): boolean {
+    return this.services.topology.queue(this.name)?.autoDelete === true;
+  }
+
+  protected async untilNoJobRuns(): Promise<void> {
+    while (this.runningJobs > 0) await this.progress.until(() => this.runningJobs === 0);
+  }
+
+  protected lost(cause: Error, channel: ConsumerChannel): void {
+    this.host.lost(this, cause);
+    void this.services.crashGuard.endSession(channel, true);
+  }
+
+  private arrived(message: ReceivedMessage): void {
+    message.queue = this.settings.queue;
+    message.receivedAt = this.services.connector.clock.now();
+    if (this.ackTimeout.isConfirmedBy(message)) this.lookIn(this.ackTimeout.longestWait);
+    this.watch();
+    if (this.state === 'consuming' && this.accepts(message)) this.host.receive(message);
+    else this.requeue([message]);
+  }
+
+  private lookIn(delay: number): void {
+    this.timer?.cancel();
+    this.timer = this.services.connector.clock.setTimer(Math.ceil(delay), () => this.look());
+  }
+
+  /** RabbitMQ ends a consumer that holds a message for too long, so a message that has waited half that time goes back. */
+  private look(): void {
+    this.timer = undefined;
+    const { prefetch, slotWait } = this;
+    const { longestWait } = this.ackTimeout;
+    const waited = this.services.connector.clock.now() - this.waitingSince();
+    if (waited < 0 || this.endsWithConsumer) return;
+    const isSlow = waited >= slotWait && prefetch.mayShrink && this.host.isBusy;
+    if (isSlow) prefetch.slowDown();
+    if (isSlow || waited >= longestWait) return void this.recycle();
+    const nextLook = prefetch.mayShrink ? Math.max(slotWait - waited, waited / 2) : Infinity;
+    this.lookIn(Math.min(nextLook, longestWait - waited));
+  }
+}

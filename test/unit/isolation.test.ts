@@ -1,0 +1,42 @@
+import { expect, test } from '@jest/globals';
+import { Isolation } from '../../lib/consuming/crashes/isolation.js';
+import { CRASHES } from '../../lib/util/defaults.js';
+import { manualClock, nextTurn } from '../support/manual-clock.js';
+
+function isolating() {
+  const clock = manualClock();
+  const isolation = new Isolation(clock);
+  const alone = new Map<string, () => void>();
+  const ask = (name: string) => {
+    isolation.started();
+    void isolation.enter().then((leave) => alone.set(name, () => (isolation.ended(), leave())));
+  };
+  const entered = () => nextTurn().then(() => [...alone.keys()]);
+  return { isolation, clock, alone, ask, entered };
+}
+
+test('suspects run one by one, after the work that runs and before any other', async () => {
+  const { isolation, alone, ask, entered } = isolating();
+  let wakes = 0;
+  isolation.listeners.add(() => wakes++);
+  isolation.started();
+  ['a', 'b'].forEach(ask);
+  expect([await entered(), isolation.isWanted]).toEqual([[], true]);
+
+  isolation.ended();
+  expect(await entered()).toEqual(['a']);
+  alone.get('a')!();
+  expect([await entered(), wakes]).toEqual([['a', 'b'], 0]);
+  alone.get('b')!();
+  await nextTurn();
+  expect([isolation.isWanted, wakes]).toEqual([false, 1]);
+});
+
+test('a handler that hangs holds up a suspect only for a while', async () => {
+  const { isolation, clock, ask, entered } = isolating();
+  isolation.started();
+  ask('a');
+  expect(await entered()).toEqual([]);
+  clock.pass(CRASHES.waitForOthers);
+  expect(await entered()).toEqual(['a']);
+});
