@@ -42,17 +42,23 @@ const REPLACING = sql`on conflict (connection, delay_key) where delay_key is not
   due_at = excluded.due_at, message_id = excluded.message_id, partition_key = excluded.partition_key,
   envelope = excluded.envelope, body = excluded.body`;
 
-/** The key has a prefix, which tells an empty key from none. The envelope is last, since JSON may hold tabs. */
-const ROW_FIELDS = packed(sql`id`, sql`token`, sql`'=' || partition_key`, sql`encode(body, 'base64')`, sql`envelope`);
+/**
+ * Like `packed`, the prefixes keep result parsers away. Each value has a column of its own here, because a piece of a
+ * string keeps the whole string in memory, and these rows are held by the thousand.
+ */
+const ROW_COLUMNS = sql`'=' || id::text as id, '=' || token::text as token, '=' || partition_key as key,
+  '=' || envelope as envelope, '=' || encode(body, 'base64') as body`;
+
+const withoutPrefix = (column: unknown): string => String(column).slice(1);
 
 function toOutboxRow(row: Row): OutboxRow {
-  const [id = '', token = '', key, body = '', ...envelope] = fieldsOf(row);
+  const [id, token, key, envelope, body] = Object.values(row);
   return {
-    id,
-    token,
-    key: key ? key.slice(1) : null,
-    envelope: envelope.join('\t'),
-    body: Buffer.from(body, 'base64'),
+    id: withoutPrefix(id),
+    token: withoutPrefix(token),
+    key: typeof key === 'string' ? withoutPrefix(key) : null,
+    envelope: withoutPrefix(envelope),
+    body: Buffer.from(withoutPrefix(body), 'base64'),
   };
 }
 
@@ -145,7 +151,7 @@ export class OutboxStore {
    */
   async read(holder: string, inHand: string[], bytes: number): Promise<OutboxRow[]> {
     const { connection, tables } = this;
-    const rows = await this.run(sql`select ${ROW_FIELDS} from (
+    const rows = await this.run(sql`select ${ROW_COLUMNS} from (
         select *, sum(octet_length(body) + octet_length(envelope))
           over (order by id rows between unbounded preceding and 1 preceding) as before
         from (

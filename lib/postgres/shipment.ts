@@ -69,10 +69,13 @@ export class Shipment {
 
   private async ship(first: Parcel): Promise<void> {
     for (let parcel: Parcel | undefined = first; parcel && !this.isAbandoned; parcel = parcel.next) {
-      const fate = await this.deliver(parcel).catch((error: unknown): Fate => {
+      let fate: Fate | undefined;
+      try {
+        fate = await this.deliver(parcel);
+      } catch (error) {
         this.warnings.report(`An outbox message can be neither sent nor parked. ${printable(messageOf(error))}`);
-        return 'stuck';
-      });
+        fate = 'stuck';
+      }
       if (!fate) return;
       this.bytes -= sizeOf(parcel);
       if (parcel.key !== null && !parcel.next) this.lastOfKey.delete(parcel.key);
