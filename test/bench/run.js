@@ -47,7 +47,9 @@ async function runRow({ workload, broker, nest }, stage, { entryOf, dependencies
 async function run(options) {
   const distinct = (field) => [...new Set(options.plan.map((step) => step[field]))];
   if (!options['no-build']) execFileSync('npm', ['run', '--silent', 'build'], { cwd: ROOT, stdio: 'inherit' });
-  const needsReleased = options.contenders.includes('released') && distinct('workload').some(({ core }) => core);
+  const needsReleased =
+    options.contenders.includes('released') &&
+    distinct('workload').some(({ contenders }) => contenders.includes('released'));
   const workspaces = Object.fromEntries(distinct('nest').map((nest) => [nest, prepareWorkspace(nest, needsReleased)]));
   if (options.profile) mkdirSync(PROFILES, { recursive: true });
 

@@ -28,7 +28,9 @@ const CPU_SHARES = { consume: 0.75, 'rpc-1': 0.75, 'rpc-64': 0.5, 'rpc-1000': 0.
 
 /** These margins are smaller than the noise of one trial, so they are judged by a confidence interval. */
 const CLOSE_PAIRS = [
-  { what: 'speed against the last release', pair: ['warren', 'released'], least: 0.97 },
+  { what: 'speed against the last release', pair: ['warren', 'released'], least: 0.97, group: 'released' },
+  { what: 'speed against bare amqplib', pair: ['warren', 'amqplib'], least: 0.95, group: 'consume-1000' },
+  { what: 'speed against a stated prefetch', pair: ['defaults', 'warren'], least: 0.85, group: 'consume-default' },
   { what: 'speed with middleware against without', pair: ['middleware', 'warren'], least: 0.9 },
   {
     what: 'speed with a contract against checks by hand',
@@ -101,7 +103,7 @@ export function checksOf(rows) {
       };
     }),
     ...CLOSE_PAIRS.flatMap(({ pair, group = 'core', ...target }) =>
-      each(GROUPS[group], (row) => ({ ...target, ...pairedRatio(row, ...pair), ...against(pair, row) })),
+      each(GROUPS[group] ?? [group], (row) => ({ ...target, ...pairedRatio(row, ...pair), ...against(pair, row) })),
     ),
     ...each(GROUPS.heap, (row) => ({
       what: 'live memory, second half against first',

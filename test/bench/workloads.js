@@ -3,9 +3,10 @@
 export const CONTENDERS = {
   warren: { label: 'nestjs-warren', module: 'warren' },
   middleware: { label: 'nestjs-warren with middleware', module: 'warren', hasMiddleware: true },
+  defaults: { label: 'nestjs-warren with no stated prefetch', module: 'warren', hasDefaults: true },
   schema: { label: 'nestjs-warren with checks by hand', module: 'checked' },
   contract: { label: 'nestjs-warren with a contract', module: 'checked', hasContract: true },
-  released: { label: 'nestjs-warren 0.1.0', module: 'warren', isReleased: true },
+  released: { label: 'nestjs-warren 0.2.0', module: 'warren', isReleased: true },
   nest: { label: "Nest's transport", module: 'nest' },
   'nest-tuned': { label: "Nest's transport, tuned", module: 'nest', noDelay: true },
   golevelup: { label: 'golevelup', module: 'golevelup' },
@@ -14,20 +15,25 @@ export const CONTENDERS = {
 };
 
 const RIVALS = Object.keys(CONTENDERS).filter((name) => !['warren', 'checked'].includes(CONTENDERS[name].module));
-const without = (...modules) => ['warren', ...RIVALS.filter((name) => !modules.includes(CONTENDERS[name].module))];
-/** A core row is also run by the last release, and by this one with middleware. */
+const without = (...modules) => [
+  'warren',
+  'released',
+  ...RIVALS.filter((name) => !modules.includes(CONTENDERS[name].module)),
+];
+/** A core row is also run with middleware. */
 const core = (settings) => ({
   ...settings,
   core: true,
-  contenders: [...(settings.contenders ?? without()), 'middleware', 'released'],
+  contenders: [...(settings.contenders ?? without()), 'middleware'],
 });
-const ours = { contenders: ['warren'] };
+const ours = { contenders: ['warren', 'released'] };
 const checked = { contenders: ['schema', 'contract'] };
 const once = { ...ours, repetitions: 1 };
-const inMemory = { ...ours, inMemory: true };
+const inMemory = { contenders: ['warren'], inMemory: true };
 
 // `count` and `limit` are for each of the `turns`. A phase ends after `limit` milliseconds, even if its count is not reached.
 const consume = { scenario: 'consume', warmUp: 20_000, count: 12_000, turns: 5 };
+const wide = { ...consume, prefetch: 1000 };
 const atOneGo = { ...consume, count: 30_000, turns: undefined };
 const publish = { scenario: 'publish', inFlight: 500, warmUp: 20_000, count: 100_000, limit: 300, turns: 5 };
 const rpc = { scenario: 'rpc', warmUp: 20_000, count: 100_000, limit: 400, turns: 5 };
@@ -59,6 +65,8 @@ const TABLE = {
   'rpc-1': ['RPC, one at a time', core({ ...rpc, inFlight: 1 })],
   'rpc-64': ['RPC, 64 at a time', core({ ...rpc, inFlight: 64 })],
   enhancers: ['consume with a guard, a pipe and an interceptor', core({ ...consume, ...enhanced })],
+  'consume-1000': ['consume with a prefetch of 1,000', { ...wide, contenders: ['warren', 'released', 'amqplib'] }],
+  'consume-default': ['consume with default options', { ...wide, contenders: ['warren', 'defaults'] }],
   'contract-consume': ['consume by a contract', { ...consume, ...checked }],
   'contract-publish': ['confirmed publish by a contract', { ...publish, ...checked }],
   'contract-rpc': ['RPC by a contract, 64 at a time', { ...rpc, ...checked, inFlight: 64 }],
@@ -142,8 +150,9 @@ const named = (test) => Object.keys(WORKLOADS).filter((name) => test(WORKLOADS[n
 
 export const GROUPS = {
   contracts: named(({ contenders }) => contenders.includes('contract')),
+  released: named(({ contenders, repetitions }) => contenders.includes('released') && repetitions > 1),
   core: named(({ core }) => core),
-  compared: named(({ contenders }) => contenders.some((name) => RIVALS.includes(name))),
+  compared: named(({ contenders }) => contenders.includes('golevelup')),
   manual: [
     ...['rpc-1000', 'rpc-64', 'proxy-send', 'rpc-1', 'consume', 'enhancers', 'publish'],
     ...named(({ bytes }) => bytes > DEFAULTS.bytes),

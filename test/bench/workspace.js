@@ -58,6 +58,6 @@ export function prepareWorkspace(nest, needsReleased) {
   place(folder, ROOT);
   replace(join(folder, 'sample'), join(ROOT, 'sample/dist'));
   // One folder down, so that it finds its own package first and the same Nest after it.
-  if (needsReleased) place(join(folder, 'released'), buildReleased());
+  if (needsReleased) place(join(folder, 'released'), buildReleased('0.2.0'));
   return { entryOf: ({ isReleased }) => join(folder, isReleased ? 'released' : '', 'child/main.js'), dependencies };
 }

@@ -22,7 +22,7 @@ function consumerDecorators(job, queue, routingKey) {
   const { prefetch, batch, keys, retry } = job;
   const consumer = QueueConsumer({
     queue: job.isRanked ? { name: queue, maxPriority: 9 } : queue,
-    prefetch,
+    prefetch: job.hasDefaults ? undefined : prefetch,
     ...(job.queue && { queue: { name: job.name, ...job.queue }, exchange: EXCHANGE, routingKey: job.name }),
     concurrency: job.concurrency,
     ...(job.handlers && { exchange: EXCHANGE, routingKey }),
