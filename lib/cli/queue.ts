@@ -1,7 +1,7 @@
 import type { BindingDefinition } from '../broker/port.js';
 import { forwarded } from '../forwarding/forwarder.js';
 import type { ReceivedMessage } from '../receiving/received-message.js';
-import { keptDeath } from '../forwarding/republisher.js';
+import { keptDeath, type Send } from '../forwarding/republisher.js';
 import { scan } from '../dead-letter/scan.js';
 import type { WireMessage } from '../message/message.js';
 import { Header, isDeadLetterQueue, isDelayQueue, logicalQueueOf, partitionNames } from '../message/stored-format.js';
@@ -47,12 +47,13 @@ function copyFor(queue: string, message: ReceivedMessage, { republisher }: Servi
   return copy;
 }
 
-/** Acks each message only when the broker has confirmed its copy. */
+/** A person is waiting, so a copy that fails ends the command and is not tried again. */
 async function movePage(page: ReceivedMessage[], to: string, services: Services): Promise<void> {
+  const { republisher, publisher } = services;
   const moves = page.map(async (message) => {
-    const terms = { mandatory: true, timeout: DEFAULTS.publishTimeout, isWanted: () => message.channel.isOpen };
-    await services.publisher.send(copyFor(to, message, services), terms);
-    message.ack();
+    const send: Send = (terms) =>
+      publisher.send(copyFor(to, message, services), { ...terms, timeout: DEFAULTS.publishTimeout });
+    if (message.claim('acked')) await republisher.move(message, send, (error) => Promise.reject(error as Error));
   });
   const failure = (await Promise.allSettled(moves)).find((move) => move.status === 'rejected');
   if (failure) throw failure.reason;

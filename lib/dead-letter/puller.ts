@@ -8,6 +8,7 @@ import { describeError, describeMessage } from '../message/describe.js';
 import { ConnectionError, quote, TopologyError } from '../util/errors.js';
 import { isDeadLetterQueue, logicalQueueOf } from '../message/stored-format.js';
 import { DEFAULTS } from '../util/defaults.js';
+import { Mutex } from '../util/mutex.js';
 import { Condition, ignore } from '../util/waiting.js';
 import type { RelayServices } from '../delay/relay.js';
 import { partitionsOf } from '../topology/plan/partitions.js';
@@ -87,7 +88,8 @@ async function consumeOne({ port }: ConsumerChannel, queue: string): Promise<Del
 /** Takes messages one at a time. Each queue has its own channel, since a missing one closes it. */
 export class Puller {
   private readonly channels = new Map<string, Promise<ConsumerChannel>>();
-  private turn: Promise<unknown> = Promise.resolve();
+  /** Two pulls from partitions at once would take each other for a consumer. */
+  private readonly mutex = new Mutex();
 
   constructor(
     private readonly services: RelayServices & { codecs: Codecs },
@@ -104,7 +106,7 @@ export class Puller {
       const first = Math.floor(Math.random() * partitions.length);
       for (const source of [...partitions.slice(first), ...partitions.slice(0, first), queue]) {
         const pulled = await this.take<T>(channel, source, queue, raw, () =>
-          this.inTurn(() => consumeOne(channel, source)),
+          this.mutex.run(() => consumeOne(channel, source)),
         );
         if (pulled) return pulled;
       }
@@ -119,7 +121,7 @@ export class Puller {
     raw: boolean,
     next: () => Promise<Delivery | undefined>,
   ): Promise<PulledMessage<T> | undefined> {
-    const { codecs, logger } = this.services;
+    const { codecs } = this.services;
     for (let delivery; (delivery = await next());) {
       channel.received(delivery.tag);
       const message = Object.assign(new ReceivedMessage(source, delivery, channel), { queue });
@@ -128,8 +130,7 @@ export class Puller {
           isDeadLetterQueue(queue) && !raw ? codecs.decodeOrBytes(delivery) : codecs.decode(delivery, raw);
         return new PulledMessage(message, payload as T, (reason) => this.park(message, reason));
       } catch (error) {
-        logger.error(`pull cannot take ${describeMessage(message)}: ${describeError(error)} — dead-lettered.`);
-        await this.park(message, error);
+        await this.park(message, error, true);
       }
     }
     return undefined;
@@ -139,8 +140,8 @@ export class Puller {
     await Promise.allSettled(Array.from(this.channels.values(), async (channel) => (await channel).close()));
   }
 
-  private async park(message: ReceivedMessage, reason: unknown): Promise<void> {
-    const { topology } = this.services;
+  private async park(message: ReceivedMessage, reason: unknown, isUnreadable = false): Promise<void> {
+    const { topology, logger } = this.services;
     const parking = this.parkingFor(message.queue);
     const { exchange, routingKey = '' } = parking.target;
     if (!message.claim('dead-lettered')) return;
@@ -152,14 +153,10 @@ export class Puller {
       message.channel.requeue([message.delivery.tag]);
       throw error;
     }
+    logger[isUnreadable ? 'error' : 'warn'](
+      `pull ${isUnreadable ? 'cannot take' : 'rejected'} ${describeMessage(message)}: ${describeError(reason)} — dead-lettered to ${parking.describe(message)}.`,
+    );
     await parking.park(message, reason);
-  }
-
-  /** Two pulls at once would take each other for a consumer. */
-  private inTurn<T>(task: () => Promise<T>): Promise<T> {
-    const result = this.turn.then(task);
-    this.turn = result.catch(ignore);
-    return result;
   }
 
   private channelFor(queue: string, pair: ConnectionPair): Promise<ConsumerChannel> {

@@ -61,7 +61,7 @@ export class Delayer {
     if (delay === 0) return { message, terms };
     const { ladder } = this;
     const { clock } = this.services.connector;
-    const { timeout, signal, isWanted, mandatory } = terms;
+    const { timeout, signal, isWanted, onUnsaved, mandatory } = terms;
     const isCall = timeout !== undefined;
     try {
       checkDelay(delay);
@@ -87,7 +87,7 @@ export class Delayer {
     };
     return {
       message: waiting,
-      terms: { mandatory: true, timeout, signal, isWanted, prerequisite, standsFor: message },
+      terms: { mandatory: true, timeout, signal, isWanted, onUnsaved, prerequisite, standsFor: message },
     };
   }
 

@@ -1,38 +1,32 @@
-import { deathHeaders, type DeadLetterInfo } from '../receiving/death-record.js';
+import { DeadLetterer, type Death, type FirstChoice } from '../forwarding/dead-letterer.js';
+import type { ForwardingServices } from '../forwarding/forwarder.js';
 import type { ReceivedMessage } from '../receiving/received-message.js';
-import { queueAddress, type Republisher } from '../forwarding/republisher.js';
-import { StoredMessage } from '../receiving/stored-message.js';
-import type { SubscriptionServices } from '../receiving/subscription.js';
-import { destinationOf } from '../message/compose.js';
-import { summarize } from '../message/describe.js';
+import { queueAddress } from '../forwarding/republisher.js';
 import { asCount, asText } from '../message/headers.js';
 import type { FieldTable, WireMessage } from '../message/message.js';
 import { deadLetterQueueOf, Header, logicalQueueOf } from '../message/stored-format.js';
-import type { Publisher, SendTerms } from '../publishing/publisher.js';
-import { messageOf, printable, PublishError, quote, UnroutableError } from '../util/errors.js';
+import type { SendTerms } from '../publishing/publisher.js';
+import { messageOf, printable, PublishError, UnroutableError } from '../util/errors.js';
 import { ThrottledLog } from '../util/logger.js';
 import type { Backlog } from './backlog.js';
 import { wrap, type Delayed } from './delayed.js';
-import { DUE, type Ladder, type Rung } from './ladder.js';
+import type { Ladder, Rung } from './ladder.js';
 import type { LastHops } from './last-hops.js';
 import { isForbidden, nextTry } from './setbacks.js';
-
-export interface RelayServices extends SubscriptionServices {
-  publisher: Publisher;
-  republisher: Republisher;
-}
 
 /** The places that a relay can take a message to. Each method resolves once it is safely in one of them. */
 export class Hops {
   private readonly warnings: ThrottledLog;
+  private readonly deadLetterer: DeadLetterer;
 
   constructor(
-    private readonly services: RelayServices,
+    private readonly services: ForwardingServices,
     private readonly ladder: Ladder,
     private readonly backlog: Backlog,
     private readonly lastHops: LastHops,
   ) {
     this.warnings = new ThrottledLog(services.logger);
+    this.deadLetterer = new DeadLetterer(services);
   }
 
   /** To the queue that `choose` picks. It picks again after any wait for one to be made. */
@@ -47,44 +41,34 @@ export class Hops {
   /** To its destination. If that fails it waits in the broker again, and so holds up no other. */
   async deliver(received: ReceivedMessage, delayed: Delayed, terms: SendTerms): Promise<void> {
     const { message, mandatory } = delayed;
-    const { isWanted } = terms;
     try {
-      await this.lastHops.send(this.publishable(message), { isWanted, mandatory });
+      await this.lastHops.send(this.publishable(message), { ...terms, mandatory });
     } catch (error) {
-      if (isWanted?.() === false) throw error;
+      if (terms.isWanted?.() === false) throw error;
       await this.putOff(received, delayed, error, terms);
     }
   }
 
   /** To where a person can see it. */
-  async park(received: ReceivedMessage, due: WireMessage, error: unknown, terms: SendTerms): Promise<void> {
-    const { republisher, publisher, connector, topology } = this.services;
+  park(received: ReceivedMessage, due: WireMessage, error: unknown, terms: SendTerms): Promise<void> {
     const { wireHeaders } = received;
     const attempt = due.exchange === '' ? asCount(wireHeaders[Header.attempt]) : undefined;
     // A retry belongs to its queue, so its record names that queue and the address that it first came by.
-    const death: DeadLetterInfo = {
+    const death: Death = {
       reason: attempt && error instanceof PublishError ? 'maxlen' : 'unroutable',
       queue: attempt ? logicalQueueOf(due.routingKey) : received.queue,
       exchange: (attempt ? asText(wireHeaders[Header.exchange]) : undefined) ?? due.exchange,
       routingKey: (attempt ? asText(wireHeaders[Header.routingKey]) : undefined) ?? due.routingKey,
       attempts: attempt ? attempt - 1 : 0,
-      time: new Date(connector.clock.now()),
-      error: summarize(error),
+      error,
     };
-    const letter = new StoredMessage(received.queue, { ...received.delivery, ...due });
-    const record = { ...deathHeaders(death), [Header.bcc]: due.properties.headers?.BCC };
-    const parkIn = (queue: string, sender: Pick<Publisher, 'send'>): Promise<string> =>
-      sender.send(republisher.copy(letter, queueAddress(queue), record), terms).then(() => queue);
-    const parkShared = async (): Promise<string> => {
-      await this.ladder.require(DUE);
-      return parkIn(topology.names.parked, publisher);
+    const ownDeadLetterQueue: FirstChoice = {
+      address: queueAddress(deadLetterQueueOf(death.queue)),
+      send: (copy) => this.lastHops.send(copy, terms),
+      fallsBackAfter: () => true,
     };
-    const queue = await (death.reason === 'maxlen'
-      ? parkIn(deadLetterQueueOf(death.queue), this.lastHops).catch(parkShared)
-      : parkShared());
-    this.warnings.report(
-      `A delayed message for ${destinationOf(due)} is parked in ${quote(queue)}. ${printable(messageOf(error))}`,
-    );
+    const first = death.reason === 'maxlen' ? ownDeadLetterQueue : undefined;
+    return this.deadLetterer.parkUndelivered('delayed', due, death, terms, first);
   }
 
   private async putOff(received: ReceivedMessage, delayed: Delayed, error: unknown, terms: SendTerms): Promise<void> {

@@ -96,6 +96,7 @@ export class LastHops {
     // The broker has answered, so the hop is no straggler and uses none of the channel's credit.
     const onUnsaved = (): void => {
       this.unconfirmed.delete(hop);
+      terms.onUnsaved?.();
       void Promise.resolve().then(() => this.flow());
     };
     this.publisher.send(message, { mandatory: terms.mandatory, isWanted, onUnsaved }).then(settle, settle);

@@ -1,8 +1,8 @@
 import type { QueueStatus } from '../broker/port.js';
 import type { ReceivedMessage } from '../receiving/received-message.js';
-import { queueAddress } from '../forwarding/republisher.js';
+import type { ForwardingServices } from '../forwarding/forwarder.js';
+import { queueAddress, type Send } from '../forwarding/republisher.js';
 import { Subscription } from '../receiving/subscription.js';
-import type { SendTerms } from '../publishing/publisher.js';
 import { systemClock, type Timer } from '../util/clock.js';
 import { DELAYS } from '../util/defaults.js';
 import { messageOf, printable, quote, TopologyError } from '../util/errors.js';
@@ -10,13 +10,13 @@ import { backoff, ignore } from '../util/waiting.js';
 import { Backlog, type DelayHealth } from './backlog.js';
 import { unwrap, unwrapV1, type Delayed } from './delayed.js';
 import { Hold } from './hold.js';
-import { Hops, type RelayServices } from './hops.js';
+import { Hops } from './hops.js';
 import { DUE, queueOf, type Ladder } from './ladder.js';
 import type { LastHops } from './last-hops.js';
 import { isForbidden } from './setbacks.js';
 import { V1Intake } from './v1-intake.js';
 
-export type { RelayServices };
+export type RelayServices = ForwardingServices;
 
 interface Held {
   dueAt: number;
@@ -185,8 +185,8 @@ export class Relay {
     this.move(received, (terms) => this.hops.deliver(received, delayed, terms), delayed);
   }
 
-  private move(received: ReceivedMessage, hop: (terms: SendTerms) => Promise<void>, due?: Delayed): void {
-    const send = (terms: SendTerms): Promise<void> =>
+  private move(received: ReceivedMessage, hop: Send, due?: Delayed): void {
+    const send: Send = (terms) =>
       hop(terms).catch(async (error: unknown) => {
         if (isForbidden(error)) await this.giveUp(error);
         throw error;

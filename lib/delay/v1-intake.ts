@@ -5,6 +5,7 @@ import { ConsumerChannel } from '../receiving/consumer-channel.js';
 import { ReceivedMessage } from '../receiving/received-message.js';
 import type { SubscriptionServices } from '../receiving/subscription.js';
 import { DELAYS } from '../util/defaults.js';
+import { Mutex } from '../util/mutex.js';
 import { ignore } from '../util/waiting.js';
 
 /**
@@ -19,7 +20,7 @@ export class V1Intake {
   /** The exchanges that have been seen to on this connection, with their consumers' tags. */
   private readonly seen = new Map<string, string | undefined>();
   private readonly delayedTo = new Set(['']);
-  private turn: Promise<void> = Promise.resolve();
+  private readonly mutex = new Mutex();
   private isStopped = false;
 
   constructor(
@@ -34,7 +35,7 @@ export class V1Intake {
 
   start(): void {
     const { connector } = this.services;
-    this.turn = this.turn.then(async () => {
+    void this.mutex.run(async () => {
       if (connector.pair)
         await connector.withConnection('relay older delays', (pair) => this.consume(pair)).catch(ignore);
     });
@@ -47,10 +48,10 @@ export class V1Intake {
 
   /** Gives back what it has, until the next `start`. */
   leave(): Promise<void> {
-    return (this.turn = this.turn.then(() => {
+    return this.mutex.run(() => {
       this.pair = undefined;
       return this.channel?.close();
-    }));
+    });
   }
 
   async close(): Promise<void> {

@@ -1,10 +1,11 @@
 import { isWhole, keptDeath, queueAddress, type Address } from './republisher.js';
 import { deathHeaders, type DeadLetterInfo } from '../receiving/death-record.js';
 import type { ReceivedMessage } from '../receiving/received-message.js';
+import { DeadLetterer } from './dead-letterer.js';
 import type { ForwarderSettings, ForwardingServices } from './forwarder.js';
 import { destinationOf } from '../message/compose.js';
 import { DEAD_LETTERS } from '../util/defaults.js';
-import { summarize } from '../message/describe.js';
+import { describeMessage } from '../message/describe.js';
 import { quote, TopologyError, UnroutableError } from '../util/errors.js';
 import { asCount } from '../message/headers.js';
 import type { WireMessage } from '../message/message.js';
@@ -12,18 +13,21 @@ import { Header } from '../message/stored-format.js';
 import type { SendTerms } from '../publishing/publisher.js';
 import { routingTypeOf, takesKey } from '../topology/plan/plan-exchange.js';
 import { brokerDeadLetterQueue } from '../topology/plan/plan-topology.js';
-import { generatedQueue } from '../topology/plan/topology.js';
 
 /** Where a queue's dead letters go. With no key, an exchange gets each under its own. */
 export type DeadLetterTarget = { exchange: string; routingKey?: string };
 
 /** Takes one queue's dead letters to their target. */
 export class Parking {
+  private readonly deadLetterer: DeadLetterer;
+
   constructor(
     private readonly services: ForwardingServices,
     readonly queue: string,
     private readonly targetOf: () => DeadLetterTarget,
-  ) {}
+  ) {
+    this.deadLetterer = new DeadLetterer(services);
+  }
 
   /** It may depend on what is found on the broker. */
   get target(): DeadLetterTarget {
@@ -40,32 +44,21 @@ export class Parking {
     return destinationOf(this.addressFor(message, message.routingKey));
   }
 
-  /** The caller has claimed the message. Resolves once it is parked, or the broker has it back. */
+  /** The caller has claimed the message, and logs why. Resolves once it is parked, or the broker has it back. */
   park(message: ReceivedMessage, error: unknown, reason: DeadLetterInfo['reason'] = 'rejected'): Promise<void> {
-    const { republisher, connector } = this.services;
-    const { queue, exchange, routingKey, attempt, death: earlier } = message;
-    const time = new Date(connector.clock.now());
-    const record = deathHeaders({
-      reason,
-      queue,
-      exchange,
-      routingKey,
-      attempts: attempt,
-      time,
-      error: summarize(error),
-    });
-    if (earlier) {
-      record[Header.deadBefore] = deathHeaders(earlier);
-      record[Header.deadCount] = (asCount(message.wireHeaders[Header.deadCount]) ?? 1) + 1;
-    }
-
-    const newCopy = (): WireMessage => republisher.copy(message, message, record);
+    const { queue, exchange, routingKey, attempt: attempts, death: earlier } = message;
+    const history = earlier && {
+      [Header.deadBefore]: deathHeaders(earlier),
+      [Header.deadCount]: (asCount(message.wireHeaders[Header.deadCount]) ?? 1) + 1,
+    };
+    const newCopy = (): WireMessage =>
+      this.deadLetterer.copy(message, { reason, queue, exchange, routingKey, attempts, error }, history);
     // One that was acked early outlasts its connection, and the next may have less room for headers.
     const copy = message.isAckedEarly ? undefined : newCopy();
     // The broker can move headers that are too large for us to write.
     if (copy && !isWhole(copy, message) && this.isBackedByBroker)
       return Promise.resolve(message.channel.reject(message.delivery.tag));
-    return republisher.move(message, (terms) => this.send(message, routingKey, copy ?? newCopy(), terms));
+    return this.services.republisher.move(message, (terms) => this.send(message, routingKey, copy ?? newCopy(), terms));
   }
 
   /**
@@ -113,18 +106,17 @@ export class Parking {
   private async send(message: ReceivedMessage, ownKey: string, copy: WireMessage, terms: SendTerms): Promise<void> {
     const { publisher, topology, logger } = this.services;
     const address = this.addressFor(message, ownKey);
-    try {
-      await publisher.send({ ...copy, ...address }, terms);
-    } catch (error) {
-      const { parked } = topology.names;
-      // A missing queue of the plan is declared again by the caller. An exchange's bindings are not ours to mend.
-      const isMendable =
-        address.exchange === '' && address.routingKey !== parked && topology.queue(address.routingKey) !== undefined;
-      if (isMendable || !(error instanceof UnroutableError || error instanceof TopologyError)) throw error;
-      await topology.ensure({ queues: [generatedQueue(parked)] });
-      await publisher.send({ ...copy, ...queueAddress(parked) }, terms);
-      if (address.routingKey !== parked)
-        logger.warn(`No queue takes dead letters from ${destinationOf(address)}, so this one is in ${quote(parked)}.`);
-    }
+    const isParkingQueue = address.exchange === '' && address.routingKey === topology.names.parked;
+    // A missing queue of the plan is declared again by the caller. An exchange's bindings are not ours to mend.
+    const isMendable = address.exchange === '' && !isParkingQueue && topology.queue(address.routingKey) !== undefined;
+    const taken = await this.deadLetterer.send(copy, terms, {
+      address,
+      send: (addressed) => publisher.send(addressed, terms),
+      fallsBackAfter: (error) => !isMendable && (error instanceof UnroutableError || error instanceof TopologyError),
+    });
+    if (taken !== address && !isParkingQueue)
+      logger.warn(
+        `No queue takes dead letters from ${destinationOf(address)}, so ${describeMessage(message)} is in ${quote(taken.routingKey)}.`,
+      );
   }
 }

@@ -11,9 +11,13 @@ import { deathHeaders } from '../receiving/death-record.js';
 import type { ReceivedMessage } from '../receiving/received-message.js';
 import type { StoredMessage } from '../receiving/stored-message.js';
 import type { SubscriptionServices } from '../receiving/subscription.js';
+import { forward, type Recovery } from './forward.js';
 import { dropLargest, dropOverlong } from './trimming.js';
 
 export type Address = Pick<WireMessage, 'exchange' | 'routingKey'>;
+
+/** Publishes a message's copy, and resolves when the broker has confirmed it. */
+export type Send = (terms: SendTerms) => Promise<void>;
 
 export const queueAddress = (queue: string): Address => ({ exchange: '', routingKey: queue });
 
@@ -47,11 +51,15 @@ export const returnAddress = ({ exchange, routingKey }: StoredMessage, attempt: 
 export const isWhole = (copy: WireMessage, { wireHeaders }: StoredMessage): boolean =>
   copy.properties.headers?.[Header.droppedHeaders] === wireHeaders[Header.droppedHeaders];
 
+const isOurs = (message: ReceivedMessage): boolean => message.isAckedEarly || message.channel.isOpen;
+
 /** Moves a message by publishing a copy, and acks the original only once the copy is confirmed and routed. */
 export class Republisher {
   /** The messages whose copies fail time after time, and why. */
   readonly stuck = new Map<ReceivedMessage, string>();
   private readonly moving = new Set<ReceivedMessage>();
+  /** Those whose copies are confirmed, and wait only for a young queue to be saved. */
+  private readonly unsaved = new Set<ReceivedMessage>();
   private readonly state = new Condition();
   private readonly warnings: ThrottledLog;
   private isClosing = false;
@@ -104,40 +112,56 @@ export class Republisher {
     if (dropped.length > 0) headers[Header.droppedHeaders] = dropped.join(', ').slice(0, 128);
   }
 
-  /** While `send` fails the message stays unacked, so the broker keeps it and no handler runs again. */
-  async move(message: ReceivedMessage, send: (terms: SendTerms) => Promise<void>): Promise<void> {
-    const { connector, topology } = this.services;
-    const isWanted = (): boolean => message.isAckedEarly || message.channel.isOpen;
+  /**
+   * While `send` fails the message stays unacked, so the broker keeps it and no handler runs again.
+   * By default it is tried for as long as its channel is open.
+   */
+  async move(
+    message: ReceivedMessage,
+    send: Send,
+    recover: Recovery = (error, failures) => this.recover(message, error, failures),
+  ): Promise<void> {
+    const isWanted = (): boolean => isOurs(message);
+    const terms = { mandatory: true, isWanted, onUnsaved: () => void this.unsaved.add(message) };
+    const acknowledge = (): void => message.channel.ack(message.delivery.tag);
     this.moving.add(message);
-    for (let failures = 0; isWanted(); failures++) {
-      try {
-        await send({ mandatory: true, isWanted });
-        message.channel.ack(message.delivery.tag);
-        break;
-      } catch (error) {
-        if (!isWanted() || connector.isClosed) break;
-        const reason = printable(messageOf(error));
-        if (failures + 1 >= SENDING.failuresUntilDown) this.stuck.set(message, reason);
-        this.warnings.report(`A message stays in ${quote(message.queue)} until it can be moved on. ${reason}`);
-        if (this.isClosing && failures > 0) break;
-        if (failures % CONSUMING.repairEvery === 0) await topology.repair();
-        // Once it is due it needs no queue to wait in, so a full one must not make it late.
-        const left = (message.dueAt ?? 0) - connector.clock.now();
-        const pause = Math.min(backoff(failures, CONSUMING.longestCopyBackoff), left > 0 ? left : Infinity);
-        await this.state.until(() => this.isClosing || !isWanted(), pause);
-      }
+    try {
+      await forward({ isWanted, send: () => send(terms), acknowledge, recover });
+    } finally {
+      this.moving.delete(message);
+      this.unsaved.delete(message);
+      this.stuck.delete(message);
+      this.state.changed();
     }
-    this.moving.delete(message);
-    this.stuck.delete(message);
-    this.state.changed();
   }
 
-  /** Waits for the moves that can finish, out of one queue or partition or out of all. The broker still has the original of any other. */
+  /**
+   * Waits for the moves that can finish, out of one queue or partition or out of all. The broker still has the original
+   * of any other. A copy that is already in a young queue gets more time, or its original would become a duplicate.
+   */
   async finish(timeout: number, queue?: string): Promise<void> {
     this.isClosing ||= queue === undefined;
     this.state.changed();
-    const isMoving = (): boolean =>
-      [...this.moving].some((message) => queue === undefined || message.queue === queue || message.source === queue);
-    await this.state.until(() => this.services.connector.status !== 'connected' || !isMoving(), timeout);
+    const isConcerned = (message: ReceivedMessage): boolean =>
+      queue === undefined || message.queue === queue || message.source === queue;
+    const isOver = (messages: Set<ReceivedMessage>): boolean =>
+      this.services.connector.status !== 'connected' || ![...messages].some(isConcerned);
+    if (!(await this.state.until(() => isOver(this.moving), timeout)))
+      await this.state.until(() => isOver(this.unsaved), SENDING.savingOvertime);
+  }
+
+  private async recover(message: ReceivedMessage, error: unknown, failures: number): Promise<boolean> {
+    const { connector, topology } = this.services;
+    if (connector.isClosed) return false;
+    const reason = printable(messageOf(error));
+    if (failures + 1 >= SENDING.failuresUntilDown) this.stuck.set(message, reason);
+    this.warnings.report(`A message stays in ${quote(message.queue)} until it can be moved on. ${reason}`);
+    if (this.isClosing && failures > 0) return false;
+    if (failures % CONSUMING.repairEvery === 0) await topology.repair();
+    // Once it is due it needs no queue to wait in, so a full one must not make it late.
+    const left = (message.dueAt ?? 0) - connector.clock.now();
+    const pause = Math.min(backoff(failures, CONSUMING.longestCopyBackoff), left > 0 ? left : Infinity);
+    await this.state.until(() => this.isClosing || !isOurs(message), pause);
+    return true;
   }
 }

@@ -1,13 +1,8 @@
-import { deathHeaders } from '../receiving/death-record.js';
-import { queueAddress } from '../forwarding/republisher.js';
-import { StoredMessage } from '../receiving/stored-message.js';
-import { destinationOf } from '../message/compose.js';
-import { summarize } from '../message/describe.js';
-import { Header } from '../message/stored-format.js';
+import { DeadLetterer, type Death } from '../forwarding/dead-letterer.js';
+import { forward } from '../forwarding/forward.js';
 import type { Services } from '../runtime/services.js';
-import { generatedQueue } from '../topology/plan/topology.js';
 import { OUTBOX } from '../util/defaults.js';
-import { messageOf, printable, PublishError, quote, TopologyError } from '../util/errors.js';
+import { messageOf, printable, PublishError, TopologyError } from '../util/errors.js';
 import type { ThrottledLog } from '../util/logger.js';
 import { backoff, Condition } from '../util/waiting.js';
 import { fromEnvelope, type OutboxMessage } from './envelope.js';
@@ -36,14 +31,16 @@ export class Shipment {
   private readonly controller = new AbortController();
   private readonly signal = this.controller.signal;
   private readonly state = new Condition();
-  private parkingQueue?: Promise<void>;
+  private readonly deadLetterer: DeadLetterer;
 
   constructor(
     private readonly services: Services,
     private readonly refusals: Refusals,
     private readonly warnings: ThrottledLog,
     private readonly settled: (row: RowIdentity, fate: Fate) => void,
-  ) {}
+  ) {
+    this.deadLetterer = new DeadLetterer(services);
+  }
 
   get isAbandoned(): boolean {
     return this.signal.aborted;
@@ -69,68 +66,62 @@ export class Shipment {
 
   private async ship(first: Parcel): Promise<void> {
     for (let parcel: Parcel | undefined = first; parcel && !this.isAbandoned; parcel = parcel.next) {
-      let fate: Fate | undefined;
       try {
-        fate = await this.deliver(parcel);
+        await this.deliver(parcel);
       } catch (error) {
         this.warnings.report(`An outbox message can be neither sent nor parked. ${printable(messageOf(error))}`);
-        fate = 'stuck';
+        this.settle(parcel, 'stuck');
       }
-      if (!fate) return;
-      this.bytes -= sizeOf(parcel);
-      if (parcel.key !== null && !parcel.next) this.lastOfKey.delete(parcel.key);
-      this.settled({ id: parcel.id, token: parcel.token }, fate);
     }
   }
 
-  private async deliver({ envelope, body }: Parcel): Promise<Fate | undefined> {
+  private settle(parcel: Parcel, fate: Fate): void {
+    this.bytes -= sizeOf(parcel);
+    if (parcel.key !== null && !parcel.next) this.lastOfKey.delete(parcel.key);
+    this.settled({ id: parcel.id, token: parcel.token }, fate);
+  }
+
+  private deliver(parcel: Parcel): Promise<boolean> {
     const { publisher, connector } = this.services;
-    const message = fromEnvelope(envelope, body);
-    for (let failures = 1; !this.isAbandoned; failures++) {
-      try {
-        await publisher.send(message, { mandatory: message.mandatory, signal: this.signal });
-        return 'done';
-      } catch (error) {
-        if (this.isAbandoned) break;
-        if (this.refusals.isFinal(message, error) && (await this.park(message, error))) return 'done';
+    const message = fromEnvelope(parcel.envelope, parcel.body);
+    const acknowledge = (): void => this.settle(parcel, 'done');
+    return forward({
+      isWanted: () => !this.isAbandoned,
+      send: () => publisher.send(message, { mandatory: message.mandatory, signal: this.signal }),
+      acknowledge,
+      recover: async (error, failures) => {
+        if (this.refusals.isFinal(message, error) && (await this.park(message, error))) {
+          acknowledge();
+          return false;
+        }
         this.warnings.report(`An outbox message will be tried again. ${printable(messageOf(error))}`);
-      }
-      this.resting++;
-      await this.state.until(() => this.isAbandoned, backoff(failures + 3, OUTBOX.longestRest), connector.clock);
-      this.resting--;
-    }
-    return undefined;
+        this.resting++;
+        await this.state.until(() => this.isAbandoned, backoff(failures + 4, OUTBOX.longestRest), connector.clock);
+        this.resting--;
+        return true;
+      },
+    });
   }
 
   /** False if the parking queue is unavailable for now. Rejects if it will never take this message. */
   private async park(message: OutboxMessage, error: unknown): Promise<boolean> {
-    const { republisher, publisher, connector, topology } = this.services;
-    const { parked, outbox } = topology.names;
-    const record = deathHeaders({
-      reason: isUnroutable(error) ? 'unroutable' : isNack(error) ? 'maxlen' : 'rejected',
-      queue: outbox,
-      exchange: message.exchange,
-      routingKey: message.routingKey,
+    const { exchange, routingKey } = message;
+    const reason = isUnroutable(error) ? 'unroutable' : isNack(error) ? 'maxlen' : 'rejected';
+    const death: Death = {
+      reason,
+      queue: this.services.topology.names.outbox,
+      exchange,
+      routingKey,
       attempts: 0,
-      time: new Date(connector.clock.now()),
-      error: summarize(error),
-    });
-    record[Header.bcc] = message.properties.headers?.BCC;
-    const stored = new StoredMessage(outbox, { ...message, tag: 0, redelivered: false });
+      error,
+    };
     try {
-      await (this.parkingQueue ??= topology.ensure({ queues: [generatedQueue(parked)] }).finally(() => {
-        this.parkingQueue = undefined;
-      }));
-      const copy = republisher.copy(stored, queueAddress(parked), record);
-      await publisher.send(copy, { mandatory: true, signal: this.signal });
+      await this.deadLetterer.parkUndelivered('outbox', message, death, { mandatory: true, signal: this.signal });
+      return true;
     } catch (cause) {
       const isRefused = cause instanceof TopologyError || (cause instanceof PublishError && !isNack(cause));
       if (isRefused && !this.isAbandoned) throw cause;
       return false;
     }
-    this.warnings.report(
-      `An outbox message for ${destinationOf(message)} is parked in ${quote(parked)}. ${printable(messageOf(error))}`,
-    );
-    return true;
   }
 }

@@ -6,6 +6,7 @@ import { systemClock, type Timer } from '../util/clock.js';
 import { messageOf, printable, quote, TopologyError } from '../util/errors.js';
 import { ThrottledLog, type Log } from '../util/logger.js';
 import { CONSUMING } from '../util/defaults.js';
+import { Mutex } from '../util/mutex.js';
 import { realNow } from '../util/real-time.js';
 import { backoff, ignore } from '../util/waiting.js';
 import type { Reconciler } from '../topology/reconcile/reconciler.js';
@@ -62,7 +63,7 @@ export class Subscription {
   private consumingSince = 0;
   private retry?: Timer;
   /** Steps run one at a time, so that no two consumes overlap. */
-  private turn: Promise<void> = Promise.resolve();
+  private readonly steps = new Mutex();
   private readonly warnings: ThrottledLog;
   private readonly cleanUps: (() => void)[];
 
@@ -108,7 +109,7 @@ export class Subscription {
   leave(): Promise<void> {
     this.isWanted = false;
     const closed = this.dropChannel();
-    return (this.turn = this.turn.then(() => closed));
+    return this.steps.run(() => closed);
   }
 
   /** Nothing, unless it is consuming. */
@@ -138,7 +139,7 @@ export class Subscription {
 
   private reconcile(): Promise<void> {
     this.retry?.cancel();
-    return (this.turn = this.turn.then(() => this.step()));
+    return this.steps.run(() => this.step());
   }
 
   private async step(): Promise<void> {
