@@ -1,4 +1,4 @@
-import type { BindingDefinition, BrokerChannel } from '../broker/port.js';
+import type { BindingDefinition, BrokerChannel, QueueStatus } from '../broker/port.js';
 import { forwarded, Forwarder, partitioner } from '../forwarding/forwarder.js';
 import type { ReceivedMessage } from '../receiving/received-message.js';
 import { keptDeath, queueAddress } from '../forwarding/republisher.js';
@@ -11,6 +11,7 @@ import { systemClock, type Timer } from '../util/clock.js';
 import { DEFAULTS } from '../util/defaults.js';
 import { messageOf, printable, quote, TopologyError } from '../util/errors.js';
 import { ThrottledLog } from '../util/logger.js';
+import { Mutex } from '../util/mutex.js';
 import { realNow } from '../util/real-time.js';
 import { settlesWithin } from '../util/waiting.js';
 import type { Handover } from './handover.js';
@@ -28,7 +29,7 @@ export interface ReplacementSettings {
 
 /**
  * Takes over from another queue: unbinds it, and moves what it holds or still gets. Every step can be repeated, by
- * any instance at any time, and it goes on repeating them: an old instance binds again whenever it reconnects.
+ * any instance at any time. An old instance binds again whenever it reconnects, so any sign of one repeats the unbinding.
  * The old queue is never deleted, as retries may be on their way to it.
  */
 export class Replacement {
@@ -39,7 +40,9 @@ export class Replacement {
   private readonly forwarders = new Map<string, Forwarder>();
   private readonly warnings: ThrottledLog;
   private readonly stopListening: () => void;
-  private turn = Promise.resolve();
+  private readonly rounds = new Mutex();
+  /** Whether the old queue may have been bound since it was last unbound. */
+  private mayBeBound = true;
   private next?: { timer: Timer; at: number };
   private lookedForDeadLetters = -Infinity;
   private isStopped = false;
@@ -49,7 +52,10 @@ export class Replacement {
     readonly settings: ReplacementSettings,
   ) {
     this.warnings = new ThrottledLog(services.logger);
-    this.stopListening = services.connector.events.on('connect', () => void this.run());
+    this.stopListening = services.connector.events.on('connect', () => {
+      this.mayBeBound = true;
+      void this.run();
+    });
   }
 
   /** Resolves after one round, unless the old queue's node is down and holds that up. Further ones follow by themselves. */
@@ -58,13 +64,14 @@ export class Replacement {
   }
 
   private run(): Promise<void> {
-    return (this.turn = this.turn.then(async () => {
+    return this.rounds.run(async () => {
       const { pair } = this.services.connector;
       if (!pair || this.isStopped) return;
       try {
         this.runWithin(await this.round());
         this.problem = undefined;
       } catch (cause) {
+        this.mayBeBound = true;
         this.runWithin(DEFAULTS.topologyRetry);
         if (!pair.isOpen) return;
         const { queue, old } = this.settings;
@@ -72,7 +79,7 @@ export class Replacement {
         this.problem = new TopologyError(`${quote(queue)} has yet to replace ${quote(old)}. ${reason}`, { cause });
         this.warnings.report(this.problem.message);
       }
-    }));
+    });
   }
 
   async drain(timeout: number): Promise<string[]> {
@@ -104,13 +111,14 @@ export class Replacement {
   /** Resolves to how long the next round may wait. */
   private async round(): Promise<number> {
     const { services } = this;
-    const { connector, topology } = services;
+    const { topology } = services;
     const { queue, old, handover } = this.settings;
-    const exists = await connector.withChannel(`look for ${quote(old)}`, (channel) => isThere(channel, old));
+    const status = await this.statusOf(old);
+    const exists = status !== undefined;
     const count = exists ? await topology.findPartitions(old) : undefined;
     const sources = count ? partitionsOf(old, count) : exists ? [old] : [];
-    if (exists && topology.mode === 'declare')
-      await connector.withChannel(`unbind ${quote(old)}`, (channel) => this.rebind(channel, count !== undefined));
+    if (!exists) this.mayBeBound = true;
+    else if (topology.mode === 'declare') await this.unbindIfNeeded(status, count !== undefined);
     if (count) await this.forward(old, () => partitioner(services, old, count, true));
     await this.forwardDeadLetters();
 
@@ -118,12 +126,45 @@ export class Replacement {
     for (const source of this.settings.movesMessages ? sources : []) {
       const copyOf = (message: ReceivedMessage): WireMessage => {
         // It came through an exchange, so an old instance may have bound the queue again.
-        if (message.delivery.exchange !== '') this.runWithin(DEFAULTS.topologyPatience);
+        if (message.delivery.exchange !== '') {
+          this.mayBeBound = true;
+          this.runWithin(DEFAULTS.topologyPatience);
+        }
         return forwarded(services.republisher, message, queue);
       };
       await this.forward(source, () => this.newForwarder(source, copyOf));
     }
     return exists ? DEFAULTS.topologyRetry : DEFAULTS.topologyRefresh;
+  }
+
+  /** Each bind and unbind is a write to the broker's metadata, so a queue that is left alone is spared them. */
+  private async unbindIfNeeded(status: QueueStatus, isOldPartitioned: boolean): Promise<void> {
+    const isInUse = await this.isInUse(status);
+    if (!isInUse && !this.mayBeBound) return;
+    // Its users may bind it once more before they leave.
+    this.mayBeBound = isInUse;
+    await this.services.connector.withChannel(`unbind ${quote(this.settings.old)}`, (channel) =>
+      this.rebind(channel, isOldPartitioned),
+    );
+  }
+
+  /** Whether messages may reach the old queue without passing a forwarder, which would notice a binding. */
+  private async isInUse({ messages, consumers }: QueueStatus): Promise<boolean> {
+    const { queue, old, handover } = this.settings;
+    if (messages > 0 || handover?.isPending) return true;
+    if (consumers <= Number(this.forwarders.has(old))) return false;
+    // Each new instance consumes both queues, so any further consumer is an old instance.
+    return consumers > ((await this.statusOf(queue))?.consumers ?? 0);
+  }
+
+  /** Nothing, if the queue does not exist. */
+  private statusOf(queue: string): Promise<QueueStatus | undefined> {
+    return this.services.connector.withChannel(`look for ${quote(queue)}`, (channel) =>
+      channel.checkQueue(queue).catch((error: unknown) => {
+        if (isMissing(error)) return undefined;
+        throw error;
+      }),
+    );
   }
 
   /** AMQP cannot list bindings, so the old queue loses those that the new one has. */
@@ -142,12 +183,12 @@ export class Replacement {
   }
 
   private async forwardDeadLetters(): Promise<void> {
-    const { topology, republisher, connector } = this.services;
+    const { topology, republisher } = this.services;
     const { queue, old } = this.settings;
     const [source, target] = [deadLetterQueueOf(old), this.settings.deadLetterQueue()];
     // One that is in the plan is still in use here.
     if (topology.queue(source) || realNow() - this.lookedForDeadLetters < DEFAULTS.topologyRefresh) return;
-    if (await connector.withChannel(`look for ${quote(source)}`, (channel) => isThere(channel, source))) {
+    if (await this.statusOf(source)) {
       if (!topology.queue(target)) await topology.ensure({ queues: [generatedQueue(target)] });
       const copyOf = (letter: ReceivedMessage): WireMessage =>
         republisher.copy(letter, queueAddress(target), {
@@ -175,15 +216,5 @@ export class Replacement {
     await forwarder.start();
     if (!forwarder.subscription.isWanted && !this.isStopped)
       this.warnings.report(`RabbitMQ does not let this user read ${quote(source)}, so its messages stay in it.`);
-  }
-}
-
-async function isThere(channel: BrokerChannel, queue: string): Promise<boolean> {
-  try {
-    await channel.checkQueue(queue);
-    return true;
-  } catch (error) {
-    if (isMissing(error)) return false;
-    throw error;
   }
 }
