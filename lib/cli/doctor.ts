@@ -3,13 +3,14 @@ import type { BindingDefinition } from '../broker/port.js';
 import type { ReceivedMessage } from '../receiving/received-message.js';
 import { StoredMessage } from '../receiving/stored-message.js';
 import { queuesFor, SECOND } from '../delay/ladder.js';
-import { GeneratedNames, isDeadLetterQueue } from '../message/stored-format.js';
+import { GeneratedNames, isCounterQueue, isDeadLetterQueue } from '../message/stored-format.js';
 import { routingByAddress } from '../runtime/routing.js';
 import type { Runtime } from '../runtime/runtime.js';
 import { asWritten } from '../topology/plan/partitions.js';
 import { DEFAULT_LIMITS } from '../util/defaults.js';
 import { quote } from '../util/errors.js';
 import { defineCommand, misuse } from './command.js';
+import { deliveryLimitFindings } from './delivery-limits.js';
 import { Exit } from './exit-codes.js';
 import type { Finding } from './finding.js';
 import { quotaFindings, refusalOfBody, sizeFinding } from './limits.js';
@@ -17,7 +18,7 @@ import { NotAuthorised, type ListedQueue, type Management } from './management.j
 import { groupBy, overviewOf, type Overview } from './overview.js';
 import { patternOf, policyFindings, type Policy } from './policies.js';
 import { describeBinding } from './queue.js';
-import { Survey, SURVEY_FLAGS, withSources, type Census, type Sources } from './survey.js';
+import { journalOf, Survey, SURVEY_FLAGS, withSources, type Census, type Sources } from './survey.js';
 import { counted, shellWord } from './terminal.js';
 
 /** What the checks share. */
@@ -35,10 +36,10 @@ type Check = (scene: Scene) => (Finding | string)[] | Promise<(Finding | string)
 const NEEDS_COUNTS = 'the broker collects no statistics. Give --url too.';
 
 const policies: Check = async ({ management, application, census, overview }) => {
-  // Delay queues are made on first use, and a policy will apply to them then.
+  // The queues for delays and crashes are made on first use, and a policy will apply to them then.
   const toCome = overview.namespaces
     .flatMap(({ namespace }) => queuesFor(new GeneratedNames(namespace), [SECOND]))
-    .concat(application?.services.topology.plan.queues ?? [])
+    .concat(application ? [...application.services.topology.plan.queues, ...journalOf(application)] : [])
     .map((queue) => ({ ...queue, type: queue.arguments['x-queue-type'] as string }));
   const existing = census.flatMap(({ listed }) => listed ?? []);
   const known = new Set(existing.map(({ name }) => name));
@@ -132,7 +133,10 @@ const relays: Check = ({ overview }) =>
   });
 
 const classicQueues: Check = async ({ management, census }) => {
-  const classic = census.filter(({ listed }) => listed?.type === 'classic' && !listed.exclusive);
+  const classic = census.filter(
+    // A rate limit needs a classic queue, so there is no cure to offer.
+    ({ name, listed }) => listed?.type === 'classic' && !listed.exclusive && !isCounterQueue(name),
+  );
   if (classic.length === 0) return [];
   const nodes = await management.get('nodes').catch((error: unknown) => {
     if (!(error instanceof NotAuthorised)) throw error;
@@ -146,6 +150,8 @@ const classicQueues: Check = async ({ management, census }) => {
   }));
 };
 
+const deliveryLimits: Check = ({ census, application }) => deliveryLimitFindings(census, application);
+
 const bodySize: Check = async ({ connector, application }) => {
   if (!connector) return ["the broker's max_message_size, which only AMQP tells. Give --url too."];
   const { bodySize: bytes } = application?.services.limits ?? DEFAULT_LIMITS;
@@ -155,7 +161,7 @@ const bodySize: Check = async ({ connector, application }) => {
 
 const quotas: Check = ({ management, census, application }) => quotaFindings(management, census, application);
 
-const CHECKS = [policies, unclaimedBindings, idleQueues, relays, classicQueues, quotas, bodySize];
+const CHECKS = [policies, unclaimedBindings, idleQueues, relays, classicQueues, deliveryLimits, quotas, bodySize];
 
 export const doctor = defineCommand({
   name: 'doctor',

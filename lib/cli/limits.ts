@@ -7,7 +7,7 @@ import { messageOf } from '../util/errors.js';
 import { settlesWithin } from '../util/waiting.js';
 import type { Finding } from './finding.js';
 import type { Management } from './management.js';
-import type { Census } from './survey.js';
+import { journalOf, type Census } from './survey.js';
 
 interface ListedLimits {
   value: Record<string, number>;
@@ -56,7 +56,10 @@ export async function quotaFindings(
     'max-connections': [2, 'connections, one to publish and one to consume'],
     // One more each to publish and to relay delays.
     'max-channels': [(application?.consumers.queues.length ?? 0) + 2, 'channels'],
-    'max-queues': [census.length + 1, 'queues, with room for a delay queue, which is made on first use'],
+    'max-queues': [
+      new Set([...census, ...(application ? journalOf(application) : [])].map(({ name }) => name)).size + 1,
+      'queues, with room for a delay queue, which is made on first use',
+    ],
   };
   const owners = {
     vhost: await management.list<ListedLimits>('vhost-limits'),

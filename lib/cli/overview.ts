@@ -1,5 +1,11 @@
 // A census as people think of it: one line for each queue they named, and one for each namespace.
-import { deadLetterQueueOf, isDeadLetterQueue, isDelayQueue, logicalQueueOf } from '../message/stored-format.js';
+import {
+  deadLetterQueueOf,
+  isCounterQueue,
+  isDeadLetterQueue,
+  isDelayQueue,
+  logicalQueueOf,
+} from '../message/stored-format.js';
 import type { Runtime } from '../runtime/runtime.js';
 import { DEFAULTS } from '../util/defaults.js';
 import { lastingQueuesOf, type Census } from './survey.js';
@@ -114,10 +120,13 @@ function namespaceOverview(namespace: string, queues: Census[]): NamespaceOvervi
   };
 }
 
-/** With a module, only its own queues and namespace. */
+/** With a module, only its own queues and namespace. What the library counts in queues is no backlog, and is left out. */
 export function overviewOf(census: Census[], application?: Runtime): Overview {
   const own = application && new Set(lastingQueuesOf(application));
-  const shared = groupBy(census, ({ name }) => namespaceOf(name));
+  const shared = groupBy(
+    census.filter(({ name }) => !isCounterQueue(name)),
+    ({ name }) => namespaceOf(name),
+  );
   const named = (shared.get(undefined) ?? []).filter(({ name }) => own?.has(name) ?? true);
   const found = [...shared.keys()].filter((namespace) => namespace !== undefined).sort();
   const namespaces = application || found.length === 0 ? [application?.options.namespace ?? DEFAULTS.namespace] : found;

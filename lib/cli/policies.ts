@@ -1,5 +1,5 @@
 // What policies do to queues. A policy is invisible over AMQP, and the lower of its number and the queue's wins.
-import { isDeadLetterQueue } from '../message/stored-format.js';
+import { isCounterQueue, isDeadLetterQueue } from '../message/stored-format.js';
 import { quote } from '../util/errors.js';
 import type { Finding } from './finding.js';
 import type { ListedQueue } from './management.js';
@@ -67,7 +67,7 @@ export function policyFindings(
   deadLetterQueues: ReadonlySet<string>,
 ): Finding[] {
   const isGenerated = ({ name }: ListedQueue): boolean =>
-    isDeadLetterQueue(name) || namespaceOf(name) !== undefined || deadLetterQueues.has(name);
+    isDeadLetterQueue(name) || isCounterQueue(name) || namespaceOf(name) !== undefined || deadLetterQueues.has(name);
   const byPolicy = groupBy(queues, (queue) => applying(policies, queue, areOperators ? undefined : queue.policy));
 
   return [...byPolicy].flatMap(([policy, matched]): Finding[] => {
@@ -83,7 +83,7 @@ export function policyFindings(
     const danger = (): Finding => ({
       check: 'policy',
       subject: policy.name,
-      problem: `${title} applies to ${some(generated)}, where messages wait or are parked: ${dangers.join('; ')}.`,
+      problem: `${title} applies to ${some(generated)}, where messages wait, are parked or are counted: ${dangers.join('; ')}.`,
       cure: areOperators
         ? 'Narrow its pattern, or set an operator policy of a higher priority on those queues.'
         : 'Narrow its pattern, or import the shielding policies from "warren topology --format definitions".',

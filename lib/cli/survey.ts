@@ -2,8 +2,10 @@
 import { hasReplyCode, ReplyCode } from '../broker/broker-error.js';
 import type { BrokerChannel } from '../broker/port.js';
 import type { Connector } from '../connection/connector.js';
+import { planJournal } from '../consuming/crashes/journal.js';
 import { ALL_RUNGS, queuesFor } from '../delay/ladder.js';
 import type { Runtime } from '../runtime/runtime.js';
+import type { PlannedQueue } from '../topology/plan/topology.js';
 import { isOutage } from '../topology/reconcile/declarer.js';
 import { CLI } from '../util/defaults.js';
 import { realNow } from '../util/real-time.js';
@@ -54,6 +56,10 @@ export const lastingQueuesOf = ({ services: { topology } }: Runtime): string[] =
   topology.plan.queues
     .filter(({ name, exclusive }) => !exclusive && !topology.names.isInstanceQueue(name))
     .map(({ name }) => name);
+
+/** The queue that counts crashes. An application that consumes makes it on first use. */
+export const journalOf = ({ consumers, services }: Runtime): PlannedQueue[] =>
+  consumers.queues.length > 0 ? [planJournal(services.topology.names)] : [];
 
 /** The released format had a queue for each digit, from 1 ms. */
 const V1_WAITS = [1, 10]

@@ -9,6 +9,7 @@ import { Exit } from './exit-codes.js';
 import { MODULE_FLAGS, withApplication } from './load-application.js';
 import { toMermaid } from './mermaid.js';
 import { shieldsOf } from './shields.js';
+import { journalOf } from './survey.js';
 import { counted, type Terminal } from './terminal.js';
 
 const FLAGS = {
@@ -23,9 +24,11 @@ const FLAGS = {
 type Delays = 'all' | 'known';
 
 /** The plan, with what an application that may declare would make on first use. */
-function wholePlan({ services: { topology } }: Runtime, delays: Delays): Topology {
+function wholePlan(application: Runtime, delays: Delays): Topology {
+  const { names, plan } = application.services.topology;
   // Every application relays, and a second is the wait that stands in for any other.
-  return mergeTopologies({ queues: queuesFor(topology.names, delays === 'all' ? ALL_RUNGS : [SECOND]) }, topology.plan);
+  const delayQueues = queuesFor(names, delays === 'all' ? ALL_RUNGS : [SECOND]);
+  return mergeTopologies({ queues: [...delayQueues, ...journalOf(application)] }, plan);
 }
 
 function printDefinitions(terminal: Terminal, runtime: Runtime, delays: Delays, vhost: string): void {

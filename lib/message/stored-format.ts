@@ -88,6 +88,9 @@ export const logicalQueueOf = (queue: string): string => queue.replace(/\.v1\.(p
 /** In any namespace and format: another service's delays may end in our queues. */
 export const isDelayQueue = (queue: string): boolean => /\.v[12]\.(delay\.\d+ms$|due($|\.))/.test(queue);
 export const isDueQueue = (queue: string): boolean => queue.endsWith('.v2.due');
+/** The queues in which the library counts crashes and rate limits. They hold none of a user's messages. */
+export const isCounterQueue = (queue: string): boolean =>
+  /\.(v2\.crashes$|v1\.rate\.\d+\.|v2\.rate\.\d+-per-[\d.]+ms\.)/.test(queue);
 /** What a parked message left if it never reached a queue of its own. */
 export const isWayStation = (queue: string): boolean => isDelayQueue(queue) || queue.endsWith('.v1.outbox');
 
