@@ -41,8 +41,9 @@ export class Replacement {
   private readonly warnings: ThrottledLog;
   private readonly stopListening: () => void;
   private readonly rounds = new Mutex();
-  /** Whether the old queue may have been bound since it was last unbound. */
+  /** Whether there has been a sign, since the last unbinding, that the old queue may be bound. */
   private mayBeBound = true;
+  private unbindUntil = 0;
   private next?: { timer: Timer; at: number };
   private lookedForDeadLetters = -Infinity;
   private isStopped = false;
@@ -137,24 +138,18 @@ export class Replacement {
     return exists ? DEFAULTS.topologyRetry : DEFAULTS.topologyRefresh;
   }
 
-  /** Each bind and unbind is a write to the broker's metadata, so a queue that is left alone is spared them. */
-  private async unbindIfNeeded(status: QueueStatus, isOldPartitioned: boolean): Promise<void> {
-    const isInUse = await this.isInUse(status);
-    if (!isInUse && !this.mayBeBound) return;
-    // Its users may bind it once more before they leave.
-    this.mayBeBound = isInUse;
-    await this.services.connector.withChannel(`unbind ${quote(this.settings.old)}`, (channel) =>
-      this.rebind(channel, isOldPartitioned),
-    );
-  }
-
-  /** Whether messages may reach the old queue without passing a forwarder, which would notice a binding. */
-  private async isInUse({ messages, consumers }: QueueStatus): Promise<boolean> {
-    const { queue, old, handover } = this.settings;
-    if (messages > 0 || handover?.isPending) return true;
-    if (consumers <= Number(this.forwarders.has(old))) return false;
-    // Each new instance consumes both queues, so any further consumer is an old instance.
-    return consumers > ((await this.statusOf(queue))?.consumers ?? 0);
+  /**
+   * Each bind and unbind is a write to the broker's metadata, so they end some time after the last sign of use. They
+   * cannot end at once: an old instance that is the single active consumer hides every message from the forwarder.
+   */
+  private async unbindIfNeeded({ messages }: QueueStatus, isOldPartitioned: boolean): Promise<void> {
+    const { connector } = this.services;
+    const { old, handover } = this.settings;
+    const now = connector.clock.now();
+    if (this.mayBeBound || messages > 0 || handover?.isPending) this.unbindUntil = now + DEFAULTS.unbindingLasts;
+    this.mayBeBound = false;
+    if (now <= this.unbindUntil)
+      await connector.withChannel(`unbind ${quote(old)}`, (channel) => this.rebind(channel, isOldPartitioned));
   }
 
   /** Nothing, if the queue does not exist. */

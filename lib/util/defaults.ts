@@ -131,6 +131,8 @@ export const DEFAULTS = {
   handoverPoll: 100,
   /** It starts when it has worked that one off this many times, however much still arrives there. */
   handoverClearances: 10,
+  /** How long a replaced queue is unbound again and again after the last sign of an old instance. It covers a rolling deploy. */
+  unbindingLasts: 900_000,
   /** How long `pull` waits for a message that a partition has counted, and that another may have taken. */
   pullWait: 2000,
   publishTimeout: 30_000,

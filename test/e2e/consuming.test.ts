@@ -295,6 +295,7 @@ describeOnBrokers('consuming', (world) => {
     await again.reject('too late');
     await (await client.pull('q'))!.reject('unwanted');
 
+    expect(world.logger.problems.at(-1)).toMatch(/^pull rejected message ".+" from "q".*unwanted.*"q.dlq"/);
     expect(await client.pull('q')).toBeUndefined();
     const letters = await client.deadLetters('q').peek();
     expect(letters.map(({ deadLetter }) => deadLetter!.error)).toMatchObject([

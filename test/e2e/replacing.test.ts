@@ -13,6 +13,14 @@ describeOnBrokers('a queue that replaces another', (world) => {
     Promise.all(numbers.map((number) => client.publish('k', number, { exchange: 'e', ...options(number) })));
   const distinct = (...handlers) => [...new Set(handlers.flatMap((each) => each.payloads()))].sort((a, b) => a - b);
 
+  /** Once it is unbound again, the new queue's binding is the only one. */
+  async function expectOldUnbound(client) {
+    const own = { source: 'e', destination: 'new', destinationType: 'queue', routingKey: '#', arguments: {} } as const;
+    world.intercept('bind', async (binding, bind) => binding.destination !== 'new' && bind(binding));
+    await world.raw((channel) => channel.unbind(own));
+    await world.until(() => expect(publishAll(client, [0])).rejects.toThrow('No queue'));
+  }
+
   test('gets its backlog with the keys that it came by, and what is published later only once', async () => {
     const bindings = [{ exchange: 'e', routingKey: ['made', 'paid'] }];
     const { client } = await world.start({ options: { queues: [{ name: 'old', maxLength: 5, bindings }] } });
@@ -82,11 +90,24 @@ describeOnBrokers('a queue that replaces another', (world) => {
     await old.close();
     await world.until(() => expect(distinct(...handlers)).toEqual(range(sent)));
 
-    // Once it is unbound again, the new queue's binding is the only one.
-    const own = { source: 'e', destination: 'new', destinationType: 'queue', routingKey: '#', arguments: {} } as const;
-    world.intercept('bind', async (binding, bind) => binding.destination !== 'new' && bind(binding));
-    await world.raw((channel) => channel.unbind(own));
-    await world.until(() => expect(publishAll(publisher.client, [0])).rejects.toThrow('No queue'));
+    await expectOldUnbound(publisher.client);
+  });
+
+  test('unbinds the old queue again when a message shows that it was bound anew', async () => {
+    world.shorten('unbindingLasts', 0);
+    await world.declareQueue('old');
+    const { client } = await version(successor, recorder());
+    await world.pass(10);
+    await world.declareQueue('old', {}, { exchange: 'e' });
+    await expectOldUnbound(client);
+  });
+
+  test('unbinds the old queue again while an old instance takes all of its messages', async () => {
+    const old = { name: 'old', singleActiveConsumer: true };
+    await version(old, recorder());
+    const { client } = await version(successor, recorder());
+    await version(old, recorder());
+    await expectOldUnbound(client);
   });
 
   test('leaves in the old queue what does not fit yet, also when it is stopped half-way', async () => {
