@@ -6,6 +6,15 @@ import { HOSTILE, UNSAFE } from './warren.js';
 describeOnNodes('warren status', (world) => {
   const { start, run, json, managed } = onCall(world);
 
+  test('takes neither counted crashes nor a rate limit for a backlog', async () => {
+    for (const queue of ['warren.v2.crashes', 'warren.v2.rate.5-per-1000ms.mail', 'warren.v1.rate.5.mail']) {
+      await world.declareQueue(queue);
+      await world.send(queue, '');
+    }
+
+    expect(await json('status', ...managed())).toMatchObject({ code: 0, queues: [], namespaces: [{ due: 0 }] });
+  });
+
   test('passes a running application, and shows what is left when it has stopped', async () => {
     const { client, close } = await world.start({ controllers: [Worker] });
     await client.publish('mail', 1, { delay: '1h' });

@@ -89,7 +89,7 @@ test('loading an application opens no connection, runs no hook and leaves the ou
   expect({ code, connections }).toEqual({ code: 0, connections: 0 });
   expect(JSON.parse(stdout)).toMatchObject({
     exchanges: [],
-    queues: ['own.parked', 'own.v2.due', 'own.v2.delay.1000ms'].map((name) => ({ name, vhost: 'v' })),
+    queues: ['own.parked', 'own.v2.due', 'own.v2.delay.1000ms', 'own.v2.crashes'].map((name) => ({ name, vhost: 'v' })),
     policies: [{ name: 'warren-shield:own', vhost: 'v' }],
     bindings: [],
   });
@@ -111,6 +111,17 @@ test('--connection and --export choose what to plan', async () => {
     code: 2,
     stderr: expect.stringContaining('does not import RabbitModule.forRoot'),
   });
+});
+
+test('the definitions hold the queues that count crashes and a rate limit, and shield them', async () => {
+  const CONSUMER = JSON.stringify({ queue: 'q', rateLimit: { max: 5, per: '1s' } });
+  const { queues, policies } = await definitionsOf('test/cli/fixtures/one-queue.js', ['--delays', 'known'], {
+    CONSUMER,
+  });
+  const shielded = namesIn(queues).filter((name) => policies.some(({ pattern }) => new RegExp(pattern).test(name)));
+
+  expect(shielded).toEqual(expect.arrayContaining([names.journal, names.rateQueue('q', 5, 1000)]));
+  expect(shielded).not.toContain('q');
 });
 
 describeOnBrokers(

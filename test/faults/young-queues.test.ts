@@ -5,7 +5,8 @@ import { QueueConsumer } from 'nestjs-warren';
 import { controllerWith, recorder } from '../support/handlers.js';
 import { describeOnVersions } from '../support/rabbit/suites.js';
 import { REAL_SAVE_TIME, setSaveTime } from '../support/save-time.js';
-import { NODE_START, PATIENCE, privateWorld } from './support.js';
+import { describeOnBrokers } from '../support/world.js';
+import { NODE_START, onRabbit, PATIENCE, privateWorld } from './support.js';
 
 describeOnVersions('a node that is killed as soon as a publish has resolved', (version) => {
   const world = privateWorld(() => ({ version }));
@@ -44,3 +45,22 @@ describeOnVersions('a node that is killed as soon as a publish has resolved', (v
     NODE_START,
   );
 });
+
+describeOnBrokers(
+  'an application that closes while its queues are young',
+  (world) => {
+    beforeEach(() => setSaveTime(REAL_SAVE_TIME));
+
+    test('leaves no original behind of a message that it has forwarded', async () => {
+      await world.declareQueue('old');
+      await world.send('old', '1');
+      const { close } = await world.start({ options: { queues: [{ name: 'new', replaces: 'old' }], drainTimeout: 1 } });
+      await world.expectDepth('new', 1);
+
+      await close();
+
+      expect([await world.depth('old'), await world.depth('new')]).toEqual([0, 1]);
+    });
+  },
+  onRabbit,
+);

@@ -43,9 +43,10 @@ describeOnBrokers('the patterns option', (world) => {
     await world.expectDepth('legacy', count);
   }
 
-  test('on a quorum queue, an event that keeps coming back is parked before the broker drops it', async () => {
+  test('on a quorum queue with a delivery limit, an event that keeps coming back is parked before the broker drops it', async () => {
     const calls: unknown[] = [];
-    const start = () => serve((data) => calls.push(data), { queue: { name: 'legacy', type: 'quorum' } });
+    const start = () =>
+      serve((data) => calls.push(data), { queue: { name: 'legacy', type: 'quorum', deliveryLimit: 20 } });
     await (await start()).close();
     await emit('work', 1);
     for (let crashes = 0; crashes < 15;) if (await world.raw((channel) => channel.get('legacy'))) crashes++;
