@@ -1,11 +1,11 @@
 // The released code, which stores format v1, on one broker with this.
 import { join } from 'node:path';
 import { beforeAll, expect, test } from '@jest/globals';
-import { Test } from '@nestjs/testing';
 import * as current from 'nestjs-warren';
 import { controllerWith, fail, range, recorder } from '../support/handlers.js';
 import { describeOnVersions } from '../support/rabbit/suites.js';
 import { buildReleased } from '../support/released.js';
+import { startWith } from './start-with.js';
 import { ascending, NODE_START, PATIENCE, privateWorld } from './support.js';
 
 describeOnVersions('format v1', (version) => {
@@ -19,20 +19,9 @@ describeOnVersions('format v1', (version) => {
     released = await import(join(buildReleased(), 'dist/esm/index.js'));
   }, NODE_START);
 
-  async function start(library: typeof current, handle?, retry = ['2s']) {
+  function start(library: typeof current, handle?, retry = ['2s']) {
     const decorators = [library.QueueConsumer({ queue: 'q', exchange: 'e' }), library.DeadLetter({ retry })];
-    const moduleRef = await Test.createTestingModule({
-      imports: [library.RabbitModule.forRoot({ ...world.connection, drainTimeout: '2s' })],
-      controllers: handle ? [controllerWith(decorators, handle)] : [],
-    })
-      .setLogger(world.logger)
-      .compile();
-    const app = moduleRef.createNestMicroservice({ ...library.rabbitTransport(), logger: world.logger });
-    let closing: Promise<void> | undefined;
-    const close = () => (closing ??= app.close());
-    world.onClose(close);
-    await app.listen();
-    return { client: app.get(library.RabbitClient), close };
+    return startWith(world, library, handle ? [controllerWith(decorators, handle)] : []);
   }
 
   test('its delays, retries and dead letters arrive whole', async () => {

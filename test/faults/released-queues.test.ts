@@ -1,13 +1,13 @@
 // Queues that release 0.2.0 made have a delivery limit of 20, which RabbitMQ cannot change.
 import { join } from 'node:path';
 import { beforeAll, describe, expect, test } from '@jest/globals';
-import { Test } from '@nestjs/testing';
 import * as current from 'nestjs-warren';
 import { warrenProcess } from '../cli/warren.js';
 import { controllerWith, fail, range, recorder } from '../support/handlers.js';
 import { listQueues } from '../support/rabbit/node.js';
 import { buildReleased } from '../support/released.js';
 import { describeOnBrokers } from '../support/world.js';
+import { startWith } from './start-with.js';
 import { NODE_START, onRabbit, PATIENCE } from './support.js';
 
 const KEYS = 4;
@@ -28,20 +28,9 @@ describeOnBrokers(
       released = await import(join(buildReleased('0.2.0'), 'dist/esm/index.js'));
     }, NODE_START);
 
-    async function start(library: typeof current, consumer?, handle?, options = {}) {
+    function start(library: typeof current, consumer?, handle?, options = {}) {
       const decorators = consumer && [library.QueueConsumer(consumer), library.DeadLetter({ retry: ['2s'] })];
-      const moduleRef = await Test.createTestingModule({
-        imports: [library.RabbitModule.forRoot({ ...world.connection, drainTimeout: '2s', ...options })],
-        controllers: consumer ? [controllerWith(decorators, handle)] : [],
-      })
-        .setLogger(world.logger)
-        .compile();
-      const app = moduleRef.createNestMicroservice({ ...library.rabbitTransport(), logger: world.logger });
-      let closing: Promise<void> | undefined;
-      const close = () => (closing ??= app.close());
-      world.onClose(close);
-      await app.listen();
-      return { client: app.get(library.RabbitClient), close };
+      return startWith(world, library, consumer ? [controllerWith(decorators, handle)] : [], options);
     }
 
     const publish = (client, numbers: number[]) =>
