@@ -63,6 +63,8 @@ export interface MessageReader {
 /** `recovering` covers every time that it should be consuming and is not. */
 export type ConsumerState = 'consuming' | 'paused' | 'recovering' | 'stopped';
 
+const CLOSING = 'The application is closing.';
+
 /** Joins the parts that run one queue's handlers. A message goes from a `Source` through the `Reader` and the `Dispatcher` to a `Job`. */
 export class Consumer implements JobHost, SourceHost, BalancerHost {
   readonly queue: string;
@@ -105,7 +107,9 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
 
     const wake = (): void => this.dispatcher.wake();
     const promote: Dispatcher<Job>['promote'] = (matches, from) => this.dispatcher.promote(matches, from);
-    this.breaker = breaker && createBreaker(services, queue, breaker, { sources: this.sources, promote, wake });
+    const hasOtherWork = (): boolean => this.dispatcher.running.size + this.dispatcher.readyCount > 1;
+    this.breaker =
+      breaker && createBreaker(services, queue, breaker, { sources: this.sources, promote, wake, hasOtherWork });
     this.rateQueue = rateLimit && new RateQueue(services, rateLimit);
     this.rateLimit = rateLimit && this.rateQueue && new RateLimit(rateLimit, this.rateQueue, this.clock, wake);
     const lifeCycle: Gate<Job> = {
@@ -187,16 +191,18 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
     this.batches.flush();
     const hasBatches = this.dispatcher.waiting().some((job) => job.outlastsDrain);
     for (const source of this.allSources) void (hasBatches ? source.stopWhenIdle() : source.stop());
-    for (const job of running) job.stop('The application is closing.');
+    for (const job of running) job.stop(CLOSING);
+    // An orchestrator may kill the process before the timeout.
+    const sessions = Promise.all(this.allSources.map((source) => source.endSession()));
     await this.slotFreed.until(() => running.size === 0, timeout);
     this.phase = 'drained';
     const late = [...running].filter((job) => !job.isDone);
-    // This comes first, or a handler that returns early at the abort would have its unfinished message acked.
+    // They are requeued before the abort, or a handler that returns early would have its unfinished message acked.
     for (const job of late) job.source.requeue(job.messages);
     const error = new ConnectionError('The application is closing, and drainTimeout has passed.');
     for (const job of late) job.abort(error);
     for (const job of [...running]) if (job.isDone) job.release();
-    await settlesWithin(DEFAULTS.closeGrace, Promise.all(this.allSources.map((source) => source.endSession())));
+    await settlesWithin(DEFAULTS.closeGrace, sessions);
     return late.map((job) => job.handler.name);
   }
 
@@ -239,7 +245,7 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
   }
 
   release(job: Job): void {
-    this.crashGuard.isolation.ended();
+    if (!job.isRequest) this.crashGuard.isolation.ended();
     this.dispatcher.release(job);
     this.reader.release(job.messages);
     job.source.jobEnded(job.startedAt);
@@ -300,7 +306,7 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
   }
 
   handOver(source: Source): void {
-    void source.recycle();
+    void source.restart();
     for (const job of this.runningOf(source)) job.stop('Another instance is taking over its queue.');
   }
 
@@ -324,10 +330,10 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
     const { services, settings, sources } = this;
     const isWanted = (): boolean => this.phase === 'started' && !this.isPaused;
     if (!isWanted() || (sources.size === 0 && !services.connector.pair)) return;
-    const { queue, prefetch, tag, priority, isOrdered } = settings;
+    const { queue, prefetch, tag, priority, isOrdered, isManual } = settings;
     const options = { consumerTag: tag, arguments: { 'x-priority': priority } };
     for (const name of sources.size === 0 ? settings.sources : [])
-      sources.set(name, createSource(services, this, { name, queue, prefetch, options }, isOrdered));
+      sources.set(name, createSource(services, this, { name, queue, prefetch, options, isManual }, isOrdered));
     await Promise.all(this.allSources.map((source) => source.start()));
     if (isWanted()) await this.balancer?.join();
   }
@@ -335,7 +341,8 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
   private started(job: Job): void {
     job.startedAt = this.clock.now();
     job.source.jobStarted();
-    this.crashGuard.isolation.started();
+    if (!job.isRequest) this.crashGuard.isolation.started();
+    if (this.phase === 'draining') job.stop(CLOSING);
   }
 
   private runningOf(source: Source): Job[] {

@@ -163,7 +163,7 @@ export class RabbitContext<Transaction = unknown> extends MessageView {
 
   /**
    * Aborts when shutdown or the handover of a partition begins, so that a long job can save its place. A handler that
-   * then throws the signal's reason has its message requeued, with no attempt used.
+   * then calls `throwIfAborted()` has its message requeued, with no attempt used. One that returns has it acked.
    */
   get stopping(): AbortSignal {
     return this.#job.stopping;

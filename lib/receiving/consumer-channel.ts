@@ -12,6 +12,7 @@ export class ConsumerChannel {
   private acks: number[] = [];
   private flush: 'none' | 'delayed' | 'next-turn' = 'none';
   private hasTimer = false;
+  private isHolding = false;
   private roundTrip?: Promise<void>;
 
   constructor(
@@ -26,6 +27,19 @@ export class ConsumerChannel {
 
   get unsettledCount(): number {
     return this.unsettled.size;
+  }
+
+  /** The deliveries that the broker surely still counts against the prefetch. */
+  get outstandingCount(): number {
+    return this.unsettled.size + this.acks.length;
+  }
+
+  /** Sends no ack meanwhile, so that the broker delivers nothing new. */
+  async holdAcksUntil(done: Promise<unknown>): Promise<void> {
+    this.isHolding = true;
+    await done;
+    this.isHolding = false;
+    this.flushAcks();
   }
 
   /** For the consumers that start afterwards. */
@@ -69,12 +83,14 @@ export class ConsumerChannel {
   confirmSettlements(): Promise<void> {
     return (this.roundTrip ??= new Promise<void>((resolve) => this.clock.defer(resolve)).then(() => {
       this.roundTrip = undefined;
+      this.isHolding = false;
       this.flushAcks();
       return this.port.setPrefetch(this.prefetch);
     }));
   }
 
   close(): Promise<void> {
+    this.isHolding = false;
     this.flushAcks();
     this.unsettled.clear();
     this.settled.changed();
@@ -106,7 +122,7 @@ export class ConsumerChannel {
   private readonly flushAcks = (): void => {
     const { acks } = this;
     this.flush = 'none';
-    if (acks.length === 0) return;
+    if (acks.length === 0 || this.isHolding) return;
     this.acks = [];
     const { oldestUnsettled } = this;
     let covered = 0;

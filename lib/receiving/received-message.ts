@@ -19,6 +19,8 @@ export class ReceivedMessage extends StoredMessage {
   size: number;
   /** Rises with the order in which its consumer received the messages. */
   sequence = 0;
+  /** It has come back so often that it may be crashing its processes. */
+  isSuspect = false;
   /** Set while the crash guard watches it: what the crashes and lost connections during its runs add up to. */
   crashScore?: number;
   /** When its delay or retry is due, on the broker's clock. */

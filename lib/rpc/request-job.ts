@@ -30,7 +30,7 @@ export function timeLeft({ delivery }: ReceivedMessage, now: number): number | u
   return left > 0 && left < Number(expiration) ? Math.ceil(left) : Number(expiration);
 }
 
-/** Serves one request. Whatever happens, it answers at most once and the request is never requeued. */
+/** Serves one request. Whatever happens, it answers at most once, and a request that fails is not requeued. */
 export class RequestJob extends Job {
   declare readonly handler: RequestHandler;
   private readonly deadline?: number;
@@ -117,7 +117,7 @@ export class RequestJob extends Job {
     this.isRequeued = !this.writer;
     this.abortSignal(reason);
     if (this.writer) this.fail(reason, 'The stream broke off: its server closed or lost the connection.');
-    else if (this.sources) this.finish('handed-back');
+    else if (this.subscriptions) this.finish('handed-back');
   }
 
   protected override acceptsFromFilter(value: unknown): boolean {
@@ -130,6 +130,10 @@ export class RequestJob extends Job {
       return this.fail(new Error('A middleware returned without calling next.'), undefined);
     if (ending.kind === 'failed') {
       this.streamFirst();
+      if (!this.writer && this.isStoppedBy(ending.thrown)) {
+        this.source.requeue(this.messages);
+        return this.finish('handed-back');
+      }
       return this.afterItems(() => this.fail(ending.thrown, this.detailsOf(ending)));
     }
     if (this.firstItem)

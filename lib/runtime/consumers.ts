@@ -141,7 +141,7 @@ export class Consumers {
     }
     if (late.size > 0)
       this.services.logger.warn(
-        `${[...late].join(', ')} outlasted drainTimeout. Their messages go back to their queues.`,
+        `${[...late].join(', ')} outlasted drainTimeout. Their messages go back to their queues. A long job can watch context.stopping to end in time.`,
       );
   }
 

@@ -1,5 +1,5 @@
 import type { Consumer, MessageReader } from '../consuming/consumer.js';
-import { keepsCrashing } from '../consuming/crashes/crash-guard.js';
+import { keepsCrashing } from '../consuming/crashes/crash-score.js';
 import { FailurePolicy } from '../consuming/outcome/failure-policy.js';
 import type { EventHandler } from '../consuming/pipeline/event-job.js';
 import { scheduleEvent } from '../consuming/pipeline/event-jobs.js';
@@ -46,7 +46,7 @@ export class Inbound implements MessageReader {
   readonly read: Read = (message) => {
     let match: Match | undefined;
     let payload: unknown;
-    if (message.delivery.redelivered && this.isLeftOut(message)) return undefined;
+    if (message.delivery.redelivered && this.divertIfUnfit(message)) return undefined;
     try {
       match = this.routing.match(message);
       if (!match.handler) return void this.unclaimed.add(message, match.isRequest, this.routing.unmatched(message));
@@ -56,7 +56,7 @@ export class Inbound implements MessageReader {
     }
     if (!(payload instanceof Promise)) return void this.schedule(message, match, payload);
     return payload.then(
-      (value) => (this.isHeld(message) ? this.schedule(message, match, value) : undefined),
+      (value) => (this.requeueIfLetGo(message) ? undefined : this.schedule(message, match, value)),
       (error: unknown) => this.refuse(message, match, error),
     );
   };
@@ -102,17 +102,17 @@ export class Inbound implements MessageReader {
     consumer.schedule(new Job(consumer, this.services, request, message, payload));
   }
 
-  /** Its source may have let go of it while it was being read. */
-  private isHeld(message: ReceivedMessage): boolean {
+  /** Its source may have stopped while the message was being read. Returns whether it has. */
+  private requeueIfLetGo(message: ReceivedMessage): boolean {
     const source = this.consumer.sourceOf(message);
-    if (source.holds(message)) return true;
+    if (source.holds(message)) return false;
     source.requeue([message]);
-    return false;
+    return true;
   }
 
   /** For a message that has come back. Returns true if it must not run, and has been dealt with. */
-  private isLeftOut(message: ReceivedMessage): boolean {
-    if (!this.isHeld(message)) return true;
+  private divertIfUnfit(message: ReceivedMessage): boolean {
+    if (this.requeueIfLetGo(message)) return true;
     const { deliveryCount } = message;
     const limit = this.consumer.sourceOf(message).deliveryLimit.value;
     // RabbitMQ drops a message at the limit of a queue that has nowhere to send it.
@@ -123,7 +123,11 @@ export class Inbound implements MessageReader {
     if (!keepsCrashing(message) && !wouldBeDropped) return false;
     const error = wouldBeDropped
       ? { name: 'DeliveryLimit', message: `It came back unsettled ${deliveryCount} times.` }
-      : { name: 'ProcessCrashed', message: 'Each time that it ran, its process died or lost its connection.' };
+      : {
+          name: 'ProcessCrashed',
+          message:
+            'Its process died or lost its connection each time that it ran, also when it ran alone. Fix the cause, and replay it.',
+        };
     this.services.crashGuard.forget(message);
     const { servesRequests, routesByPattern } = this.plan.kind;
     if (servesRequests ?? routesByPattern) this.refuse(message, undefined, error, 'delivery_limit');

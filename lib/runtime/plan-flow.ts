@@ -81,8 +81,7 @@ export function planFlow(
   else if (isPartitioned) keyOf = ({ partitionKey }) => partitionKey;
   else if (!hasOrderBy && handlers.some(({ deadLetter }) => deadLetter.keepOrder)) keyOf = () => '';
 
-  // Closing the channel would take back what a handler has yet to ack by hand.
-  const isOrdered = (isKeyed || concurrency === 1) && !isManual && !kind.servesRequests;
+  const isOrdered = (isKeyed || concurrency === 1) && !kind.servesRequests;
   const isSingleActive = handlers.some(({ options }) => liftArguments(optionsOf(options.queue)).singleActiveConsumer);
   // Other keys lie behind those that wait, and a handler that acks by hand may be waiting for more messages.
   const isFixed = isStated || isKeyed || keyOf || isManual || isSingleActive;

@@ -22,8 +22,8 @@ import type { Services } from './services.js';
 /** Deals with messages that no method here takes. During a deploy another version's may, so they are offered again. */
 export class Unclaimed {
   private readonly warnings: ThrottledLog;
-  /** When each address was first met. */
-  private readonly firstSeen = new RecentMap<string, number>(CONSUMING.remembered);
+  /** When each address was first and last met, since the last quiet spell. */
+  private readonly sightings = new RecentMap<string, { since: number; last: number }>(CONSUMING.remembered);
   /** By source. */
   private readonly madeWayAt = new Map<string, number>();
   private readonly reminders = new Map<string, Timer>();
@@ -93,8 +93,10 @@ export class Unclaimed {
   /** Later messages of its key must not pass it, so it waits here for another instance. */
   private hold(message: ReceivedMessage, key: string, error: Error): void {
     const { consumer, services } = this;
-    const since = this.firstSeen.get(error.message) ?? consumer.clock.now();
-    this.firstSeen.set(error.message, since);
+    const now = consumer.clock.now();
+    const earlier = this.sightings.get(error.message);
+    const since = earlier && now - earlier.last < 2 * services.unclaimedTimeout ? earlier.since : now;
+    this.sightings.set(error.message, { since, last: now });
     const rules = { name: 'The consumer', schedule: new RetrySchedule(), keepsOrder: true, canHoldFailures: false };
     const reload = (): Promise<never> => Promise.reject(error);
     const failures = new FailurePolicy(rules, services.logger);

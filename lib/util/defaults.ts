@@ -242,7 +242,7 @@ export const CONSUMING = {
   shortestAckTimeout: 200,
   /** A handler that ran for this share of the ack timeout is what caused it. */
   shareOfAckTimeout: 0.8,
-  /** How much work a prefetch aims to hold beyond what runs, judged by this many handlers. */
+  /** How much work a prefetch aims to hold beyond what runs, judged by at least this many handlers. */
   workAhead: 250,
   paceSamples: 8,
   /** A message that waits this long for a slot shows that the prefetch is too large. */
@@ -286,12 +286,17 @@ export const CONSUMING = {
 export const CRASHES = {
   /** A message that has been requeued this often is a suspect. */
   suspectFrom: 2,
-  /** It is dead-lettered after this many recorded crashes. All but the first happen while it runs alone. */
-  limit: 3,
-  /** What a crash adds to a message's score. A lost connection adds 1. */
-  score: 5,
+  /** What is added to its score by a crash, by a crash after its head start, and by a lost channel. */
+  weights: { crash: 5, laterCrash: 2, lostChannel: 1 },
+  /** The scores from which it gets a head start, runs alone, and is dead-lettered. */
+  staggeredFrom: 5,
+  aloneFrom: 10,
+  deadLetterFrom: 20,
+  /** The first head start, and what each further point of the score multiplies it by. */
+  headStart: 2000,
+  headStartGrowth: 2,
   /** Decoding is watched as well after this many consumers in a row have died. */
-  watchDecodingFrom: 4,
+  watchDecodingFrom: 5,
   /** How long a suspect waits for running handlers to end. */
   waitForOthers: 60_000,
   /** How long the journal has to answer, and how long it keeps an entry. */

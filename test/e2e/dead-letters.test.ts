@@ -170,13 +170,15 @@ describeOnBrokers('dead letters', (world) => {
     await world.until(() => expect(handle.payloads()).toEqual([1, 1]));
   });
 
-  test("on someone else's quorum queue, a message that keeps coming back is parked before the broker drops it", async () => {
+  test("on someone else's quorum queue, a message that keeps coming back is parked only if the broker would drop it", async () => {
     await world.declareQueue('q', { 'x-queue-type': 'quorum' });
     await world.send('q', '1');
     await crashOn('q', 15);
     const handle = recorder();
     const { client } = await start(handle);
 
+    // RabbitMQ 3 has no default delivery limit.
+    if (world.version < '4') return world.until(() => expect(handle.payloads()).toEqual([1]));
     await world.expectDepth('q.dlq', 1);
     expect((await client.deadLetters('q').peek())[0].deadLetter!.reason).toBe('delivery_limit');
     expect(handle.calls).toEqual([]);

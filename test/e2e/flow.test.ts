@@ -203,6 +203,22 @@ describeOnBrokers(
       },
     );
 
+    test('a provider that comes back for one call at a time dead-letters nothing, even with no retries', async () => {
+      let successes = 0;
+      const handled: number[] = [];
+      const handle = (number) => (successes-- > 0 ? handled.push(number) : fail());
+      const { client } = await start({ breaker: { failures: 5, coolDown: '30s' } }, handle);
+      await publishAll(client, range(50));
+      for (let flaps = 0; flaps < 5; flaps++) {
+        await world.memory!.advance('2m');
+        successes = 1;
+      }
+      successes = Infinity;
+      await world.memory!.advance('2m');
+
+      expect([sorted(handled), world.memory!.messages('q.dlq')]).toEqual([range(50), []]);
+    });
+
     test('several bad messages among good ones are all parked', async () => {
       const handle = recorder((number) => number < 3 && fail());
       const { client } = await start({ breaker: { failures: 2, coolDown: '30s' } }, handle, { retry: ['1s'] });

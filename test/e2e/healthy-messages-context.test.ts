@@ -2,7 +2,7 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
 import { once } from 'node:events';
 import { expect, test } from '@jest/globals';
-import { DeadLetter, QueueConsumer } from 'nestjs-warren';
+import { DeadLetter, QueueConsumer, RpcHandler } from 'nestjs-warren';
 import { controllerWith, fail, range, recorder } from '../support/handlers.js';
 import { describeOnBrokers } from '../support/world.js';
 
@@ -67,5 +67,50 @@ describeOnBrokers('context.stopping', (world) => {
 
     await world.until(() => expect(newcomer.calls).toHaveLength(1));
     expect(stopped).toEqual([{ payload: newcomer.payloads()[0] - 2, isSignalAborted: false }]);
+  });
+});
+
+describeOnBrokers('a handler that throws what context.stopping gives', (world) => {
+  const untilStopped = async (_payload, { stopping }) => {
+    if (!stopping.aborted) await once(stopping, 'abort');
+    stopping.throwIfAborted();
+  };
+
+  test.each([
+    ['alone', {}],
+    [
+      'in batches, one of which starts during the shutdown',
+      { concurrency: 1, prefetch: 10, batch: { size: 2, wait: '1h' } },
+    ],
+  ])('has its messages requeued in order with no attempt used, %s', async (_how, options) => {
+    const handle = recorder(untilStopped);
+    const { client, close } = await world.start({
+      options: { drainTimeout: '20s' },
+      controllers: [controllerWith(QueueConsumer({ queue: 'q', ...options }), handle)],
+    });
+    for (const n of range(3)) await client.publish('q', n);
+    await world.expectDepth('q', 0);
+    await world.until(() => handle.calls.length > 0);
+
+    await close();
+
+    const requeued = await world.take('q', 3);
+    expect(requeued.map(({ json, properties }) => [json, properties.headers!['warren-attempt']])).toEqual(
+      range(3).map((n) => [n, undefined]),
+    );
+    expect(world.logger.problems).toEqual([]);
+  });
+
+  test('leaves a call to another instance', async () => {
+    const stopped = recorder(untilStopped);
+    const first = await world.start({ controllers: [controllerWith(RpcHandler('r'), stopped)] });
+    const { client } = await world.start({ transport: false });
+    const reply = client.request('r', 1);
+    await world.until(() => stopped.calls.length === 1);
+    await world.start({ controllers: [controllerWith(RpcHandler('r'), () => 'answer')] });
+
+    await first.close();
+
+    expect(await reply).toBe('answer');
   });
 });

@@ -92,6 +92,27 @@ describeOnBrokers('order', (world) => {
     expect(await world.depth('q.dlq')).toBe(0);
   });
 
+  test("a pause keeps the order with ack: 'manual', and waits for an ack that is on its way", async () => {
+    const held = deferred();
+    const handle = recorder((number, context) =>
+      number === 0
+        ? void held.promise.then(() => context.ack())
+        : number === 1
+          ? server.pause('q').then(() => context.ack())
+          : context.ack(),
+    );
+    const { client, server } = await start({ concurrency: 1, ack: 'manual' }, handle);
+    await server.pause('q');
+    await publishAll(client, range(150));
+    await server.resume('q');
+    await world.until(() => handle.calls.length === 2);
+    held.resolve();
+    await world.expectDepth('q', 148);
+
+    await server.resume('q');
+    await world.until(() => expect(handle.payloads()).toEqual(range(150)));
+  });
+
   test('restarts under load with concurrency: 1 do not reorder', async () => {
     const finished: number[] = [];
     const handle = async (number) => finished.push(number);

@@ -28,7 +28,7 @@ export async function handle(world, instance, payload, context) {
 
   if (has('hangs') || (handler.inOutage === 'hangs' && outcomes.includes('unavailable'))) {
     // In a batch, the others are done before the one that hangs.
-    settleEach((outcome) => outcome === 'handled');
+    settleEach((outcome) => outcome === 'handled' || outcome === 'deferred');
     if (!context.signal.aborted) await once(context.signal, 'abort');
   } else if (!has('crashesAtOnce')) {
     context.signal.addEventListener('abort', () => instance.state === 'stopping' && history.abandon(call));

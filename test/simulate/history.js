@@ -105,7 +105,11 @@ export class History {
     this.note(
       `${call.instance.name} ends ${call.messages.map(({ id }, index) => `${id}: ${outcomes[index] ?? 'unfinished'}`).join(', ')}`,
     );
-    const culprit = call.messages.find((message) => message.fault && countOf(message, 'crashed') >= MOST_CRASHES);
+    // While the broker takes no publishes, no client can record a crash or dead-letter a message.
+    const counted =
+      this.#world.brokerTrouble.current > 0 ? [] : call.messages.filter((each) => call.outcomeOf(each) === 'crashed');
+    for (const message of counted) message.crashes = (message.crashes ?? 0) + 1;
+    const culprit = counted.find(({ crashes }) => crashes >= MOST_CRASHES);
     if (culprit) this.abort('crash-loop', `${culprit.id} has crashed ${MOST_CRASHES} processes.`);
   }
 

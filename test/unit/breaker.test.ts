@@ -18,6 +18,7 @@ function breaking(countsKeys = false, waiting: string[] = []) {
         return probe !== undefined && events.push(`probe ${probe}`) > 0;
       },
       wake() {},
+      hasOtherWork: () => waiting.length > 0,
       opened: () => events.push('opened'),
       stayedOpen: () => events.push('stayed open'),
       closed: () => events.push('closed'),

@@ -7,11 +7,15 @@ function isolating() {
   const clock = manualClock();
   const isolation = new Isolation(clock);
   const alone = new Map<string, () => void>();
-  const ask = (name: string) => {
+  const ask = (name: string, score = 10) => {
     isolation.started();
-    void isolation.enter().then((leave) => alone.set(name, () => (isolation.ended(), leave())));
+    const turn = isolation.takeTurn({ score, isAlone: score >= 10, isRunning: true });
+    void turn.then((end) => alone.set(name, () => (isolation.ended(), end())));
   };
-  const entered = () => nextTurn().then(() => [...alone.keys()]);
+  const entered = () =>
+    nextTurn()
+      .then(nextTurn)
+      .then(() => [...alone.keys()]);
   return { isolation, clock, alone, ask, entered };
 }
 
@@ -20,7 +24,7 @@ test('suspects run one by one, after the work that runs and before any other', a
   let wakes = 0;
   isolation.listeners.add(() => wakes++);
   isolation.started();
-  ['a', 'b'].forEach(ask);
+  ['a', 'b'].forEach((name) => ask(name));
   expect([await entered(), isolation.isWanted]).toEqual([[], true]);
 
   isolation.ended();
@@ -39,4 +43,14 @@ test('a handler that hangs holds up a suspect only for a while', async () => {
   expect(await entered()).toEqual([]);
   clock.pass(CRASHES.waitForOthers);
   expect(await entered()).toEqual(['a']);
+});
+
+test('a turn that is not alone holds up only other suspects, and the highest score goes first', async () => {
+  const { isolation, alone, ask, entered } = isolating();
+  isolation.started();
+  ask('low', 5);
+  ask('high', 7);
+  expect([await entered(), isolation.isWanted]).toEqual([['high'], false]);
+  alone.get('high')!();
+  expect(await entered()).toEqual(['high', 'low']);
 });

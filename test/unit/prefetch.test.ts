@@ -4,7 +4,7 @@ import { range } from '../support/handlers.js';
 
 function afterHandlersOf(time: number, least: number, most: number) {
   const prefetch = new Prefetch({ least, most });
-  range(20).forEach(() => prefetch.handled(time));
+  range(100).forEach(() => prefetch.handled(time));
   return prefetch;
 }
 

@@ -1,43 +1,31 @@
 import { createHash } from 'node:crypto';
 import type { ForwardingServices } from '../../forwarding/forwarder.js';
+import { describeMessage } from '../../message/describe.js';
 import type { ConsumerChannel } from '../../receiving/consumer-channel.js';
 import type { ReceivedMessage } from '../../receiving/received-message.js';
-import { CRASHES } from '../../util/defaults.js';
+import type { Timer } from '../../util/clock.js';
+import { CONSUMING, CRASHES } from '../../util/defaults.js';
 import { ignore } from '../../util/waiting.js';
+import { precautionFor } from './crash-score.js';
 import { Isolation } from './isolation.js';
 import { Journal } from './journal.js';
 
 /** What the journal holds for one channel, and must forget when that channel ends without a crash. */
 interface Session {
-  /** How many consumers of this queue in a row have left their entry behind. */
-  uncleanEnds: number;
+  queueEntry: string;
+  /** How many consumers of this queue in a row have died. */
+  deaths: number;
   written: Promise<void>;
-  /** The messages that are being watched, each with the score that it had before. */
+  /** The messages that are being watched, each with its score so far. */
   scores: Map<string, number>;
-  queue: string;
 }
-
-const queueEntry = ({ source }: ReceivedMessage): string => `queue ${source}`;
 
 const STEPS = ['decoding', 'handling'] as const;
 type Step = (typeof STEPS)[number];
 
-function messageEntry(step: Step, { source, routingKey, attempt, delivery }: ReceivedMessage): string {
+function entryOf(step: Step, { source, routingKey, attempt, delivery }: ReceivedMessage): string {
   const identity = JSON.stringify([source, routingKey, attempt, delivery.properties.messageId]);
   return `${step} ${createHash('sha256').update(identity).update(delivery.content).digest('base64url')}`;
-}
-
-export const mustRunAlone = ({ crashScore = 0 }: ReceivedMessage): boolean => crashScore >= CRASHES.score;
-export const keepsCrashing = ({ crashScore = 0 }: ReceivedMessage): boolean =>
-  crashScore >= CRASHES.score * CRASHES.limit;
-
-export function isSuspect(message: ReceivedMessage): boolean {
-  const { redelivered, properties } = message.delivery;
-  // A call that crashes its server ends at its deadline, and should not have to wait for the journal.
-  if (!redelivered || (properties.replyTo && properties.expiration !== undefined)) return false;
-  const { 'x-delivery-count': deliveries, 'x-acquired-count': acquisitions } = message.wireHeaders;
-  // A classic queue tells only that it has delivered a message before, and not how often.
-  return (deliveries ?? acquisitions) === undefined || message.deliveryCount >= CRASHES.suspectFrom;
 }
 
 /**
@@ -45,96 +33,126 @@ export function isSuspect(message: ReceivedMessage): boolean {
  * Each step is taken only when the one before has ended in a crash, so a message that is merely requeued costs little:
  *
  * 1. A consumer that holds suspects, which have come back more than once, notes its queue in the journal.
- * 2. If it finds such a note left behind, it notes each suspect while that one runs.
- * 3. A suspect whose note was left behind runs alone, and is dead-lettered if that keeps happening.
- *
- * A lost connection counts as a fraction of a crash, because a handler that holds the event loop can cause one.
+ * 2. If it finds such a note of a process that has died, it notes each suspect while that one runs.
+ * 3. The suspects that were running at a crash start one after another, to see whose start a crash follows.
+ * 4. That one runs alone, and is dead-lettered if the process still dies.
  */
 export class CrashGuard {
   readonly isolation: Isolation;
   private readonly journal: Journal;
   private readonly sessions = new Map<ConsumerChannel, Session>();
+  /** Ends the turn that is under way. */
+  private turnTimer?: Timer;
 
   constructor(private readonly services: ForwardingServices) {
     this.isolation = new Isolation(services.connector.clock);
     this.journal = new Journal(services);
+    services.connector.events.on('status', (status) => {
+      if (status !== 'closed') return;
+      this.turnTimer?.cancel();
+      this.isolation.close();
+    });
   }
 
   /** Sets the suspect's `crashScore`, if it needs watching. */
   async inspect(message: ReceivedMessage): Promise<void> {
-    const counts = await this.journal.read();
-    const { channel, outcome } = message;
-    if (outcome !== undefined || !channel.isOpen) return;
-    const found = counts.get(queueEntry(message)) ?? 0;
+    const scores = await this.journal.read();
+    const { channel, source } = message;
+    if (!message.isUnsettled) return;
+    const queueEntry = `queue ${source}`;
+    const found = scores.get(queueEntry) ?? 0;
     let session = this.sessions.get(channel);
-    // Anything but this session's own count was written by another consumer.
-    if (!session || (found !== session.uncleanEnds + 1 && found !== session.uncleanEnds)) {
-      const queue = queueEntry(message);
-      const scores = session?.scores ?? new Map<string, number>();
-      session = { uncleanEnds: found, written: this.journal.write(queue, found + 1), scores, queue };
+    if (!session || found > session.deaths) {
+      const written = this.journal.write(queueEntry, found, 1);
+      session = { queueEntry, deaths: found, written, scores: session?.scores ?? new Map<string, number>() };
       this.sessions.set(channel, session);
     }
-    if (session.uncleanEnds > 0)
-      message.crashScore = Math.max(...STEPS.map((step) => counts.get(messageEntry(step, message)) ?? 0));
+    if (session.deaths > 0)
+      message.crashScore = Math.max(...STEPS.map((step) => scores.get(entryOf(step, message)) ?? 0));
     await session.written;
   }
 
   /** Runs `decode`. It is watched like a handler only if watching the handlers has not stopped the crashes. */
   async watchDecoding(message: ReceivedMessage, decode: () => Promise<void> | undefined): Promise<void> {
     const { isolation } = this;
-    if ((this.sessions.get(message.channel)?.uncleanEnds ?? 0) < CRASHES.watchDecodingFrom) return decode();
+    if ((this.sessions.get(message.channel)?.deaths ?? 0) < CRASHES.watchDecodingFrom) return decode();
     await isolation.untilUnwanted();
     isolation.started();
-    const leave = await this.enter('decoding', [message]);
+    const endTurn = await this.prepare('decoding', [message], true);
     await decode();
-    await this.unwatch('decoding', message);
-    leave();
+    await this.clear('decoding', message);
+    endTurn();
     isolation.ended();
   }
 
   /** Resolves when the messages may run. Call the result when they have, and have been settled. */
-  async watch(messages: readonly ReceivedMessage[]): Promise<() => void> {
-    const leave = await this.enter('handling', messages);
+  async watch(messages: readonly ReceivedMessage[], isRunning: boolean): Promise<() => void> {
+    const endTurn = await this.prepare('handling', messages, isRunning);
     // A process can also die between the end of a handler and its ack.
     const clear = async (message: ReceivedMessage): Promise<void> => {
       await message.channel.confirmSettlements();
-      await this.unwatch('handling', message);
+      await this.clear('handling', message);
     };
-    return () => void Promise.all(messages.map(clear)).catch(ignore).then(leave);
+    return () => void Promise.all(messages.map(clear)).catch(ignore).then(endTurn);
   }
 
   /** The message is being dead-lettered, and starts afresh if it is replayed. */
   forget(message: ReceivedMessage): void {
-    for (const step of STEPS) void this.unwatch(step, message);
+    for (const step of STEPS) void this.clear(step, message);
   }
 
-  /** The process has outlived this channel's messages. */
+  /**
+   * From now on, a death of the process does not count against this channel's messages. A lost channel counts a little,
+   * because a handler that holds the event loop can cause one.
+   */
   async endSession(channel: ConsumerChannel, isLost: boolean): Promise<void> {
     const session = this.sessions.get(channel);
     if (!session) return;
     this.sessions.delete(channel);
     const { journal } = this;
-    const writes = Array.from(session.scores, ([name, score]) => journal.write(name, isLost ? score + 1 : 0));
-    await Promise.all([...writes, journal.write(session.queue, isLost ? 1 : 0)]);
+    const added = isLost ? CRASHES.weights.lostChannel : 0;
+    const writes = Array.from(session.scores, ([entry, score]) => journal.write(entry, score + added));
+    await Promise.all([...writes, journal.write(session.queueEntry, isLost ? 1 : 0)]);
   }
 
-  /** Writes the score that will be right if the process dies now. */
-  private async enter(step: Step, messages: readonly ReceivedMessage[]): Promise<() => void> {
-    const leave = messages.some(mustRunAlone) ? await this.isolation.enter() : ignore;
-    const note = async (message: ReceivedMessage): Promise<void> => {
-      const { channel, crashScore = 0 } = message;
-      const name = messageEntry(step, message);
-      if (this.sessions.get(channel)?.scores.set(name, crashScore))
-        await this.journal.write(name, crashScore + CRASHES.score);
+  /** Waits for the messages' turn, if they need one, and notes them. Returns the function that ends that turn. */
+  private async prepare(step: Step, messages: readonly ReceivedMessage[], isRunning: boolean): Promise<() => void> {
+    const { connector, logger } = this.services;
+    const score = messages.reduce((most, { crashScore = 0 }) => Math.max(most, crashScore), 0);
+    const precaution = precautionFor(score);
+    const isAlone = precaution.kind === 'alone';
+    const endTurn = precaution.kind === 'noted' ? ignore : await this.isolation.takeTurn({ score, isAlone, isRunning });
+    for (const message of messages) {
+      this.sessions.get(message.channel)?.scores.set(entryOf(step, message), message.crashScore ?? 0);
+      if (isAlone)
+        logger.warn(
+          `Processes keep dying while ${describeMessage(message)} runs. It now runs alone, and other event handlers wait until it ends.`,
+        );
+    }
+    await this.note(step, messages, CRASHES.weights.crash);
+    if (precaution.kind === 'noted' || connector.isClosed) return endTurn;
+    // A handler that hangs must not keep its turn for ever.
+    const timer = connector.clock.setTimer(isAlone ? CONSUMING.ackTimeout : precaution.headStart, () => {
+      void this.note(step, messages, CRASHES.weights.laterCrash).then(endTurn);
+    });
+    this.turnTimer = timer;
+    return () => (timer.cancel(), endTurn());
+  }
+
+  /** `weight` is added to each message's score if this process dies. */
+  private async note(step: Step, messages: readonly ReceivedMessage[], weight: number): Promise<void> {
+    const write = async (message: ReceivedMessage): Promise<void> => {
+      const entry = entryOf(step, message);
+      const score = this.sessions.get(message.channel)?.scores.get(entry);
+      if (score !== undefined) await this.journal.write(entry, score, weight);
     };
-    await Promise.all(messages.map(note));
-    return leave;
+    await Promise.all(messages.map(write));
   }
 
-  private async unwatch(step: Step, message: ReceivedMessage): Promise<void> {
+  private async clear(step: Step, message: ReceivedMessage): Promise<void> {
     const session = this.sessions.get(message.channel);
-    const name = messageEntry(step, message);
-    session?.scores.delete(name);
-    if (session) await this.journal.write(name, 0);
+    const entry = entryOf(step, message);
+    session?.scores.delete(entry);
+    if (session) await this.journal.write(entry, 0);
   }
 }

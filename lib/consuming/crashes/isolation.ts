@@ -1,22 +1,33 @@
 import type { Clock } from '../../util/clock.js';
-import { CONSUMING, CRASHES } from '../../util/defaults.js';
+import { CRASHES } from '../../util/defaults.js';
 import { Condition } from '../../util/waiting.js';
 
-/** Lets one piece of work run while no other does, over all the queues of a connection. */
+export interface TurnRequest {
+  /** The highest goes first. */
+  score: number;
+  /** Whether all other work must have ended first, and none may start meanwhile. */
+  isAlone: boolean;
+  /** Whether the caller has reported itself with `started`. */
+  isRunning: boolean;
+}
+
+/** Has suspects take turns over all the queues of a connection, and can keep all other event handlers out of a turn. */
 export class Isolation {
   /** Consumers start their jobs again when they are called. */
   readonly listeners = new Set<() => void>();
   private running = 0;
-  /** Those that run alone or wait to. */
-  private requests = 0;
-  private lastTurn = Promise.resolve();
+  /** How many of the turns, taken or waited for, are to be alone. */
+  private aloneCount = 0;
+  private readonly line: { score: number; admit(): void }[] = [];
+  private isTaken = false;
+  private isClosed = false;
   private readonly state = new Condition();
 
   constructor(private readonly clock: Clock) {}
 
   /** No ordinary work may start while this is true. */
   get isWanted(): boolean {
-    return this.requests > 0;
+    return this.aloneCount > 0;
   }
 
   started(): void {
@@ -32,26 +43,39 @@ export class Isolation {
     while (this.isWanted) await this.state.until(() => !this.isWanted);
   }
 
-  /** For work that has `started`. Resolves when that work is alone, to the function that ends its isolation. */
-  async enter(): Promise<() => void> {
-    const { clock, state, lastTurn } = this;
+  /** Resolves when the turn begins, to the function that ends it. Further calls of that function do nothing. */
+  async takeTurn({ score, isAlone, isRunning }: TurnRequest): Promise<() => void> {
+    const { line, state, clock } = this;
+    if (isAlone) this.aloneCount++;
+    if (isRunning) this.ended();
+    await new Promise<void>((admit) => {
+      line.splice(line.findLastIndex((other) => other.score >= score) + 1, 0, { score, admit });
+      this.admitNext();
+    });
+    // A handler that hangs must not stop the application for ever.
+    if (isAlone) await state.until(() => this.running === 0 || this.isClosed, CRASHES.waitForOthers, clock);
+    if (isRunning) this.started();
     let isOver = false;
-    const turnEnds = async (): Promise<void> => {
-      // A handler that hangs must not stop the application for ever.
-      await state.until(() => isOver, CONSUMING.ackTimeout, clock);
-      if (--this.requests > 0) return;
+    return () => {
+      if (isOver) return;
+      isOver = true;
+      this.isTaken = false;
+      this.admitNext();
+      if (!isAlone || --this.aloneCount > 0) return;
       state.changed();
       for (const listener of this.listeners) listener();
     };
-    this.requests++;
-    this.ended();
-    const alone = lastTurn.then(() => state.until(() => this.running === 0, CRASHES.waitForOthers, clock));
-    this.lastTurn = alone.then(turnEnds);
-    await alone;
-    this.started();
-    return () => {
-      isOver = true;
-      state.changed();
-    };
+  }
+
+  close(): void {
+    this.isClosed = true;
+    this.state.changed();
+  }
+
+  /** It waits for the end of the tick, so that suspects that arrive together are all in line. */
+  private admitNext(): void {
+    if (this.isTaken || this.line.length === 0) return;
+    this.isTaken = true;
+    this.clock.defer(() => this.line.shift()?.admit());
   }
 }

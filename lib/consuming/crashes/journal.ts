@@ -16,38 +16,74 @@ import { Condition, ignore, settlesWithin } from '../../util/waiting.js';
 export const planJournal = ({ journal }: GeneratedNames): PlannedQueue =>
   generatedQueue(journal, { 'x-single-active-consumer': true });
 
-export type Counts = ReadonlyMap<string, number>;
+interface Entry {
+  tag: number;
+  name: string;
+  score: number;
+  weight: number;
+  writer?: string;
+}
+
+export type Scores = ReadonlyMap<string, number>;
 
 /**
- * Named counts that outlive a process, kept in one queue for the whole namespace. Each write is a message, and a read
- * deletes the messages that later ones have replaced.
+ * Named scores that outlive a process, kept in one queue for the whole namespace. Each write is a message, and a read
+ * deletes the messages that later ones have replaced. A write can add a weight that counts only if its writer has died.
+ * Readers tell that by an exclusive queue, which the broker deletes with the writer's connection.
  *
  * No call rejects. While the journal cannot be used, reads find nothing and writes do nothing, so consuming goes on.
  */
 export class Journal {
   private lastRead: Promise<unknown> = Promise.resolve();
-  private nextRead?: Promise<Counts>;
+  private nextRead?: Promise<Scores>;
   private unusableUntil = 0;
+  private readonly presenceQueue: string;
+  private presence?: Promise<void>;
   private readonly warnings: ThrottledLog;
 
   constructor(private readonly services: ForwardingServices) {
     this.warnings = new ThrottledLog(services.logger);
+    this.presenceQueue = services.topology.names.newInstanceQueue();
   }
 
-  /** The counts as they are at some moment after the call. Calls that come together share one read. */
-  read(): Promise<Counts> {
+  /** The scores as they are at some moment after the call. Calls that come together share one read. */
+  read(): Promise<Scores> {
     this.nextRead ??= this.lastRead.then(async () => {
       await new Promise<void>((resolve) => this.services.connector.clock.defer(resolve));
       this.nextRead = undefined;
-      const counts = new Map<string, number>();
-      return (await this.attempt(() => this.readInto(counts))) ? counts : new Map();
+      const scores = new Map<string, number>();
+      return (await this.attempt(() => this.readInto(scores))) ? scores : new Map();
     });
     return (this.lastRead = this.nextRead);
   }
 
-  /** Resolves when the broker has it. A count of 0 deletes the entry. */
-  async write(name: string, count: number): Promise<void> {
-    await this.attempt(() => this.publish({ [Header.journalName]: name, [Header.journalCount]: count }));
+  /** Resolves when the broker has it. A score of 0 with no weight deletes the entry. */
+  async write(name: string, score: number, weightIfDead = 0): Promise<void> {
+    const ifDead = weightIfDead > 0 && {
+      [Header.journalWeight]: weightIfDead,
+      [Header.journalWriter]: this.presenceQueue,
+    };
+    await this.attempt(async () => {
+      await (this.presence ??= this.announcePresence());
+      await this.publish({ [Header.journalName]: name, [Header.journalScore]: score, ...ifDead });
+    });
+  }
+
+  /** Without the right to declare it, this process looks dead to the others. That only makes them more careful. */
+  private async announcePresence(): Promise<void> {
+    const queue = { ...generatedQueue(this.presenceQueue), durable: false, exclusive: true };
+    const { topology, connector } = this.services;
+    await topology.ensure({ queues: [{ ...queue, arguments: { 'x-queue-type': 'classic' } }] }).catch(() => {
+      if (!connector.pair) this.presence = undefined;
+    });
+  }
+
+  private async hasDied(writer: string | undefined): Promise<boolean> {
+    if (writer === this.presenceQueue || !this.services.topology.names.isInstanceQueue(writer ?? '')) return false;
+    return this.publish({ [Header.journalMarker]: '' }, 0, writer).then(
+      () => false,
+      () => true,
+    );
   }
 
   private async attempt(step: () => Promise<void>): Promise<boolean> {
@@ -72,15 +108,24 @@ export class Journal {
     }
   }
 
-  private publish(headers: FieldTable, lifetime: number = CRASHES.kept): Promise<void> {
+  private publish(headers: FieldTable, lifetime: number = CRASHES.kept, queue?: string): Promise<void> {
     const { publisher, topology } = this.services;
     const properties = { deliveryMode: PERSISTENT, expiration: String(lifetime), headers };
-    const message = { exchange: '', routingKey: topology.names.journal, content: EMPTY_BODY, properties };
+    const message = { exchange: '', routingKey: queue ?? topology.names.journal, content: EMPTY_BODY, properties };
     return publisher.send(message, { mandatory: true, isExpendable: true });
   }
 
+  private async readInto(scores: Map<string, number>): Promise<void> {
+    const deaths = new Map<string | undefined, Promise<boolean>>();
+    for (const { name, score, weight, writer } of await this.readEntries()) {
+      const hasDied = deaths.get(writer) ?? this.hasDied(writer);
+      deaths.set(writer, hasDied);
+      scores.set(name, score + ((await hasDied) ? weight : 0));
+    }
+  }
+
   /** AMQP does not say when a queue has delivered everything, so it reads up to a marker of its own. */
-  private async readInto(counts: Map<string, number>): Promise<void> {
+  private readEntries(): Promise<Entry[]> {
     const { connector, topology } = this.services;
     const marker = randomUUID();
     const progress = new Condition();
@@ -90,7 +135,7 @@ export class Journal {
       if (!isMarker(entries.at(-1))) entries.push(entry);
       progress.changed();
     };
-    await connector.withChannel(
+    return connector.withChannel(
       'read the journal of crashes',
       async (channel) => {
         await channel.setPrefetch(LARGEST_PREFETCH);
@@ -98,24 +143,26 @@ export class Journal {
         this.publish({ [Header.journalMarker]: marker }, CRASHES.patience).catch(ignore);
         await progress.until(() => isMarker(entries.at(-1)) || !channel.isOpen, CRASHES.patience, connector.clock);
         if (!isMarker(entries.at(-1))) throw new Error('The queue did not deliver its entries.');
+        const { current, outdated } = sortOut(entries);
         // The oldest go first, so that a reader that dies half-way brings back no deleted entry.
-        for (const { tag } of [...foldInto(counts, entries), ...entries.slice(-1)]) channel.ack(tag, false);
+        for (const { tag } of [...outdated, ...entries.slice(-1)]) channel.ack(tag, false);
+        return current;
       },
       { events: { closed: () => progress.changed() } },
     );
   }
 }
 
-/** Returns the entries that are no longer needed, oldest first. Other readers' markers stay. */
-function foldInto(counts: Map<string, number>, entries: readonly Delivery[]): Delivery[] {
-  const nameOf = ({ properties }: Delivery): string | undefined => asText(properties.headers?.[Header.journalName]);
-  const latest = new Map(entries.map((entry) => [nameOf(entry), entry]));
-  for (const [name, { properties }] of latest) {
-    const count = asCount(properties.headers?.[Header.journalCount]);
-    if (name !== undefined && count) counts.set(name, count);
-  }
-  return entries.filter((entry) => {
-    const name = nameOf(entry);
-    return name !== undefined && (latest.get(name) !== entry || !counts.has(name));
-  });
+function toEntry({ tag, properties: { headers = {} } }: Delivery): Entry[] {
+  const name = asText(headers[Header.journalName]);
+  const [score = 0, weight = 0] = [Header.journalScore, Header.journalWeight].map((header) => asCount(headers[header]));
+  return name === undefined ? [] : [{ tag, name, score, weight, writer: asText(headers[Header.journalWriter]) }];
+}
+
+/** Other readers' markers are in neither list. */
+function sortOut(deliveries: readonly Delivery[]): { current: Entry[]; outdated: Entry[] } {
+  const entries = deliveries.flatMap(toEntry);
+  const latest = new Map(entries.map((entry) => [entry.name, entry]));
+  const isCurrent = (entry: Entry): boolean => latest.get(entry.name) === entry && entry.score + entry.weight > 0;
+  return { current: entries.filter(isCurrent), outdated: entries.filter((entry) => !isCurrent(entry)) };
 }

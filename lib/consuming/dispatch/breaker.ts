@@ -22,6 +22,8 @@ export interface BreakerHost {
   /** See `Dispatcher.promote`. */
   promote(matches: (run: Run) => boolean, from: 'oldest' | 'newest'): boolean;
   wake(): void;
+  /** Whether more than one job is running or ready to. */
+  hasOtherWork(): boolean;
   opened(error: unknown): void;
   /** A probe has failed, so better candidates may lie further back in the queue. */
   stayedOpen(): void;
@@ -35,8 +37,18 @@ interface Span {
 }
 
 interface Failure extends Span {
-  /** Another message succeeded next, before the breaker opened. So the provider was up, and the message is bad. */
+  /** The next success has shown that the provider was up, and so that the message is bad. */
   wasOwn: boolean;
+}
+
+/** The failures since the last success. */
+class Streak {
+  length = 0;
+  newestStart = 0;
+  /** Whether one of them was a message's first failure. */
+  hasNewFailure = false;
+  readonly keys = new Set<unknown>();
+  readonly failures = new Set<Failure>();
 }
 
 /**
@@ -55,8 +67,7 @@ export class Breaker implements Gate<Run> {
   private readonly verdicts = new WeakMap<Run, boolean>();
   /** Each message's latest failure, by its identity. */
   private readonly failures = new RecentMap<string, Failure>(CONSUMING.remembered);
-  /** The failures since the last success. */
-  private streak = { length: 0, newestStart: 0, keys: new Set<unknown>(), unexplained: new Set<Failure>() };
+  private streak = new Streak();
   private newestSuccess: Span = { start: 0, end: 0 };
   /** The only message that has failed since the last success. */
   private loneFailure?: string;
@@ -100,7 +111,7 @@ export class Breaker implements Gate<Run> {
   }
 
   ended(run: Run, hasSucceeded: boolean): void {
-    if (hasSucceeded) this.succeeded({ start: this.starts.get(run) ?? 0, end: ++this.counter });
+    if (hasSucceeded) this.succeeded({ start: this.starts.get(run) ?? 0, end: ++this.counter }, run);
     if (run !== this.probe) return;
     this.probe = undefined;
     if (this.state === 'checking') return this.open();
@@ -117,19 +128,21 @@ export class Breaker implements Gate<Run> {
   private judge(run: Run, error: unknown): boolean {
     const { streak, rule } = this;
     if (!this.isOpen && this.isKnownBad(run)) return true;
-    if (this.state === 'closed' && streak.length === 0 && run.messages.some(this.isLoneFailure)) return true;
+    const isAlone = this.state === 'closed' && streak.length === 0 && !this.host.hasOtherWork();
+    if (isAlone && run.messages.some(this.isLoneFailure)) return true;
 
     const failure = { start: this.starts.get(run) ?? 0, end: ++this.counter, wasOwn: false };
     for (const { identity } of run.messages) {
       const earlier = this.failures.get(identity);
-      if (earlier) streak.unexplained.delete(earlier);
+      if (earlier) streak.failures.delete(earlier);
+      else streak.hasNewFailure = true;
       if (!earlier?.wasOwn) this.failures.set(identity, failure);
     }
     streak.newestStart = Math.max(streak.newestStart, failure.start);
+    if (!this.isOpen || !streak.hasNewFailure) streak.failures.add(failure);
     if (this.isOpen) return false;
 
     streak.length++;
-    streak.unexplained.add(failure);
     streak.keys.add(rule.countsKeys ? (run.key ?? failure) : failure);
     this.lastError = error;
     if (this.state === 'closed' && streak.keys.size >= Math.max(rule.failures, rule.countsKeys ? 2 : 1)) this.check();
@@ -149,15 +162,17 @@ export class Breaker implements Gate<Run> {
     return true;
   };
 
-  private succeeded(success: Span): void {
+  private succeeded(success: Span, run: Run): void {
     if (success.start > this.newestSuccess.start) this.newestSuccess = success;
     const { state, streak } = this;
     // A run that began before a failure says nothing about that failure.
     if (state === 'stopped' || (state !== 'closed' && success.start < streak.newestStart)) return;
     this.loneFailure = undefined;
     if (streak.length === 0) return;
-    for (const failure of streak.unexplained) failure.wasOwn = follows(success, failure);
-    this.streak = { length: 0, newestStart: 0, keys: new Set(), unexplained: new Set() };
+    // The end of an outage proves nothing. But it was none if only old failures recurred, and every new message succeeded.
+    if (state !== 'open' || (!streak.hasNewFailure && this.isUntried(run)))
+      for (const failure of streak.failures) failure.wasOwn = follows(success, failure);
+    this.streak = new Streak();
     this.state = 'closed';
     this.probe = this.lastError = undefined;
     this.timer?.cancel();
@@ -177,7 +192,6 @@ export class Breaker implements Gate<Run> {
   private open(): void {
     this.state = 'open';
     this.probeCount = 0;
-    this.streak.unexplained.clear();
     this.coolDown();
     this.host.opened(this.lastError);
   }

@@ -10,7 +10,7 @@ export function createBreaker(
   { connector, logger }: ForwardingServices,
   queue: string,
   rule: BreakerRule,
-  host: Pick<BreakerHost, 'promote' | 'wake'> & { sources: ReadonlyMap<string, Source> },
+  host: Pick<BreakerHost, 'promote' | 'wake' | 'hasOtherWork'> & { sources: ReadonlyMap<string, Source> },
 ): Breaker {
   const lookFurther = (): void => host.sources.forEach((source) => source.lookFurther());
   return new Breaker(rule, {

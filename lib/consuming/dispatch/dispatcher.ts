@@ -52,6 +52,10 @@ export class Dispatcher<Job extends Dispatchable<Job>> {
     return this.running.size < this.rules.concurrency;
   }
 
+  get readyCount(): number {
+    return this.ready.size;
+  }
+
   get hasWaiting(): boolean {
     return this.waitingCount > 0;
   }

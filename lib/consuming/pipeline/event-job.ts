@@ -130,14 +130,20 @@ export class EventJob extends Job {
       if (hasStopped && !message.isAckedEarly) return RUN_LATER;
       return isRetryable ? failures.afterFailure(this, message, thrown) : { kind: 'dead-lettered', error: thrown };
     };
-    const results = messages.map((message) =>
-      message.isUnsettled ? this.apply(message, outcomeOf(message)) : describeSettled(message),
-    );
-    const others = messages.length > 1 ? `, and ${messages.length - 1} more in its batch` : '';
-    const line = `${name} failed on ${describeMessage(this.first)}${others}: ${describeError(thrown)} — ${[...new Set(results)].slice(0, 3).join('; ')}.`;
-    if (messages.some(({ outcome }) => outcome === 'dead-lettered')) host.logger.error(line, framesOf(thrown));
+    const failedOn = (message: ReceivedMessage): string => `${name} failed on ${describeMessage(message)}`;
+    const others = new Map<ReceivedMessage, string>();
+    for (const message of messages) {
+      const outcome = message.isUnsettled ? outcomeOf(message) : undefined;
+      const result = outcome ? this.apply(message, outcome) : describeSettled(message);
+      if (outcome?.kind !== 'dead-lettered') others.set(message, result);
+      else host.logger.error(`${failedOn(message)}: ${describeError(thrown)} — ${result}.`, framesOf(thrown));
+    }
+    const [first] = others.keys();
     // During an outage, the breaker's own line stands for all the failures.
-    else if (!hasStopped && !host.breaker?.isOpen) host.logger.warn(line);
+    if (!first || hasStopped || host.breaker?.isOpen) return;
+    const more = others.size > 1 ? `, and ${others.size - 1} more in its batch` : '';
+    const results = [...new Set(others.values())].slice(0, 3).join('; ');
+    host.logger.warn(`${failedOn(first)}${more}: ${describeError(thrown)} — ${results}.`);
   }
 
   /** Returns what happens next, for the log. */

@@ -1,7 +1,7 @@
 import type { ReceivedMessage } from '../../receiving/received-message.js';
 import { isRecord } from '../../util/checks.js';
 import type { Consumer } from '../consumer.js';
-import { mustRunAlone } from '../crashes/crash-guard.js';
+import { mustLeaveBatch } from '../crashes/crash-score.js';
 import { EventJob, type EventHandler, type KeyOf } from './event-job.js';
 
 const withSortedProperties = (_name: string, value: unknown): unknown =>
@@ -27,7 +27,7 @@ export function scheduleEvent(
   const key = (job.key = keyBy(handler.orderBy, payload, job) ?? consumer.settings.keyOf?.(message));
   const batchKey = keyBy(batch?.by, payload, job);
   // A message that may have to wait, fail or crash runs without the others of its batch.
-  const sharedBatch = consumer.requeued.restore(job) || mustRunAlone(message) ? undefined : batch;
+  const sharedBatch = consumer.requeued.restore(job) || mustLeaveBatch(message) ? undefined : batch;
   // A part batch may hold earlier messages.
   if (key !== undefined || sharedBatch !== batch) batches.flush(message.source, sharedBatch);
   consumer.reader.charge(message);

@@ -94,7 +94,7 @@ export abstract class Job implements Dispatchable<Job>, Layered, ContextJob, Tra
   onEnd?: () => void;
   readonly context: RabbitContext;
 
-  protected sources?: Unsubscribable[];
+  protected subscriptions?: Unsubscribable[];
   private timer?: Timer;
   /** Frees the slot of a handler that ignores its signal. */
   private overtime?: Timer;
@@ -243,7 +243,7 @@ export abstract class Job implements Dispatchable<Job>, Layered, ContextJob, Tra
 
   /** Keeps the subscription to the handler's Observable or iterator until the job ends. */
   follow(source: Unsubscribable): void {
-    (this.sources ??= []).push(source);
+    (this.subscriptions ??= []).push(source);
     if (this.isDone) this.stopFollowing();
   }
 
@@ -309,7 +309,7 @@ export abstract class Job implements Dispatchable<Job>, Layered, ContextJob, Tra
   }
 
   private unfollow(): void {
-    if (this.sources) for (const source of this.sources.splice(0)) guarded(() => source.unsubscribe());
+    if (this.subscriptions) for (const source of this.subscriptions.splice(0)) guarded(() => source.unsubscribe());
   }
 
   protected finish(outcome?: string, error?: unknown): void {
@@ -322,7 +322,7 @@ export abstract class Job implements Dispatchable<Job>, Layered, ContextJob, Tra
     this.overtime = this.host.clock.setTimer(overtime, () => this.release());
     this.conclude(outcome, error);
     this.abortSignal(error);
-    if (this.sources) this.stopFollowing();
+    if (this.subscriptions) this.stopFollowing();
   }
 
   /** As `finish`, but it keeps its slot. */
@@ -339,7 +339,7 @@ export abstract class Job implements Dispatchable<Job>, Layered, ContextJob, Tra
 
   private async startWatched(): Promise<void> {
     this.waitKind = 'running-to-deadline';
-    this.endWatch = await this.host.crashGuard.watch(this.messages.filter(isWatched));
+    this.endWatch = await this.host.crashGuard.watch(this.messages.filter(isWatched), !this.isRequest);
     this.waitKind = undefined;
     this.startedAt = this.host.clock.now();
     if (!this.isDone && this.host.mayStart(this)) return this.begin();

@@ -3,7 +3,7 @@ import type { Codecs } from '../../message/codecs.js';
 import type { ReceivedMessage } from '../../receiving/received-message.js';
 import { detached } from '../../util/async-context.js';
 import type { Limits } from '../../util/defaults.js';
-import { isSuspect, type CrashGuard } from '../crashes/crash-guard.js';
+import type { CrashGuard } from '../crashes/crash-guard.js';
 
 /** Decodes a message, and settles it or schedules it. With a promise, later messages wait for it. Never fails. */
 export type Read = (message: ReceivedMessage) => Promise<void> | undefined;
@@ -44,7 +44,7 @@ export class Reader {
   }
 
   add(message: ReceivedMessage): void {
-    if (isSuspect(message)) this.inspections.set(message, this.services.crashGuard.inspect(message));
+    if (message.isSuspect) this.inspections.set(message, this.services.crashGuard.inspect(message));
     if (this.waiting.length === 0 && !this.reading && this.fits(message)) return this.begin(message);
     this.waiting.push(message);
     this.waitingBytes += message.size;
@@ -76,7 +76,7 @@ export class Reader {
   }
 
   private begin(message: ReceivedMessage): void {
-    const inspection = message.delivery.redelivered ? this.inspections.get(message) : undefined;
+    const inspection = message.isSuspect ? this.inspections.get(message) : undefined;
     const pending = inspection ? this.readSuspect(message, inspection) : this.read(message);
     if (!pending) return;
     this.reading = message;

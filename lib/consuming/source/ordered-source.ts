@@ -4,11 +4,6 @@ import { CONSUMING, DEFAULTS } from '../../util/defaults.js';
 import { settlesWithin } from '../../util/waiting.js';
 import { Source } from './source.js';
 
-interface Skipped {
-  count: number;
-  since: number;
-}
-
 /**
  * A queue whose messages must not overtake each other on their way back to it.
  *
@@ -17,8 +12,10 @@ interface Skipped {
  * messages behind those that were requeued before, so a consumer must take them all before it gives any back.
  */
 export class OrderedSource extends Source {
-  /** The deliveries that there was no room for. They stay unacked, and their bodies come again with the next channel. */
-  private skipped?: Skipped;
+  /** How many deliveries stay unacked only until their channel closes. */
+  private readonly leavingCounts = new WeakMap<ConsumerChannel, number>();
+  /** Set from the first delivery that there was no room for. It and all later ones come again on the next channel. */
+  private overflow?: { channel: ConsumerChannel; since: number };
 
   /** It does not wait for running handlers, so that one of them may await it. */
   override async stop(): Promise<void> {
@@ -27,14 +24,17 @@ export class OrderedSource extends Source {
   }
 
   requeue(messages: readonly ReceivedMessage[]): void {
-    this.deliveryLimit.beforeRequeue(messages.filter((each) => !each.isAckedEarly && each.claim('handed-back')));
+    const leaving = messages.filter((message) => !message.isAckedEarly && message.claim('handed-back'));
+    for (const { channel } of leaving) this.leavingCounts.set(channel, this.leavingOn(channel) + 1);
+    this.deliveryLimit.beforeRequeue(leaving);
   }
 
-  protected async release(): Promise<void> {
+  protected async giveBack(): Promise<void> {
     await this.untilNoJobRuns();
     await this.services.republisher.finish(CONSUMING.moveWait, this.name);
+    const { channel } = this.subscription;
+    if (channel && this.settings.isManual) await this.untilOthersAreSettled(channel, CONSUMING.moveWait);
     await settlesWithin(DEFAULTS.closeGrace, this.endSession());
-    this.skipped = undefined;
     await this.closeChannel();
   }
 
@@ -47,23 +47,26 @@ export class OrderedSource extends Source {
   protected accepts(message: ReceivedMessage): boolean {
     const { size, receivedAt, channel } = message;
     const hasRoom = this.host.reader.hasRoomFor(message) || (channel.unsettledCount - 1) * size < this.byteShare;
-    if (!this.skipped && (hasRoom || this.endsWithConsumer)) return true;
-    if (this.skipped) this.skipped.count++;
-    else void this.skipUntilDone(channel, (this.skipped = { count: 1, since: receivedAt }));
+    if (this.overflow?.channel === channel) return false;
+    if (hasRoom || this.endsWithConsumer) return true;
+    this.overflow = { channel, since: receivedAt };
+    void this.untilOthersAreSettled(channel).then(() =>
+      channel === this.subscription.channel ? this.restart() : undefined,
+    );
     return false;
   }
 
   protected override waitingSince(): number {
-    return Math.min(super.waitingSince(), this.skipped?.since ?? Infinity);
+    return Math.min(super.waitingSince(), this.overflow?.channel.isOpen ? this.overflow.since : Infinity);
   }
 
-  protected override lost(cause: Error, channel: ConsumerChannel): void {
-    this.skipped = undefined;
-    super.lost(cause, channel);
+  private leavingOn(channel: ConsumerChannel): number {
+    return this.leavingCounts.get(channel) ?? 0;
   }
 
-  private async skipUntilDone(channel: ConsumerChannel, skipped: Skipped): Promise<void> {
-    await channel.settled.until(() => channel.unsettledCount <= skipped.count);
-    if (this.skipped === skipped) void this.recycle();
+  private async untilOthersAreSettled(channel: ConsumerChannel, timeout?: number): Promise<void> {
+    // The caller may be about to give one more to `requeue`.
+    await Promise.resolve();
+    await channel.settled.until(() => channel.unsettledCount <= this.leavingOn(channel), timeout);
   }
 }

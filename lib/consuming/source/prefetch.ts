@@ -37,7 +37,7 @@ export class Prefetch {
   handled(time: number): void {
     const { least, most } = this.range;
     this.averageTime += (time - this.averageTime) / Math.min(++this.samples, CONSUMING.paceSamples);
-    if (this.samples < CONSUMING.paceSamples) return;
+    if (this.samples < Math.max(CONSUMING.paceSamples, least)) return;
     const isFast = this.averageTime <= CONSUMING.fastHandler;
     const wanted = Math.min(most, Math.floor(least * (1 + CONSUMING.workAhead / this.averageTime)));
     // Each change replaces the consumer, so small ones are not worth it.

@@ -9,8 +9,8 @@ export class QueueSource extends Source {
   /** The deliveries that wait for the cancel. Before that, the broker would only send them here again. */
   private readonly leaving = new Map<ConsumerChannel, number[]>();
 
-  protected override finish(): void {
-    super.finish();
+  protected override stopAccepting(): void {
+    super.stopAccepting();
     void this.subscription.stop().then(() => this.nackLeaving());
   }
 
@@ -48,26 +48,29 @@ export class QueueSource extends Source {
     await super.close();
   }
 
-  protected async release(): Promise<void> {
+  protected async giveBack(): Promise<void> {
     await this.subscription.stop();
     this.nackLeaving();
   }
 
   protected resize(): void {
     const { size } = this.prefetch;
-    if (size !== this.size && this.state === 'consuming' && !this.endsWithConsumer)
-      this.subscription.setPrefetch((this.size = size));
+    if (size !== this.prefetchSize && this.state === 'consuming' && !this.endsWithConsumer)
+      this.subscription.setPrefetch((this.prefetchSize = size));
   }
 
   /** AMQP bounds a prefetch by count alone, so large bodies have to make it smaller. */
   protected accepts(message: ReceivedMessage): boolean {
     const { size, receivedAt, delivery } = message;
     if (!delivery.redelivered && this.prefetch.expire(receivedAt)) this.resize();
-    if (this.host.reader.hasRoomFor(message) || this.size === 1 || this.endsWithConsumer) return true;
+    if (this.host.reader.hasRoomFor(message) || this.prefetchSize === 1 || this.endsWithConsumer) return true;
     const waiting = this.host.waitingOf(this);
     const averageSize = waiting.reduce((bytes, each) => bytes + each.size, size) / (waiting.length + 1);
-    this.prefetch.limit(Math.min(this.byteShare / averageSize, this.size - 1), receivedAt + CONSUMING.byteLimitHolds);
-    void this.recycle();
+    this.prefetch.limit(
+      Math.min(this.byteShare / averageSize, this.prefetchSize - 1),
+      receivedAt + CONSUMING.byteLimitHolds,
+    );
+    void this.restart();
     return false;
   }
 

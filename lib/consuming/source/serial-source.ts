@@ -1,6 +1,7 @@
+import type { ConsumerChannel } from '../../receiving/consumer-channel.js';
 import type { ReceivedMessage } from '../../receiving/received-message.js';
-import { CONSUMING } from '../../util/defaults.js';
-import { ignore } from '../../util/waiting.js';
+import { CONSUMING, DEFAULTS } from '../../util/defaults.js';
+import { ignore, settlesWithin } from '../../util/waiting.js';
 import { OrderedSource } from './ordered-source.js';
 
 /**
@@ -8,65 +9,78 @@ import { OrderedSource } from './ordered-source.js';
  * sources its prefetch follows the handler's speed, so that a slow handler leaves the backlog to other instances.
  */
 export class SerialSource extends OrderedSource {
-  private isResizing = false;
-  /** Whether it gives back a message that was requeued before. More of those may then lie in the queue. */
-  private wasRedelivered = false;
+  /** Whether the queue has delivered a fresh message on this channel. It then holds none that was requeued. */
+  private freshOn?: ConsumerChannel;
 
-  override requeue(messages: readonly ReceivedMessage[]): void {
-    this.wasRedelivered ||= messages.some(({ delivery }) => delivery.redelivered);
-    super.requeue(messages);
-  }
-
-  /** With no single active consumer a cancel is safe, and it keeps the next message in the queue. */
-  protected override finish(): void {
-    super.finish();
-    void this.subscription.stop();
-  }
+  private closing?: Promise<void>;
 
   override async close(): Promise<void> {
-    await this.closeChannel();
+    if (this.state !== 'stopped') await this.closeChannel();
     await super.close();
   }
 
-  protected override async release(): Promise<void> {
-    await this.subscription.stop();
-    await super.release();
+  protected override closeChannel(): Promise<void> {
+    return (this.closing ??= this.closeInOrder().finally(() => (this.closing = undefined)));
   }
 
-  /** It first takes the remaining requeued messages on another channel, so that they stay behind its own. */
-  protected override async closeChannel(): Promise<void> {
-    const { connector } = this.services;
-    const rest = this.prefetch.range.most - this.unsettledCount;
-    const { wasRedelivered } = this;
-    this.wasRedelivered = false;
-    if (!wasRedelivered || this.unsettledCount === 0 || rest <= 0 || !connector.pair) return super.closeChannel();
-    await connector
-      .withChannel('requeue messages in order', async (channel) => {
-        await channel.setPrefetch(rest);
-        await channel.cancel(await channel.consume(this.name, {}, ignore));
+  /** It first takes the other requeued messages on a second channel, so that they stay behind the ones that it holds. */
+  private async closeInOrder(): Promise<void> {
+    const { channel } = this.subscription;
+    const room = this.prefetch.range.most - this.prefetchSize;
+    const count = channel && channel !== this.freshOn && room > 0 ? await this.countBehind(channel) : 0;
+    if (count === 0 || channel === this.freshOn) return super.closeChannel();
+    await this.services.connector
+      .withChannel('requeue messages in order', async (second) => {
+        await second.setPrefetch(Math.min(room, count));
+        await second.consume(this.name, {}, ignore);
         await super.closeChannel();
       })
       .catch(() => super.closeChannel());
   }
 
-  protected override resize(): void {
-    if (!this.isResizing && !this.endsWithConsumer) void this.replaceConsumer();
+  protected override accepts(message: ReceivedMessage): boolean {
+    const { channel } = message;
+    const mayGrow = this.prefetch.size > this.prefetchSize && this.subscription.isWanted && !this.endsWithConsumer;
+    if (mayGrow && channel.outstandingCount >= this.prefetchSize) void this.replaceConsumer(channel);
+    return super.accepts(message);
+  }
+
+  protected override arrived(message: ReceivedMessage): void {
+    if (!message.delivery.redelivered) this.freshOn = message.channel;
+    super.arrived(message);
   }
 
   protected override get slotWait(): number {
     return Math.min(CONSUMING.serialSlotWait, this.ackTimeout.longestWait / 2);
   }
 
-  /** The new consumer waits until the old one holds nothing, because the broker requeues each consumer's messages apart. */
-  private async replaceConsumer(): Promise<void> {
+  /** How many messages wait in the queue, once the broker has delivered all that the last acks made room for. */
+  private async countBehind(channel: ConsumerChannel): Promise<number> {
+    let count = 0;
+    let isLate = false;
+    const ask = async (): Promise<void> => {
+      await channel.confirmSettlements();
+      for (let isFull = false; !isFull && !isLate;) {
+        isFull = channel.unsettledCount >= this.prefetchSize || !this.subscription.isConsuming;
+        count = (await channel.port.checkQueue(this.name)).messages;
+        isFull ||= count === 0;
+      }
+    };
+    await settlesWithin(DEFAULTS.closeGrace, ask());
+    isLate = true;
+    return channel.unsettledCount > 0 ? count : 0;
+  }
+
+  /**
+   * RabbitMQ requeues a delivery that crosses a cancel, so the cancel is sent while the prefetch is used up. The new
+   * consumer starts when the old one holds nothing, because the broker requeues each consumer's messages apart.
+   */
+  private async replaceConsumer(channel: ConsumerChannel): Promise<void> {
     const { subscription } = this;
-    this.isResizing = true;
-    await subscription.stop();
-    const { channel } = subscription;
-    await channel?.settled.until(() => channel.unsettledCount === 0);
-    this.isResizing = false;
+    await channel.holdAcksUntil(subscription.stop());
+    await channel.settled.until(() => channel.unsettledCount === 0);
     if (this.state !== 'consuming' || subscription.isWanted) return;
-    subscription.setPrefetch((this.size = this.prefetch.size));
+    subscription.setPrefetch((this.prefetchSize = this.prefetch.size));
     await subscription.start();
   }
 }

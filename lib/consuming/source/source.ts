@@ -7,6 +7,7 @@ import type { Timer } from '../../util/clock.js';
 import { CONSUMING } from '../../util/defaults.js';
 import { Condition } from '../../util/waiting.js';
 import type { CrashGuard } from '../crashes/crash-guard.js';
+import { isSuspect } from '../crashes/crash-score.js';
 import type { Reader } from '../pipeline/reader.js';
 import { AckTimeout } from './ack-timeout.js';
 import { DeliveryLimit } from './delivery-limit.js';
@@ -23,6 +24,8 @@ export interface SourceSettings {
   queue: string;
   prefetch: PrefetchRange;
   options: ConsumeOptions;
+  /** Whether a handler may end, and leave its message to be settled later. */
+  isManual: boolean;
 }
 
 /** What a source needs of the consumer that it feeds. */
@@ -57,11 +60,13 @@ export abstract class Source {
   protected state: 'stopped' | 'consuming' | 'finishing' | 'releasing' = 'stopped';
   protected isWanted = false;
   /** What the running consumer was started with. */
-  protected size: number;
+  protected prefetchSize: number;
   private readonly progress = new Condition();
   protected runningJobs = 0;
   private released = Promise.resolve();
   private timer?: Timer;
+  /** True from the loss of a channel until the next fresh message. */
+  private hasJustLost = false;
   private isClosed = false;
 
   constructor(
@@ -72,13 +77,13 @@ export abstract class Source {
     const { name, queue, options } = settings;
     this.name = name;
     this.prefetch = new Prefetch(settings.prefetch);
-    this.size = this.prefetch.size;
+    this.prefetchSize = this.prefetch.size;
     this.ackTimeout = new AckTimeout(() => services.topology.queue(name));
     this.deliveryLimit = new DeliveryLimit(services, name, queue);
     this.subscription = new Subscription(services, {
       queue: name,
       name: queue,
-      prefetch: this.size,
+      prefetch: this.prefetchSize,
       options: () => options,
       receive: (message) => this.arrived(message),
       lost: (cause, channel) => this.lost(cause, channel),
@@ -107,7 +112,7 @@ export abstract class Source {
 
   /** Whether the broker sends no more until a message is settled. */
   get isPrefetchExhausted(): boolean {
-    return this.unsettledCount >= this.size;
+    return this.unsettledCount >= this.prefetchSize;
   }
 
   /** Whether one of its messages may still start. */
@@ -120,29 +125,29 @@ export abstract class Source {
     this.isWanted = true;
     if (this.state !== 'stopped') return;
     this.state = 'consuming';
-    this.subscription.setPrefetch((this.size = this.prefetch.size));
+    this.subscription.setPrefetch((this.prefetchSize = this.prefetch.size));
     await this.subscription.start();
   }
 
   /** Resolves when the messages that have not started are back in the queue. */
   stop(): Promise<void> {
-    this.finish();
-    return this.recycle();
+    this.stopAccepting();
+    return this.restart();
   }
 
   /** Like `stop`, but the messages that it has may still start while any of them runs. */
   async stopWhenIdle(): Promise<void> {
-    this.finish();
+    this.stopAccepting();
     await this.untilNoJobRuns();
-    await this.recycle();
+    await this.restart();
   }
 
   /** Gives back the messages that have not started, and consumes again. A single active consumer goes to the back of the line. */
-  recycle(): Promise<void> {
+  restart(): Promise<void> {
     if (this.state === 'releasing' || this.state === 'stopped') return this.released;
     this.state = 'releasing';
     this.requeue(this.host.withdraw(this));
-    return (this.released = this.release().then(() => {
+    return (this.released = this.giveBack().then(() => {
       this.state = 'stopped';
       if (this.isWanted) void this.start();
     }));
@@ -165,7 +170,7 @@ export abstract class Source {
     this.progress.changed();
     if (!this.prefetch.mayGrow || this.state !== 'consuming') return;
     this.prefetch.handled(this.services.connector.clock.now() - startedAt);
-    if (this.prefetch.size !== this.size) this.resize();
+    if (this.prefetch.size !== this.prefetchSize) this.resize();
   }
 
   /** Call it when one of its messages may have begun to wait. */
@@ -183,23 +188,23 @@ export abstract class Source {
 
   endLookAhead(): void {}
 
-  /** Gives back messages that are unsettled, or leaves them for `release`. */
+  /** Gives back messages that are unsettled, or leaves them for `giveBack`. */
   abstract requeue(messages: readonly ReceivedMessage[]): void;
 
-  /** Tells the crash guard that the channel's messages go back in good order. */
+  /** Tells the crash guard that whatever happens to the process from now on is not the messages' fault. */
   async endSession(): Promise<void> {
     const { channel } = this.subscription;
     if (channel) await this.services.crashGuard.endSession(channel, false);
   }
 
   /** Takes no new message. */
-  protected finish(): void {
+  protected stopAccepting(): void {
     this.isWanted = this.subscription.isAnnounced = false;
     if (this.state === 'consuming') this.state = 'finishing';
   }
 
   /** Resolves when the broker has back all that was given to `requeue`, and sends no more. */
-  protected abstract release(): Promise<void>;
+  protected abstract giveBack(): Promise<void>;
 
   /** Follows a change of the prefetch. */
   protected abstract resize(): void;
@@ -232,13 +237,16 @@ export abstract class Source {
   }
 
   protected lost(cause: Error, channel: ConsumerChannel): void {
+    this.hasJustLost = true;
     this.host.lost(this, cause);
     void this.services.crashGuard.endSession(channel, true);
   }
 
-  private arrived(message: ReceivedMessage): void {
+  protected arrived(message: ReceivedMessage): void {
     message.queue = this.settings.queue;
     message.receivedAt = this.services.connector.clock.now();
+    this.hasJustLost &&= message.delivery.redelivered;
+    message.isSuspect = isSuspect(message, this.hasJustLost);
     if (this.ackTimeout.isConfirmedBy(message)) this.lookIn(this.ackTimeout.longestWait);
     this.watch();
     if (this.state === 'consuming' && this.accepts(message)) this.host.receive(message);
@@ -259,7 +267,7 @@ export abstract class Source {
     if (waited < 0 || this.endsWithConsumer) return;
     const isSlow = waited >= slotWait && prefetch.mayShrink && this.host.isBusy;
     if (isSlow) prefetch.slowDown();
-    if (isSlow || waited >= longestWait) return void this.recycle();
+    if (isSlow || waited >= longestWait) return void this.restart();
     const nextLook = prefetch.mayShrink ? Math.max(slotWait - waited, waited / 2) : Infinity;
     this.lookIn(Math.min(nextLook, longestWait - waited));
   }

@@ -39,9 +39,7 @@ export const deadLetterChecks = {
     const lines = history.logLines.filter((line) => /dead-letter/i.test(line));
     const named = new Set(lines.flatMap((line) => line.match(/\bm\d+\b/g) ?? []));
     for (const message of deadLetters(history)) {
-      // One line may stand for a whole batch.
-      const batchMates = message.calls.flatMap(({ messages }) => messages);
-      if (![message, ...batchMates].some(({ id }) => named.has(id)))
+      if (!named.has(message.id))
         yield `${message.id} was dead-lettered (${message.deadLetter}), and no warning or error says so.`;
     }
   },

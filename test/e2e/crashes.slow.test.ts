@@ -1,0 +1,65 @@
+// The crash guard blames only a message whose process really dies, and holds up little else while it looks for one.
+import { expect, test } from '@jest/globals';
+import { QueueConsumer } from 'nestjs-warren';
+import { controllerOf, controllerWith, range, recorder } from '../support/handlers.js';
+import { deferred, sleep } from '../support/waiting.js';
+import { describeOnBrokers } from '../support/world.js';
+
+describeOnBrokers('the crash guard', (world) => {
+  /** Starts an instance, and cuts it off for good once `isReady`, as if it had been killed. */
+  async function kill(controller, isReady: () => unknown, { duringShutdown = false } = {}) {
+    const { close } = await world.start({
+      options: { drainTimeout: duringShutdown ? 300 : 1 },
+      controllers: [controller],
+    });
+    await world.until(isReady);
+    if (duringShutdown) await Promise.race([close(), sleep(100)]);
+    world.goAway();
+    await sleep(20);
+    await close();
+    world.comeBack();
+  }
+
+  test('takes no running message of another instance for a crash, even among messages that look the same', async () => {
+    const consumer = () => QueueConsumer({ queue: { name: 'q', type: 'classic' }, prefetch: 4 });
+    const hang = recorder(() => deferred().promise);
+    await (await world.start({ controllers: [controllerWith(consumer())] })).close();
+    for (let count = 0; count < 60; count++) await world.send('q', '"tick"', { deliveryMode: 2 });
+    await world.raw(async (channel) => {
+      for (let count = 0; count < 60; count++) await channel.get('q');
+    });
+    await kill(controllerWith(consumer(), hang), () => hang.calls.length === 4);
+
+    const handle = recorder(() => sleep(5 + (handle.calls.length % 7) * 5));
+    await Promise.all(range(2).map(() => world.start({ controllers: [controllerWith(consumer(), handle)] })));
+
+    await world.until(() => expect(handle.calls).toHaveLength(60));
+    expect(await world.depth('q.dlq')).toBe(0);
+  });
+
+  test('does not blame a long job for being killed during each of many shutdowns', async () => {
+    const hang = recorder(() => deferred().promise);
+    const { client } = await world.start({ options: { queues: ['q'] }, transport: false });
+    await client.publish('q', 'long job');
+
+    for (const round of range(9))
+      await kill(controllerWith(QueueConsumer('q'), hang), () => hang.calls.length > round, { duringShutdown: true });
+
+    expect(await world.depth('q.dlq')).toBe(0);
+  });
+
+  test('lets other queues go on while it starts the jobs that were running at a crash', async () => {
+    const [hang, other] = [recorder(() => deferred().promise), recorder()];
+    const handlers = () => controllerOf({ long: [QueueConsumer('q'), hang], other: [QueueConsumer('other'), other] });
+    const { client } = await world.start({ options: { queues: ['q'] }, transport: false });
+    await Promise.all(range(3).map((n) => client.publish('q', n)));
+    for (const round of range(4)) await kill(handlers(), () => hang.calls.length === 3 * (round + 1));
+
+    await world.start({ options: { drainTimeout: 1 }, controllers: [handlers()] });
+    await world.until(() => hang.calls.length > 12);
+    await world.send('other', '1');
+
+    await world.until(() => expect(other.calls).toHaveLength(1));
+    await world.until(() => expect(hang.calls).toHaveLength(15));
+  });
+});
