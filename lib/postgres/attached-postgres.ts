@@ -13,6 +13,7 @@ import { ignore, settlesWithin } from '../util/waiting.js';
 import { describeFailure, type Driver } from './driver.js';
 import { Housekeeper } from './housekeeper.js';
 import { inboxQueuesOf, type InboxQueues } from './inbox-queues.js';
+import { InboxRecords } from './inbox-records.js';
 import type { Inbox } from './inbox.js';
 import { prepareTables } from './migration.js';
 import { OutboxLease } from './outbox-lease.js';
@@ -134,6 +135,7 @@ export class AttachedPostgres implements AttachedDatabase {
     const host = {
       clock: connector.clock,
       warnings: new ThrottledLog(logger),
+      records: new InboxRecords(this.database.driver, this.database.tables, this.connection),
       queuesOf(source: string): InboxQueues {
         let queues = known.get(source);
         if (!queues) known.set(source, (queues = inboxQueuesOf(source, topology.plan)));

@@ -83,12 +83,12 @@ export class Driver<Transaction> {
   }
 
   /** Whether an insert has written a row. */
-  async changes(statement: Statement, transaction: Transaction): Promise<boolean> {
+  changes(statement: Statement, transaction: Transaction): Promise<boolean> {
     const { library } = this;
     if (library.changes) return library.changes(statement, transaction);
     const { parts, values } = statement;
     const returning = new Statement(parts.with(-1, `${parts.at(-1)} returning 1`), values);
-    return (await library.query(returning, transaction)).length > 0;
+    return library.query(returning, transaction).then((rows) => rows.length > 0);
   }
 
   /** Resolves only if the transaction has committed. */

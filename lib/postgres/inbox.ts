@@ -8,6 +8,7 @@ import type { ThrottledLog } from '../util/logger.js';
 import { backoff, ignore, sleep } from '../util/waiting.js';
 import { Abandoned, describeFailure, withCheckedCommit, type Begin, type Driver } from './driver.js';
 import type { InboxQueues } from './inbox-queues.js';
+import type { InboxRecords } from './inbox-records.js';
 import { InboxScope } from './inbox-scope.js';
 import { sql, storable } from './sql.js';
 import type { Tables } from './tables.js';
@@ -15,6 +16,7 @@ import type { Tables } from './tables.js';
 interface InboxHost {
   clock: Clock;
   warnings: ThrottledLog;
+  records: InboxRecords;
   queuesOf(source: string): InboxQueues;
   countDuplicate(queue: string): void;
 }
@@ -119,8 +121,8 @@ export class Inbox {
           throw new Error("The adapter's transaction function must call work only once. Retry with @DeadLetter.");
         hasBegun = true;
         if (this.begin) await this.checkGiven(transaction);
-        // A copy on another instance waits here for the first one's commit or rollback.
-        if (!(await this.record(queues, id, host.clock.now(), transaction))) return;
+        const expiresAt = host.clock.now() + this.settings.retention;
+        if (!(await host.records.add(queues, { id, expiresAt }, transaction))) return;
         if (job.abortReason) throw job.abortReason;
         job.startTimeout();
         scope = job.scope = new InboxScope(transaction as object, job);
@@ -152,35 +154,6 @@ export class Inbox {
       );
     // PostgreSQL refuses LOCK outside a transaction. This mode waits for no reader or writer.
     await library.query(sql`lock table ${this.tables.inbox} in access share mode`, transaction);
-  }
-
-  /** False for a message that has been handled. */
-  private async record(
-    { queue, replaced }: InboxQueues,
-    id: string,
-    now: number,
-    transaction: unknown,
-  ): Promise<boolean> {
-    const { driver, tables } = this;
-    const [own, messageId, expiry] = [storable(queue), storable(id), String(now + this.settings.retention)];
-    if (replaced === undefined) {
-      const statement = sql`insert into ${tables.inbox} (queue, message_id, expires_at)
-        values (${own}, ${messageId}, ${expiry}::text::bigint) on conflict do nothing`;
-      return driver.changes(statement, transaction);
-    }
-    // The message is recorded under both names, so that old and new instances see each other's work. A third record
-    // tells that a successor wrote the old name's: two queues that replace the same one must each handle their copy.
-    // `storable` never gives a backslash before a space. The order is fixed, so that two instances cannot deadlock.
-    const old = storable(replaced);
-    const bySuccessor = `${old}\\ replaced`;
-    const statement = sql`with recorded as (
-        insert into ${tables.inbox} (queue, message_id, expires_at)
-        select queue, ${messageId}::text, ${expiry}::text::bigint
-        from (values (${own}::text), (${old}::text), (${bySuccessor}::text)) as names (queue) order by queue
-        on conflict do nothing returning queue
-      ) select 1 where ${own}::text in (table recorded)
-        and (${old}::text in (table recorded) or ${bySuccessor}::text not in (table recorded))`;
-    return (await driver.query(statement, transaction)).length > 0;
   }
 
   private async handle(scope: InboxScope, next: () => Promise<void>): Promise<void> {

@@ -150,6 +150,7 @@ begin
   return was_waiting;
 end $$`,
   ],
+  [sql`alter table ${tables.inbox} add column if not exists connection text`],
   [
     sql`alter table ${tables.lease} add column if not exists virtual_host text, add column if not exists namespace text`,
   ],
