@@ -204,6 +204,10 @@ function watchTransactions(db: DrizzleDatabase): WeakSet<DrizzleSession> {
 /** For a Drizzle database on node-postgres, postgres.js or PGlite. A transaction is what `db.transaction` gives. */
 export function fromDrizzle(db: DrizzleDatabase, options?: DatabaseOptions): RabbitDatabase {
   expectMethods(db, 'fromDrizzle', 'a Drizzle database', 'execute', 'transaction');
+  if (!db.$client)
+    refuse(
+      'fromDrizzle needs the database that drizzle() of Drizzle 0.34.0 or later returns. An older version hides whether it has a pool, and on a single connection a message that was rolled back could be sent. Upgrade drizzle-orm.',
+    );
   const pool = Object(db.$client) as Partial<PgPool>;
   if ('totalCount' in pool) surviveRestarts(pool as PgPool);
   else if (isPgClient(pool)) refuse('fromDrizzle needs a Pool: the relay cannot share a single Client.');

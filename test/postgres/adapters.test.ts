@@ -1,5 +1,6 @@
 import { expect, test } from '@jest/globals';
 import { fromDrizzle, fromKysely, fromMikroOrm, fromPg, fromPrisma, fromTypeOrm } from 'nestjs-warren/postgres';
+import { drizzle } from 'drizzle-orm/node-postgres';
 import pg from 'pg';
 import { LIBRARIES } from '../support/postgres/libraries.js';
 import { withPostgres } from '../support/postgres/suites.js';
@@ -18,6 +19,9 @@ test('an adapter refuses what is not its library, and bad options', () => {
   }
   expect(() => fromPg(new pg.Client() as never)).toThrow('needs a Pool');
   const pool = new pg.Pool();
+  // Before 0.34.0, Drizzle's database has no $client.
+  const oldDrizzle = Object.assign(drizzle(pool), { $client: undefined });
+  expect(() => fromDrizzle(oldDrizzle)).toThrow('Drizzle 0.34.0 or later');
   expect(() => fromPg(pool, { schema: 'x'.repeat(64) })).toThrow('schema must be a name of 1 to 63 bytes');
   expect(() => fromPg(pool, { inboxRetention: 'long' })).toThrow('inboxRetention must be');
   expect(() => fromPg(pool, { table: 'x' } as never)).toThrow('table is not an option');
