@@ -41,6 +41,8 @@ export function toEnvelope({ exchange, routingKey, mandatory, properties }: Outb
 export function fromEnvelope(envelope: string, content: Buffer): OutboxMessage {
   const { exchange, routingKey, mandatory, properties } = JSON.parse(envelope) as Envelope;
   const restored = properties as MessageProperties;
-  if (properties.headers) restored.headers = mapValues(properties.headers, restore);
+  // Most headers are plain values, which JSON holds as they are. Copying them would slow the relay.
+  if (properties.headers && Object.values(properties.headers).some((value) => typeof value === 'object'))
+    restored.headers = mapValues(properties.headers, restore);
   return { exchange, routingKey, mandatory, properties: restored, content };
 }
