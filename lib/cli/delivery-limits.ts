@@ -20,8 +20,8 @@ function unwantedLimitOf({ name, arguments: args }: ListedQueue, application?: R
   const queue = logicalQueueOf(name);
   if (!consumers.queues.includes(queue) || services.topology.planned.queue(name)?.stated.includes('x-delivery-limit'))
     return undefined;
-  const { isOrdered, isKeyed } = consumers.get(queue).parts.flow;
-  return hasSingleConsumer || isOrdered || isKeyed ? limit : undefined;
+  const { isOrdered } = consumers.get(queue);
+  return hasSingleConsumer || isOrdered ? limit : undefined;
 }
 
 /** A partitioned queue gets one finding, under its one name. */

@@ -21,7 +21,7 @@ import type { Job, JobHost } from './pipeline/job.js';
 import { Reader, type Read } from './pipeline/reader.js';
 import { RequeuedJobs } from './pipeline/requeued-jobs.js';
 import { Balancer, type BalancerHost } from './source/balancer.js';
-import { createSource } from './source/create-source.js';
+import { createSource, type Order } from './source/create-source.js';
 import type { PrefetchRange } from './source/prefetch.js';
 import type { Source, SourceHost, SourceServices } from './source/source.js';
 
@@ -42,8 +42,7 @@ export interface ConsumerSettings {
   /** For each source. */
   prefetch: PrefetchRange;
   concurrency: number;
-  /** Whether its messages are promised an order, even with no single active consumer. */
-  isOrdered: boolean;
+  order: Order;
   /** Whether messages may wait behind others of their key, and others pass them. */
   isKeyed: boolean;
   /** Whether a handler may end, and leave its message to be settled later. */
@@ -330,10 +329,10 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
     const { services, settings, sources } = this;
     const isWanted = (): boolean => this.phase === 'started' && !this.isPaused;
     if (!isWanted() || (sources.size === 0 && !services.connector.pair)) return;
-    const { queue, prefetch, tag, priority, isOrdered, isManual } = settings;
+    const { queue, prefetch, tag, priority, order, isManual } = settings;
     const options = { consumerTag: tag, arguments: { 'x-priority': priority } };
     for (const name of sources.size === 0 ? settings.sources : [])
-      sources.set(name, createSource(services, this, { name, queue, prefetch, options, isManual }, isOrdered));
+      sources.set(name, createSource(services, this, { name, queue, prefetch, options, isManual }, order));
     await Promise.all(this.allSources.map((source) => source.start()));
     if (isWanted()) await this.balancer?.join();
   }

@@ -126,9 +126,9 @@ export class ConsumedQueue {
       logger.warn(deliveryLimitAdvice(queue, limit));
   }
 
-  private get isOrdered(): boolean {
-    const { isOrdered, isKeyed, sources } = this.parts.flow;
-    return isOrdered || isKeyed || sources.some((name) => hasSingleActiveConsumer(this.services.topology.queue(name)));
+  get isOrdered(): boolean {
+    const { order, sources } = this.parts.flow;
+    return order !== 'none' || sources.some((name) => hasSingleActiveConsumer(this.services.topology.queue(name)));
   }
 
   private get handover(): Handover | undefined {

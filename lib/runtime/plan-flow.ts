@@ -102,7 +102,7 @@ export function planFlow(
     priority: stated('consumerPriority') ?? inherited.consumerPriority,
     prefetch: { least, most },
     concurrency,
-    isOrdered,
+    order: !isOrdered ? 'none' : isKeyed || keyOf ? 'keys' : 'delivery',
     isKeyed,
     isManual,
     keyOf,

@@ -94,6 +94,10 @@ export class Breaker implements Gate<Run> {
     if (this.probe === 'next') this.probe = run;
   }
 
+  hasFailed({ attempt, identity }: Run['messages'][number]): boolean {
+    return attempt > 1 || this.failures.has(identity);
+  }
+
   /** Call it for a retryable failure. Returns whether that uses up one of the message's attempts. */
   countsAsAttempt(run: Run, error: unknown): boolean {
     const counts = this.verdicts.get(run) ?? this.judge(run, error);
@@ -180,8 +184,7 @@ export class Breaker implements Gate<Run> {
     this.host.wake();
   }
 
-  private readonly isUntried = ({ messages }: Run): boolean =>
-    messages.every(({ attempt, identity }) => attempt === 1 && !this.failures.has(identity));
+  private readonly isUntried = ({ messages }: Run): boolean => !messages.some((message) => this.hasFailed(message));
 
   private check(): void {
     this.state = 'checking';

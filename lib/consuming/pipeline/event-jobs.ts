@@ -25,7 +25,9 @@ export function scheduleEvent(
   const { batch } = handler;
   const job = new EventJob(consumer, handler, [message], batch ? [payload] : payload);
   const key = (job.key = keyBy(handler.orderBy, payload, job) ?? consumer.settings.keyOf?.(message));
-  const batchKey = keyBy(batch?.by, payload, job);
+  let batchKey = keyBy(batch?.by, payload, job);
+  // A breaker needs batches that hold no message that has failed, to tell whether the provider is up.
+  if (batch && !handler.keepsOrder && consumer.breaker?.hasFailed(message)) batchKey = `failed\n${batchKey}`;
   // A message that may have to wait, fail or crash runs without the others of its batch.
   const sharedBatch = consumer.requeued.restore(job) || mustLeaveBatch(message) ? undefined : batch;
   // A part batch may hold earlier messages.

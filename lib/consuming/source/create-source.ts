@@ -4,19 +4,23 @@ import { QueueSource } from './queue-source.js';
 import { SerialSource } from './serial-source.js';
 import type { Source, SourceHost, SourceServices, SourceSettings } from './source.js';
 
+const SOURCES = { none: QueueSource, delivery: SerialSource, keys: OrderedSource };
+
+/** What the options promise: no order, first attempts in the order of delivery, or the order of each key. */
+export type Order = keyof typeof SOURCES;
+
 /** Call it once the topology is declared: a queue that someone else made may have a single active consumer. */
 export function createSource(
   services: SourceServices,
   host: SourceHost,
   settings: SourceSettings,
-  isOrdered: boolean,
+  order: Order,
 ): Source {
-  const { least, most } = settings.prefetch;
+  const { most } = settings.prefetch;
   if (hasSingleActiveConsumer(services.topology.queue(settings.name))) {
     // If a consumer that a higher priority has outranked ends with a message unacked, RabbitMQ 4.3 stalls the queue.
     const options = { consumerTag: settings.options.consumerTag };
     return new OrderedSource(services, host, { ...settings, options, prefetch: { least: most, most } });
   }
-  if (!isOrdered) return new QueueSource(services, host, settings);
-  return new (least < most ? SerialSource : OrderedSource)(services, host, settings);
+  return new SOURCES[order](services, host, settings);
 }

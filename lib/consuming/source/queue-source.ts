@@ -24,11 +24,6 @@ export class QueueSource extends Source {
     this.resize();
   }
 
-  override endLookAhead(): void {
-    this.prefetch.endLookAhead();
-    this.resize();
-  }
-
   requeue(messages: readonly ReceivedMessage[]): void {
     const { republisher, publisher } = this.services;
     for (const message of messages) {

@@ -14,6 +14,16 @@ export class SerialSource extends OrderedSource {
 
   private closing?: Promise<void>;
 
+  override get canLookFurther(): boolean {
+    return !this.endsWithConsumer;
+  }
+
+  override lookFurther(): void {
+    if (!this.isPrefetchExhausted || this.endsWithConsumer) return;
+    this.prefetch.lookFurther();
+    if (this.prefetch.size > this.prefetchSize) void this.restart();
+  }
+
   override async close(): Promise<void> {
     if (this.state !== 'stopped') await this.closeChannel();
     await super.close();

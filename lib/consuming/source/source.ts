@@ -186,7 +186,10 @@ export abstract class Source {
   /** Tries to reach the messages that lie behind those that it holds. */
   lookFurther(): void {}
 
-  endLookAhead(): void {}
+  endLookAhead(): void {
+    this.prefetch.endLookAhead();
+    this.resize();
+  }
 
   /** Gives back messages that are unsettled, or leaves them for `giveBack`. */
   abstract requeue(messages: readonly ReceivedMessage[]): void;
