@@ -88,8 +88,14 @@ export class AttachedPostgres implements AttachedDatabase {
     return this.database.inbox.isInHandler;
   }
 
+  isInboxTransaction(transaction: object): boolean {
+    return this.database.inbox.scopeOf(transaction) !== undefined;
+  }
+
   publishIn(transaction: object, message: Composed, checked?: Promise<void>): Promise<void> {
     const scope = this.database.inbox.scopeOf(transaction);
+    if (!scope && this.services.outbound.databases.some((other) => other.isInboxTransaction(transaction)))
+      return this.writeInForeign(message, transaction, checked);
     if (!scope) return this.write(message, transaction, checked);
     if (!scope.isOpen) return Promise.reject(gaveUp(message, false, IS_OVER));
     return scope.track(this.write(message, transaction, checked));
@@ -149,6 +155,18 @@ export class AttachedPostgres implements AttachedDatabase {
   private checkTransaction(candidate: object): void {
     const { library } = this.database.driver;
     if (!library.isTransaction(candidate)) refuse(`outbox is not an open transaction. Pass ${library.expected}.`);
+  }
+
+  /** Another adapter's transaction may be on another database, where this connection's relay would never find the row. */
+  private async writeInForeign(message: Composed, transaction: object, checked?: Promise<void>): Promise<void> {
+    try {
+      this.checkTransaction(transaction);
+      if (!(await this.lease.isOwnerIn((statement) => this.database.driver.query(statement, transaction))))
+        throw new Error('The transaction belongs to another database. Pass outbox: true or false instead.');
+    } catch (error) {
+      throw notSent(message.routingKey, error);
+    }
+    return this.write(message, transaction, checked);
   }
 
   /** The insert is issued in the caller's own turn, so that it cannot fall behind the end of its transaction. */

@@ -1,8 +1,8 @@
 import { refuse } from '../util/checks.js';
 import { OUTBOX } from '../util/defaults.js';
 import { quote } from '../util/errors.js';
-import type { ReadCommitted } from './read-committed.js';
-import { fieldsOf, optionalNumber, packed, sql, storable } from './sql.js';
+import type { ReadCommitted, Run } from './read-committed.js';
+import { fieldsOf, optionalNumber, packed, sql, storable, type Statement } from './sql.js';
 import type { Tables } from './tables.js';
 
 /** Where an application sends its outbox rows. */
@@ -59,11 +59,14 @@ export class OutboxLease {
     this.virtualHost = virtualHost;
   }
 
+  /** Whether the database that `run` reaches has this application as the owner. */
+  async isOwnerIn(run: Run): Promise<boolean> {
+    return (await run(sql`select 1 from ${this.tables.lease} where ${this.isOurs}`)).length > 0;
+  }
+
   /** With a `holder`, it also takes or renews the lease, if there are rows and no other has it. Otherwise it writes nothing. */
   async survey(holder: string | null): Promise<Survey> {
-    const { connection, tables } = this;
-    const isOurs = sql`connection = ${connection}
-      and virtual_host = ${this.virtualHost} and namespace = ${this.sender.namespace}`;
+    const { connection, isOurs, tables } = this;
     const fields = packed(
       sql`exists(select from ${tables.lease} where ${isOurs})`,
       sql`exists(select from claimed)`,
@@ -92,5 +95,10 @@ export class OutboxLease {
   async resign(holder: string): Promise<void> {
     await this.statements.run(sql`update ${this.tables.lease} set expires_at = '-infinity'
       where connection = ${this.connection} and holder = ${holder}`);
+  }
+
+  private get isOurs(): Statement {
+    return sql`connection = ${this.connection}
+      and virtual_host = ${this.virtualHost} and namespace = ${this.sender.namespace}`;
   }
 }

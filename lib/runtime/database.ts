@@ -25,6 +25,8 @@ export interface AttachedDatabase {
   stopRelay(): Promise<void>;
   /** Whether the caller's async context is that of an `@Inbox` handler which still runs. */
   readonly isInHandler: boolean;
+  /** Whether `transaction` is that of an `@Inbox` handler which uses this connection's adapter. */
+  isInboxTransaction(transaction: object): boolean;
   /** Writes a message in a database transaction. If `checked` rejects, the message is taken out again. */
   publishIn(transaction: object, message: Composed, checked?: Promise<void>): Promise<void>;
   /** Commits the messages in a transaction of their own, within the first one's `timeout`. */

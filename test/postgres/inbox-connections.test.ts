@@ -6,8 +6,11 @@ import { MemoryBroker } from 'nestjs-warren/testing';
 import { controllerWith, recorder } from '../support/handlers.js';
 import { LIBRARIES } from '../support/postgres/libraries.js';
 import { inMemory, withPostgres } from '../support/postgres/suites.js';
+import { inbox } from './inbox-suite.js';
 
-withPostgres()(
+const describeWithPostgres = withPostgres();
+
+describeWithPostgres(
   '@Inbox on connections that share the tables and a queue name',
   (world, site) => {
     /** Each connection has a broker of its own. `deliver` resolves to whether the handler ran. */
@@ -71,6 +74,40 @@ withPostgres()(
       await site.query('delete from warren.warren_inbox where expires_at < $1', [Date.now() + 86_400_000]);
 
       expect(await long('m')).toBe(false);
+    });
+  },
+  inMemory,
+);
+
+describeWithPostgres(
+  "a handler's transaction, given to a connection with an adapter of its own",
+  (world, site) => {
+    async function publishThrough(url: string) {
+      const db = await LIBRARIES.pg(url, 3);
+      world.onClose(() => db.close());
+      const broker = new MemoryBroker();
+      const imports = [RabbitModule.forRoot({ name: 'other', broker, queues: ['out'], database: db.adapter() })];
+      const outcomes: string[] = [];
+      const handle = async (_payload, { transaction }) => {
+        const published = app.get(getRabbitClientToken('other')).publish('out', 1, { outbox: transaction });
+        outcomes.push(await published.then(() => 'resolved', String));
+      };
+      const { app, client } = await site.start({ imports, controllers: inbox(handle) });
+      await client.publish('q', 1);
+      await world.memory!.idle();
+      await broker.idle();
+      return { outcomes, sent: broker.messages('out').length, left: await site.count('outbox') };
+    }
+
+    test('commits the message if both use one database', async () => {
+      expect(await publishThrough(site.url)).toEqual({ outcomes: ['resolved'], sent: 1, left: 0 });
+    });
+
+    test('is refused if that connection would never read the row', async () => {
+      const elsewhere = site.server.urlOf(await site.server.createDatabase());
+
+      const outcomes = [expect.stringContaining('belongs to another database')];
+      expect(await publishThrough(elsewhere)).toEqual({ outcomes, sent: 0, left: 0 });
     });
   },
   inMemory,
