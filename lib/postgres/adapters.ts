@@ -4,7 +4,7 @@ import { refuse, satisfies } from '../util/checks.js';
 import { ignore } from '../util/waiting.js';
 import { PostgresDatabase, type DatabaseOptions } from './database.js';
 import { Abandoned, withCheckedCommit, type Library, type Work } from './driver.js';
-import { sql, type Row } from './sql.js';
+import { sql, type Row, type Statement } from './sql.js';
 import type { RabbitDatabase } from '../runtime/module-options.js';
 
 const has = (value: unknown, method: string): boolean =>
@@ -17,6 +17,7 @@ function expectMethods(value: unknown, adapter: string, expectation: string, ...
 interface PgClient {
   query(text: string, values?: unknown[]): Promise<{ rows: unknown[]; rowCount: number | null }>;
   release(destroy?: boolean): void;
+  escapeLiteral(text: string): string;
   getTransactionStatus?(): string | null;
   /** No statement runs or waits, except in `pipeline` mode. */
   readyForQuery?: boolean;
@@ -66,6 +67,13 @@ function commit(client: PgClient): Promise<unknown> {
   });
 }
 
+/** Resolves to whether `opening` has written a row. A query of two statements takes no parameters, so pg quotes the values. */
+async function beginWith(client: PgClient, { parts, values }: Statement): Promise<boolean> {
+  const insert = parts.reduce((text, part, index) => text + client.escapeLiteral(String(values[index - 1])) + part);
+  const results: unknown = await client.query(`begin; ${insert}`);
+  return (results as { rowCount: number }[])[1]?.rowCount === 1;
+}
+
 /** For a `Pool` of pg. A transaction is a client on which `BEGIN` has run. */
 export function fromPg(pool: PgPool, options?: DatabaseOptions): RabbitDatabase {
   expectMethods(pool, 'fromPg', 'a Pool of pg', 'query', 'connect', 'on');
@@ -80,12 +88,14 @@ export function fromPg(pool: PgPool, options?: DatabaseOptions): RabbitDatabase 
       client.readyForQuery === true && !client.pipeline && client.getTransactionStatus?.() === 'T',
     query: async ({ text, values }, client) => (await (client ?? pool).query(text, values)).rows as Row[],
     changes: async ({ text, values }, client) => (await client.query(text, values)).rowCount !== 0,
-    async transact(work) {
+    async transact(work, opening) {
       const client = (await pool.connect()) as PgClient;
       let isReusable = true;
       try {
-        await client.query('begin');
-        await lend(client, work);
+        let hasInserted = false;
+        if (opening) hasInserted = await beginWith(client, opening);
+        else await client.query('begin');
+        await lend(client, (lent) => work(lent, hasInserted));
         await commit(client);
       } catch (error) {
         isReusable = !(error instanceof Abandoned) && (await client.query('rollback').then(Boolean, () => false));

@@ -4,6 +4,9 @@ import { sql, Statement, type Row } from './sql.js';
 
 export type Work<Transaction> = (transaction: Transaction) => Promise<unknown>;
 
+/** `hasInserted` is true only if the library has run the opening insert, and that has written a row. */
+type OpenedWork<Transaction, Result = unknown> = (transaction: Transaction, hasInserted?: boolean) => Promise<Result>;
+
 /** Opens a transaction, calls `work` with it, and commits unless `work` rejects. */
 export type Begin<Transaction> = (work: Work<Transaction>) => Promise<unknown>;
 
@@ -23,8 +26,8 @@ export interface Library<Transaction> {
   query(statement: Statement, transaction?: Transaction): Promise<Row[]>;
   /** Whether an insert has written a row, for a library that tells without a `returning` clause. */
   changes?(statement: Statement, transaction: Transaction): Promise<boolean>;
-  /** Resolves only if the transaction has committed. */
-  transact(work: Work<Transaction>): Promise<unknown>;
+  /** Resolves only if the transaction has committed. It may send `opening`, an insert, in one round trip with `BEGIN`. */
+  transact(work: OpenedWork<Transaction>, opening?: Statement): Promise<unknown>;
   /** Refuses a version of the library on which the outbox cannot keep its promise. */
   checkVersion?(): Promise<void>;
 }
@@ -92,16 +95,16 @@ export class Driver<Transaction> {
   }
 
   /** Resolves only if the transaction has committed. */
-  async transact<T>(work: (transaction: Transaction) => Promise<T>, begin = this.library.transact): Promise<T> {
+  async transact<T>(work: OpenedWork<Transaction, T>, begin = this.library.transact, opening?: Statement): Promise<T> {
     let result!: T;
-    await begin(async (transaction) => {
+    await begin(async (transaction, hasInserted) => {
       this.held.add(transaction);
       try {
-        result = await work(transaction);
+        result = await work(transaction, hasInserted);
       } finally {
         this.held.delete(transaction);
       }
-    });
+    }, opening);
     return result;
   }
 

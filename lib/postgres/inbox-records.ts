@@ -1,6 +1,6 @@
 import type { Driver } from './driver.js';
 import type { InboxQueues } from './inbox-queues.js';
-import { bigint, sql, storable } from './sql.js';
+import { bigint, sql, storable, type Statement } from './sql.js';
 import type { Tables } from './tables.js';
 
 export interface InboxRecord {
@@ -21,6 +21,11 @@ export class InboxRecords {
     connection: string,
   ) {
     this.connection = storable(connection);
+  }
+
+  /** An insert whose values are all text. If it writes a row, the message is new and `add` is not needed. */
+  shortcutFor({ queue, replaced }: InboxQueues, record: InboxRecord): Statement | undefined {
+    return replaced === undefined ? sql`${this.insert(storable(queue), record)} on conflict do nothing` : undefined;
   }
 
   /** False for a message that has been handled. A copy waits here for the first one's commit or rollback. */
@@ -47,19 +52,22 @@ export class InboxRecords {
    * Their own records name no connection, and count for all. Any further connection gets a record under a derived name.
    * It also prolongs the first record, without which its own would not be consulted.
    */
-  private async addUnder(queue: string, { id, expiresAt }: InboxRecord, transaction: unknown): Promise<boolean> {
+  private async addUnder(queue: string, record: InboxRecord, transaction: unknown): Promise<boolean> {
     const { connection, driver, tables } = this;
-    const [messageId, expiry] = [storable(id), bigint(expiresAt)];
-    const insert = sql`insert into ${tables.inbox} as earlier (queue, message_id, expires_at, connection)
-      values (${queue}, ${messageId}, ${expiry}, ${connection})`;
+    const insert = this.insert(queue, record);
     if (await driver.changes(sql`${insert} on conflict do nothing`, transaction)) return true;
     const besideAnother = sql`with shared as (
         ${insert} on conflict (queue, message_id) do update
         set expires_at = greatest(earlier.expires_at, excluded.expires_at) where earlier.connection <> excluded.connection
         returning message_id
       ) insert into ${tables.inbox} (queue, message_id, expires_at, connection)
-      select ${derivedName(queue, `on ${connection}`)}::text, message_id, ${expiry}, ${connection}::text from shared
-      on conflict do nothing`;
+      select ${derivedName(queue, `on ${connection}`)}::text, message_id, ${bigint(record.expiresAt)}, ${connection}::text
+      from shared on conflict do nothing`;
     return driver.changes(besideAnother, transaction);
+  }
+
+  private insert(queue: string, { id, expiresAt }: InboxRecord): Statement {
+    return sql`insert into ${this.tables.inbox} as earlier (queue, message_id, expires_at, connection)
+      values (${queue}, ${storable(id)}, ${bigint(expiresAt)}, ${this.connection})`;
   }
 }

@@ -115,20 +115,21 @@ export class Inbox {
     const queues = host.queuesOf(job.context.queue);
     let scope: InboxScope | undefined;
     let hasBegun = false;
+    const record = { id, expiresAt: host.clock.now() + this.settings.retention };
+    const work = async (transaction: unknown, isRecorded?: boolean): Promise<void> => {
+      if (hasBegun)
+        throw new Error("The adapter's transaction function must call work only once. Retry with @DeadLetter.");
+      hasBegun = true;
+      if (this.begin) await this.checkGiven(transaction);
+      if (!isRecorded && !(await host.records.add(queues, record, transaction))) return;
+      if (job.abortReason) throw job.abortReason;
+      job.startTimeout();
+      scope = job.scope = new InboxScope(transaction as object, job);
+      this.byTransaction.set(scope.transaction, scope);
+      await this.handle(scope, next);
+    };
     try {
-      await this.driver.transact(async (transaction) => {
-        if (hasBegun)
-          throw new Error("The adapter's transaction function must call work only once. Retry with @DeadLetter.");
-        hasBegun = true;
-        if (this.begin) await this.checkGiven(transaction);
-        const expiresAt = host.clock.now() + this.settings.retention;
-        if (!(await host.records.add(queues, { id, expiresAt }, transaction))) return;
-        if (job.abortReason) throw job.abortReason;
-        job.startTimeout();
-        scope = job.scope = new InboxScope(transaction as object, job);
-        this.byTransaction.set(scope.transaction, scope);
-        await this.handle(scope, next);
-      }, this.begin);
+      await this.driver.transact(work, this.begin, host.records.shortcutFor(queues, record));
       if (scope) scope.state = 'committed';
       else host.countDuplicate(queues.queue);
     } catch (error) {

@@ -42,7 +42,17 @@ describeWithPostgres(
       for (const deliver of connections) expect(await deliver('m')).toBe(false);
     });
 
-    test('does so too while the queue replaces another', async () => {
+    test('stores any id as the text that it is', async () => {
+      const ids = [`'); drop table notes; --`, `\\'`, '\\', '$$ $1 ?', '\u{1f407}'];
+      const deliver = await start(undefined);
+
+      for (const id of ids) expect([await deliver(id), await deliver(id)]).toEqual([true, false]);
+
+      const rows = await site.query('select message_id from warren.warren_inbox');
+      expect(rows.map(({ message_id }) => JSON.parse(`"${message_id}"`)).sort()).toEqual(ids.sort());
+    });
+
+    test('handles an id once on each connection while the queue replaces another', async () => {
       const queue = { name: 'q', replaces: 'old' };
       const connections = [await start(undefined, { queue }), await start('eu', { queue })];
 
