@@ -86,7 +86,8 @@ describeWithPostgres(
       await world.until(() => expect(handle.payloads()).toEqual(['new']));
       await site.start({ adapter: { schema: 'fresh' } });
       expect((await definitionOf('warren')).sort()).toEqual((await definitionOf('fresh')).sort());
-      expect(world.logger.problems).toEqual([]);
+      // The release made the queue, with its delivery limit.
+      expect(world.logger.problems).toEqual([expect.stringContaining('"in" has a delivery limit of 20')]);
     });
 
     test('are migrated under a running instance, which goes on writing and sending', async () => {
