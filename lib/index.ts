@@ -1,6 +1,8 @@
 export type { RabbitCredentials } from './connection/credentials.js';
 export type { RabbitEvents, RabbitStatus } from './connection/events.js';
 export type { ConsumerState } from './consuming/consumer.js';
+export type { BlockingKey } from './consuming/source/source.js';
+export type { PerKeyOptions, RateLimitOptions } from './runtime/per-key.js';
 export { RabbitContext } from './consuming/context.js';
 export type { DeadLetterInfo } from './receiving/death-record.js';
 export type { AckMode } from './consuming/pipeline/event-job.js';

@@ -18,7 +18,7 @@ import { NotAuthorised, type ListedQueue, type Management } from './management.j
 import { groupBy, overviewOf, type Overview } from './overview.js';
 import { patternOf, policyFindings, type Policy } from './policies.js';
 import { describeBinding } from './queue.js';
-import { journalOf, Survey, SURVEY_FLAGS, withSources, type Census, type Sources } from './survey.js';
+import { consumerStateOf, Survey, SURVEY_FLAGS, withSources, type Census, type Sources } from './survey.js';
 import { counted, shellWord } from './terminal.js';
 
 /** What the checks share. */
@@ -39,7 +39,7 @@ const policies: Check = async ({ management, application, census, overview }) =>
   // The queues for delays and crashes are made on first use, and a policy will apply to them then.
   const toCome = overview.namespaces
     .flatMap(({ namespace }) => queuesFor(new GeneratedNames(namespace), [SECOND]))
-    .concat(application ? [...application.services.topology.plan.queues, ...journalOf(application)] : [])
+    .concat(application ? [...application.services.topology.plan.queues, ...consumerStateOf(application)] : [])
     .map((queue) => ({ ...queue, type: queue.arguments['x-queue-type'] as string }));
   const existing = census.flatMap(({ listed }) => listed ?? []);
   const known = new Set(existing.map(({ name }) => name));

@@ -7,7 +7,7 @@ import { messageOf } from '../util/errors.js';
 import { settlesWithin } from '../util/waiting.js';
 import type { Finding } from './finding.js';
 import type { Management } from './management.js';
-import { journalOf, type Census } from './survey.js';
+import { consumerStateOf, type Census } from './survey.js';
 
 interface ListedLimits {
   value: Record<string, number>;
@@ -57,7 +57,7 @@ export async function quotaFindings(
     // One more each to publish and to relay delays.
     'max-channels': [(application?.consumers.queues.length ?? 0) + 2, 'channels'],
     'max-queues': [
-      new Set([...census, ...(application ? journalOf(application) : [])].map(({ name }) => name)).size + 1,
+      new Set([...census, ...(application ? consumerStateOf(application) : [])].map(({ name }) => name)).size + 1,
       'queues, with room for a delay queue, which is made on first use',
     ],
   };

@@ -2,7 +2,7 @@
 import { hasReplyCode, ReplyCode } from '../broker/broker-error.js';
 import type { BrokerChannel } from '../broker/port.js';
 import type { Connector } from '../connection/connector.js';
-import { planJournal } from '../consuming/crashes/journal.js';
+import { planExclusiveReading } from '../consuming/journal.js';
 import { ALL_RUNGS, queuesFor } from '../delay/ladder.js';
 import type { Runtime } from '../runtime/runtime.js';
 import type { PlannedQueue } from '../topology/plan/topology.js';
@@ -57,9 +57,18 @@ export const lastingQueuesOf = ({ services: { topology } }: Runtime): string[] =
     .filter(({ name, exclusive }) => !exclusive && !topology.names.isInstanceQueue(name))
     .map(({ name }) => name);
 
-/** The queue that counts crashes. An application that consumes makes it on first use. */
-export const journalOf = ({ consumers, services }: Runtime): PlannedQueue[] =>
-  consumers.queues.length > 0 ? [planJournal(services.topology.names)] : [];
+/** The queues that consumers make on first use, for their counts, waits and locks. */
+export function consumerStateOf({ consumers, services }: Runtime): PlannedQueue[] {
+  const { names } = services.topology;
+  const own = consumers.queues.flatMap((queue) => {
+    const { savesWaits, looksAhead, sources } = consumers.get(queue).parts.flow;
+    return [
+      ...(savesWaits ? [names.waits(queue)] : []),
+      ...(looksAhead ? sources.map((source) => names.lock(source)) : []),
+    ];
+  });
+  return (consumers.queues.length > 0 ? [names.crashes, ...own] : []).map(planExclusiveReading);
+}
 
 /** The released format had a queue for each digit, from 1 ms. */
 const V1_WAITS = [1, 10]

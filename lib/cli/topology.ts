@@ -9,7 +9,7 @@ import { Exit } from './exit-codes.js';
 import { MODULE_FLAGS, withApplication } from './load-application.js';
 import { toMermaid } from './mermaid.js';
 import { shieldsOf } from './shields.js';
-import { journalOf } from './survey.js';
+import { consumerStateOf } from './survey.js';
 import { counted, type Terminal } from './terminal.js';
 
 const FLAGS = {
@@ -28,7 +28,7 @@ function wholePlan(application: Runtime, delays: Delays): Topology {
   const { names, plan } = application.services.topology;
   // Every application relays, and a second is the wait that stands in for any other.
   const delayQueues = queuesFor(names, delays === 'all' ? ALL_RUNGS : [SECOND]);
-  return mergeTopologies({ queues: [...delayQueues, ...journalOf(application)] }, plan);
+  return mergeTopologies({ queues: [...delayQueues, ...consumerStateOf(application)] }, plan);
 }
 
 function printDefinitions(terminal: Terminal, runtime: Runtime, delays: Delays, vhost: string): void {

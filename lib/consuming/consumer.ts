@@ -1,4 +1,3 @@
-import type { Activity } from '../broker/port.js';
 import type { Codecs } from '../message/codecs.js';
 import type { ReceivedMessage } from '../receiving/received-message.js';
 import type { Telemetry } from '../telemetry/telemetry.js';
@@ -12,6 +11,7 @@ import { Batches } from './dispatch/batches.js';
 import type { Breaker, BreakerRule } from './dispatch/breaker.js';
 import { createBreaker } from './dispatch/create-breaker.js';
 import { Dispatcher, type Gate } from './dispatch/dispatcher.js';
+import { KeyLimits, type KeyRules } from './dispatch/key-limits.js';
 import { RateLimit } from './dispatch/rate-limit.js';
 import { RateQueue, type SharedRateRule } from './dispatch/rate-queue.js';
 import type { Mover } from './outcome/mover.js';
@@ -19,11 +19,12 @@ import type { DeadLetter, RunAgain } from './outcome/outcome.js';
 import { EventJob } from './pipeline/event-job.js';
 import type { Job, JobHost } from './pipeline/job.js';
 import { Reader, type Read } from './pipeline/reader.js';
-import { RequeuedJobs } from './pipeline/requeued-jobs.js';
+import { SavedWaits } from './saved-waits.js';
 import { Balancer, type BalancerHost } from './source/balancer.js';
 import { createSource, type Order } from './source/create-source.js';
 import type { PrefetchRange } from './source/prefetch.js';
-import type { Source, SourceHost, SourceServices } from './source/source.js';
+import type { BlockingKey, Source, SourceHost, SourceServices } from './source/source.js';
+import { Workload } from './workload.js';
 
 export interface ConsumerServices extends SourceServices, Pick<JobHost, 'middleware' | 'outbound' | 'telemetry'> {
   codecs: Codecs;
@@ -45,6 +46,11 @@ export interface ConsumerSettings {
   order: Order;
   /** Whether messages may wait behind others of their key, and others pass them. */
   isKeyed: boolean;
+  /** Whether keys take turns, and a source takes more than its prefetch to reach the keys behind those that wait. */
+  looksAhead: boolean;
+  /** Whether what holds a key back is kept in the broker, for the next instance. */
+  savesWaits: boolean;
+  perKey?: KeyRules;
   /** Whether a handler may end, and leave its message to be settled later. */
   isManual: boolean;
   /** A message's key, where its handler gives none. */
@@ -74,9 +80,9 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
   readonly outbound: JobHost['outbound'];
   readonly crashGuard: CrashGuard;
   readonly sources = new Map<string, Source>();
-  readonly reader: Reader;
-  readonly batches: Batches;
-  readonly requeued = new RequeuedJobs();
+  readonly workload: Workload;
+  readonly savedWaits?: SavedWaits;
+  readonly keyLimits?: KeyLimits;
   readonly breaker?: Breaker;
   readonly rateLimit?: RateLimit;
   isPaused = false;
@@ -95,7 +101,7 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
     readerFor: (consumer: Consumer) => MessageReader,
   ) {
     const { connector, crashGuard } = services;
-    const { queue, concurrency, breaker, rateLimit, instances } = settings;
+    const { queue, concurrency, breaker, rateLimit, perKey, instances } = settings;
     this.queue = queue;
     this.clock = connector.clock;
     this.logger = services.logger;
@@ -106,7 +112,7 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
 
     const wake = (): void => this.dispatcher.wake();
     const promote: Dispatcher<Job>['promote'] = (matches, from) => this.dispatcher.promote(matches, from);
-    const hasOtherWork = (): boolean => this.dispatcher.running.size + this.dispatcher.readyCount > 1;
+    const hasOtherWork = (): boolean => this.dispatcher.running.size + this.dispatcher.ready.size > 1;
     this.breaker =
       breaker && createBreaker(services, queue, breaker, { sources: this.sources, promote, wake, hasOtherWork });
     this.rateQueue = rateLimit && new RateQueue(services, rateLimit);
@@ -115,22 +121,27 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
       admits: (job) => this.isOpenTo(job) && (job.isRequest || !crashGuard.isolation.isWanted),
       started: (job) => this.started(job),
     };
+    this.savedWaits = settings.savesWaits ? new SavedWaits(services, queue) : undefined;
+    const keyLimits = (this.keyLimits = perKey && new KeyLimits(perKey, this.clock, this.savedWaits));
     // The rate limit comes last, so that it asks for no permit that another gate would waste.
-    const gates = [lifeCycle, this.breaker ?? [], this.rateLimit ?? []].flat();
-    this.dispatcher = new Dispatcher(
-      { concurrency, gates, followsArrival: concurrency === 1 && !instances },
-      this.clock,
-    );
-    this.batches = new Batches(this.clock);
+    const gates = [lifeCycle, keyLimits ?? [], this.breaker ?? [], this.rateLimit ?? []].flat();
+    const followsArrival = concurrency === 1 && !settings.looksAhead;
+    const delayOf = keyLimits && ((job: Job): number => keyLimits.delayOf(job));
+    this.dispatcher = new Dispatcher<Job>({ concurrency, gates, followsArrival, delayOf }, this.clock);
+    const batches = new Batches(this.clock);
     const messageReader = readerFor(this);
-    this.reader = new Reader(services, messageReader.read, () => this.batches.flush());
+    this.workload = new Workload(
+      new Reader(services, messageReader.read, () => batches.flush()),
+      batches,
+      this.dispatcher,
+    );
     if (instances) this.balancer = new Balancer(services, this, instances);
 
     crashGuard.isolation.listeners.add(wake);
     this.cleanUps = [
       () => crashGuard.isolation.listeners.delete(wake),
       () => messageReader.close(),
-      connector.track(() => this.activities()),
+      connector.track(() => this.workload.activities(queue)),
       connector.events.on('connect', () => void (this.sources.size === 0 && this.startSources())),
     ];
   }
@@ -151,16 +162,13 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
     if (this.rateQueue?.problem) return this.rateQueue.problem;
     const stuck = [...this.services.republisher.stuck].find(([{ source }]) => this.sources.has(source));
     if (!stuck || this.isPaused || [...this.dispatcher.running].some((job) => !job.isDone)) return undefined;
-    if (!this.hasWaiting && !this.sourceOf(stuck[0]).isPrefetchExhausted) return undefined;
+    if (!this.workload.hasWaiting && !this.sourceOf(stuck[0]).isPrefetchExhausted) return undefined;
     return `${quote(this.queue)} is held up by messages that cannot be moved on. ${stuck[1]}`;
   }
 
-  get hasWork(): boolean {
-    return this.dispatcher.running.size > 0 || this.hasWaiting;
-  }
-
-  get isBusy(): boolean {
-    return !this.dispatcher.hasFreeSlot;
+  /** The keys that fill a look-ahead. */
+  get blockingKeys(): BlockingKey[] {
+    return this.allSources.flatMap((source) => (source.isLookAheadFull ? this.workload.blockingKeys(source) : []));
   }
 
   start(): Promise<void> {
@@ -187,7 +195,7 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
     const { running } = this.dispatcher;
     if (!this.isEnding) this.phase = 'draining';
     this.balancer?.leave();
-    this.batches.flush();
+    this.workload.batches.flush();
     const hasBatches = this.dispatcher.waiting().some((job) => job.outlastsDrain);
     for (const source of this.allSources) void (hasBatches ? source.stopWhenIdle() : source.stop());
     for (const job of running) job.stop(CLOSING);
@@ -207,9 +215,9 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
 
   async close(): Promise<void> {
     for (const cleanUp of this.cleanUps) cleanUp();
-    for (const part of [this.breaker, this.rateLimit, this.rateQueue]) part?.close();
+    for (const part of [this.breaker, this.rateLimit, this.rateQueue, this.keyLimits]) part?.close();
     await Promise.all([...this.allSources.map((source) => source.close()), this.balancer?.close()]);
-    for (const source of this.allSources) this.withdraw(source);
+    for (const source of this.allSources) this.workload.withdraw(source);
   }
 
   sourceOf({ source: name }: ReceivedMessage): Source {
@@ -220,7 +228,9 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
 
   receive(message: ReceivedMessage): void {
     message.sequence = ++this.sequence;
-    this.reader.add(message);
+    const crashes = message.isSuspect ? this.crashGuard.inspect(message) : undefined;
+    const waits = this.savedWaits?.restore(message, this.keyLimits);
+    this.workload.reader.add(message, crashes && waits ? Promise.all([crashes, waits]) : (crashes ?? waits));
     this.balancer?.watch();
   }
 
@@ -228,8 +238,10 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
   schedule(job: Job): void {
     const { source } = job;
     source.watch();
+    this.keyLimits?.setConcurrency(job);
+    if (job.holdsKey && job.key !== undefined) this.keyLimits?.hold(job.key, job.notBefore);
     if (source.holds(job.first)) this.dispatcher.add(job);
-    else source.requeue(this.discard(job));
+    else source.requeue(this.workload.discard(job));
   }
 
   mayStart(job: Job): boolean {
@@ -238,35 +250,22 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
 
   /** The caller has claimed the message. Its bytes count against the budget until its copy is safe. */
   async move(message: ReceivedMessage, outcome: RunAgain | DeadLetter, after?: Promise<void>): Promise<void> {
-    this.reader.charge(message);
+    this.workload.reader.charge(message);
     await this.mover.move(message, outcome, after);
-    this.reader.release([message]);
+    this.workload.reader.release([message]);
   }
 
   release(job: Job): void {
     if (!job.isRequest) this.crashGuard.isolation.ended();
     this.dispatcher.release(job);
-    this.reader.release(job.messages);
-    job.source.jobEnded(job.startedAt);
+    this.workload.reader.release(job.messages);
+    job.source.jobEnded(job.startedAt, job.first.channel);
     this.slotFreed.changed();
   }
 
-  waitingOf({ name }: Source): ReceivedMessage[] {
-    const messages = [...this.dispatcher.waiting().flatMap((job) => job.messages), ...this.reader.waiting];
-    return messages.filter(({ source }) => source === name);
-  }
-
-  withdraw(source: Source): ReceivedMessage[] {
-    const undecoded = this.reader.take(source.name);
-    const batched = this.batches.take(source.name);
-    const scheduled = this.dispatcher.withdraw((job) => job.source === source).flatMap((job) => this.discard(job));
-    this.reader.release(batched);
-    return [...scheduled, ...batched, ...undecoded];
-  }
-
   lost(source: Source, cause: Error): void {
-    const running = this.runningOf(source).filter((job) => !job.isDone);
-    const waiting = this.withdraw(source);
+    const running = this.workload.runningOf(source).filter((job) => !job.isDone);
+    const waiting = this.workload.withdraw(source);
     for (const message of waiting) message.claim('handed-back');
     const now = this.clock.now();
     const held = [...waiting, ...running.flatMap((job) => job.messages)];
@@ -283,30 +282,17 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
   }
 
   canHandOver(source: Source): boolean {
-    const jobs = this.dispatcher.waiting().filter((job) => job.source === source);
-    // A retry that keeps its place would lose its time and its count.
-    if (jobs.some((job) => job.isRepeat)) return false;
-    const waiting = this.waitingOf(source);
-    if (waiting.some((message) => source.deliveryLimit.isNearFor(message)) || source.deliveryLimit.value === 0)
-      return false;
-    const held = [
-      ...this.runningOf(source).flatMap((job) => job.messages),
-      ...waiting,
-      ...this.batches.messagesOf(source.name),
-    ];
-    // Any further message is one that a handler has yet to ack by hand.
+    const { deliveryLimit } = source;
+    if (this.settings.isManual && this.workload.awaitsManualAck(source)) return false;
+    if (deliveryLimit.value === Infinity) return true;
     return (
-      !this.settings.isManual || source.unsettledCount <= held.filter(({ outcome }) => outcome === undefined).length
+      deliveryLimit.value > 0 && !this.workload.waitingOf(source).some((message) => deliveryLimit.isNearFor(message))
     );
   }
 
-  busySince(source: Source): number {
-    return this.runningOf(source).reduce((first, { startedAt }) => Math.min(first, startedAt), Number.MAX_VALUE);
-  }
-
   handOver(source: Source): void {
-    void source.restart();
-    for (const job of this.runningOf(source)) job.stop('Another instance is taking over its queue.');
+    source.handOver();
+    for (const job of this.workload.runningOf(source)) job.stop('Another instance is taking over its queue.');
   }
 
   private get allSources(): Source[] {
@@ -317,10 +303,6 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
     return this.phase === 'draining' || this.phase === 'drained';
   }
 
-  private get hasWaiting(): boolean {
-    return this.dispatcher.hasWaiting || this.reader.waiting.length > 0;
-  }
-
   private isOpenTo(job: Job): boolean {
     return !this.isPaused && (this.phase === 'started' || (this.phase === 'draining' && job.outlastsDrain));
   }
@@ -329,10 +311,10 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
     const { services, settings, sources } = this;
     const isWanted = (): boolean => this.phase === 'started' && !this.isPaused;
     if (!isWanted() || (sources.size === 0 && !services.connector.pair)) return;
-    const { queue, prefetch, tag, priority, order, isManual } = settings;
+    const { queue, prefetch, tag, priority, isManual } = settings;
     const options = { consumerTag: tag, arguments: { 'x-priority': priority } };
     for (const name of sources.size === 0 ? settings.sources : [])
-      sources.set(name, createSource(services, this, { name, queue, prefetch, options, isManual }, order));
+      sources.set(name, createSource(services, this, { name, queue, prefetch, options, isManual }, settings));
     await Promise.all(this.allSources.map((source) => source.start()));
     if (isWanted()) await this.balancer?.join();
   }
@@ -344,36 +326,10 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
     if (this.phase === 'draining') job.stop(CLOSING);
   }
 
-  private runningOf(source: Source): Job[] {
-    return [...this.dispatcher.running].filter((job) => job.source === source);
-  }
-
-  /** For a job that will not start. Returns its messages. */
-  private discard(job: Job): readonly ReceivedMessage[] {
-    if (job.isRepeat) this.requeued.remember(job);
-    this.reader.release(job.messages);
-    return job.messages;
-  }
-
   /** A handler that has outlasted the ack timeout has failed, but its message can be settled only when it comes again. */
   private failWhenRedelivered(job: EventJob, timeout: number): void {
     const error = job.source.ackTimeout.errorFor(job.handler.name, timeout);
     const ended = job.timeOut(error);
-    this.requeued.remember(job, () => ended.then(() => Promise.reject(error)));
-  }
-
-  private activities(): Activity[] {
-    const name = quote(this.queue);
-    const activities = [...this.dispatcher.running]
-      .filter((job) => !job.isDone)
-      .map((job): Activity => ({
-        description: `${job.handler.name} on ${name}`,
-        kind: job.activityKind,
-        subject: job,
-      }));
-    const { activityKind } = this.reader;
-    if (activityKind) activities.push({ description: `decoding a message of ${name}`, kind: activityKind });
-    if (this.batches.isAboutToFlush) activities.push({ description: `a part batch on ${name}`, kind: 'waiting' });
-    return activities;
+    this.workload.requeued.remember(job, () => ended.then(() => Promise.reject(error)));
   }
 }

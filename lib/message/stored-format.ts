@@ -19,10 +19,9 @@ export const Header = {
   unclaimedFor: 'warren-unclaimed-for',
   unclaimedOffers: 'warren-unclaimed-offers',
   journalName: 'warren-journal-name',
-  journalScore: 'warren-journal-score',
-  journalWeight: 'warren-journal-weight',
-  journalWriter: 'warren-journal-writer',
+  journalUntil: 'warren-journal-until',
   journalMarker: 'warren-journal-marker',
+  lockPrefetch: 'warren-lock-prefetch',
   rateMark: 'warren-rate-mark',
   publishNumber: 'warren-publish-number',
   droppedHeaders: 'warren-dropped-headers',
@@ -90,9 +89,9 @@ export const logicalQueueOf = (queue: string): string => queue.replace(/\.v1\.(p
 /** In any namespace and format: another service's delays may end in our queues. */
 export const isDelayQueue = (queue: string): boolean => /\.v[12]\.(delay\.\d+ms$|due($|\.))/.test(queue);
 export const isDueQueue = (queue: string): boolean => queue.endsWith('.v2.due');
-/** The queues in which the library counts crashes and rate limits. They hold none of a user's messages. */
+/** The queues in which the library keeps its own counts, waits and locks. They hold none of a user's messages. */
 export const isCounterQueue = (queue: string): boolean =>
-  /\.(v2\.crashes$|v1\.rate\.\d+\.|v2\.rate\.\d+-per-[\d.]+ms\.)/.test(queue);
+  /\.(v2\.crashes$|v2\.(waits|lock)\.|v1\.rate\.\d+\.|v2\.rate\.\d+-per-[\d.]+ms\.)/.test(queue);
 /** What a parked message left if it never reached a queue of its own. */
 export const isWayStation = (queue: string): boolean => isDelayQueue(queue) || queue.endsWith('.v1.outbox');
 
@@ -103,14 +102,14 @@ export class GeneratedNames {
   readonly outbox: string;
   readonly dueQueue: string;
   /** Counts the crashes of messages. */
-  readonly journal: string;
+  readonly crashes: string;
   private readonly prefix: string;
 
   constructor(readonly namespace: string) {
     this.parked = `${namespace}.parked`;
     this.prefix = `${namespace}.v1`;
     this.outbox = `${this.prefix}.outbox`;
-    this.journal = `${namespace}.v2.crashes`;
+    this.crashes = `${namespace}.v2.crashes`;
     this.dueQueue = `${namespace}.v2.due`;
   }
 
@@ -126,6 +125,16 @@ export class GeneratedNames {
   /** Each rule counts in a queue of its own, so that what an earlier rule has counted cannot hold up a later one. */
   rateQueue(queue: string, max: number, per: number): string {
     return `${this.namespace}.v2.rate.${max}-per-${per}ms.${queue}`;
+  }
+
+  /** Keeps the attempts and due times of a queue's retries in place, and the starts of its keys. */
+  waits(queue: string): string {
+    return `${this.namespace}.v2.waits.${queue}`;
+  }
+
+  /** Decides which instance consumes a partition, or a queue with a single active consumer. */
+  lock(source: string): string {
+    return `${this.namespace}.v2.lock.${source}`;
   }
 
   newInstanceQueue(): string {

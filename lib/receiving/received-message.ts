@@ -5,6 +5,15 @@ import { StoredMessage } from './stored-message.js';
 
 export type OutcomeKind = 'acked' | 'retried' | 'deferred' | 'dead-lettered' | 'handed-back';
 
+/** What a retry or `defer` in place waits for. */
+export interface Wait {
+  /** The attempt that runs next. */
+  attempt: number;
+  dueAt: number;
+  /** Whether no other message of its key may start meanwhile, even where several may run at once. */
+  holdsKey: boolean;
+}
+
 /** A message that this process holds, and its one settlement. */
 export class ReceivedMessage extends StoredMessage {
   /** The name that users know. For a partition, that is not `source`. */
@@ -23,6 +32,8 @@ export class ReceivedMessage extends StoredMessage {
   isSuspect = false;
   /** Set while the crash guard watches it: what the crashes and lost connections during its runs add up to. */
   crashScore?: number;
+  /** Set while the broker keeps a record of its retry in place. */
+  savedWait?: Wait;
   /** When its delay or retry is due, on the broker's clock. */
   dueAt?: number;
   private knownIdentity?: string;
@@ -66,12 +77,13 @@ export class ReceivedMessage extends StoredMessage {
 
   /** The same delivery, unsettled, for a further run. The context of the run before can no longer settle it. */
   again(attempt: number): ReceivedMessage {
-    const { queue, receivedAt, size, sequence, crashScore } = this;
+    const { queue, receivedAt, size, sequence, crashScore, savedWait } = this;
     return Object.assign(new ReceivedMessage(this.source, this.delivery, this.channel), {
       queue,
       receivedAt,
       size,
       sequence,
+      savedWait,
       // It has just run to its end.
       crashScore: crashScore && 0,
       attempt,

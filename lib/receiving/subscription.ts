@@ -27,6 +27,8 @@ export class ConsumerCancelled extends Error {
 export interface SubscriptionSettings {
   queue: string;
   prefetch: number;
+  /** Called each time that a consumer has started. */
+  started?(): void;
   /** Must not throw. */
   receive(message: ReceivedMessage): void;
   /** The broker has taken back every unsettled message. */
@@ -91,6 +93,11 @@ export class Subscription {
 
   get isConsuming(): boolean {
     return this.consumerTag !== undefined;
+  }
+
+  /** True also in the moment between two consumers. */
+  get isConsumingOrAboutTo(): boolean {
+    return this.isConsuming || (this.isAnnounced && !this.problem && this.services.connector.pair !== undefined);
   }
 
   /** Resolves after one attempt, whatever came of it; see `problem`. Further attempts follow by themselves. */
@@ -178,6 +185,7 @@ export class Subscription {
     this.problem = undefined;
     if (!isInternal && !this.isAnnounced) this.services.connector.events.emit('consume', this.settings.name ?? queue);
     this.isAnnounced = true;
+    this.settings.started?.();
   }
 
   private async openChannel(pair: ConnectionPair): Promise<ConsumerChannel> {

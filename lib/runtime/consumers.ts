@@ -1,4 +1,4 @@
-import type { Consumer, ConsumerSettings, ConsumerState } from '../consuming/consumer.js';
+import type { ConsumerSettings, ConsumerState } from '../consuming/consumer.js';
 import { refuse } from '../util/checks.js';
 import { DEFAULTS } from '../util/defaults.js';
 import { quote } from '../util/errors.js';
@@ -11,6 +11,7 @@ import { hasSingleActiveConsumer } from '../topology/plan/topology.js';
 import { checkPlans } from './check-plans.js';
 import { planRateQueue } from '../consuming/dispatch/rate-queue.js';
 import { ConsumedQueue, type ConsumedQueueParts } from './consumed-queue.js';
+import { reportConsumerHealth } from './consumer-health.js';
 import { planFlow } from './plan-flow.js';
 import { routingByAddress, type Routing } from './routing.js';
 import type { HandlerSpec, PlanDefaults } from './planned-handler.js';
@@ -29,7 +30,7 @@ export class Consumers {
     private readonly defaults: PlanDefaults,
     private readonly drainTimeout: number,
   ) {
-    this.reportHealth();
+    reportConsumerHealth(services, () => [...this.entries.values()]);
   }
 
   get plans(): QueuePlan[] {
@@ -157,34 +158,6 @@ export class Consumers {
     this.entries.delete(queue);
     if (connector.pair && topology.names.isInstanceQueue(queue))
       await connector.withChannel('delete a queue', (channel) => channel.deleteQueue(queue)).catch(ignore);
-  }
-
-  private reportHealth(): void {
-    const { services } = this;
-    const consumers = (): Consumer[] => Array.from(this.entries.values(), ({ consumer }) => consumer);
-    const breakers = (): [string, boolean][] =>
-      consumers().flatMap(({ queue, breaker }) => (breaker ? [[queue, breaker.isOpen]] : []));
-    services.health.add(() => {
-      const states = breakers().map(([queue, isOpen]) => [queue, isOpen ? 'open' : 'closed'] as const);
-      return { fields: states.length > 0 ? { breakers: Object.fromEntries(states) } : {} };
-    });
-    services.health.add(() => ({
-      problem: [...this.entries.values()].find(({ state, problem }) => state === 'recovering' && problem)?.problem
-        ?.message,
-    }));
-    services.health.add(() => ({
-      problem: consumers()
-        .map(({ blockedReason }) => blockedReason)
-        .find(Boolean),
-    }));
-    services.telemetry.gauge({
-      name: 'warren.breaker.open',
-      unit: '1',
-      description: "1 while a queue's breaker is open.",
-      observe: (record) => {
-        for (const [queue, isOpen] of breakers()) record(Number(isOpen), { 'messaging.destination.name': queue });
-      },
-    });
   }
 
   private running(queues?: readonly string[]): (ConsumedQueue | Replacement)[] {

@@ -20,6 +20,7 @@ import { CONSUMING, LARGEST_PREFETCH, RATE_LIMIT } from '../util/defaults.js';
 import { toMilliseconds, type Duration } from '../util/duration.js';
 import { DEAD_LETTER_CHECKS, type DeadLetterOptions } from '../consuming/outcome/options.js';
 import { aQueue, BINDING_CHECKS, type BindingOptions, type QueueOptions } from '../topology/plan/options.js';
+import { aPerKey, type PerKeyOptions, type RateLimitOptions } from './per-key.js';
 
 /** How much a queue's consumer takes on at once. Methods that share a queue share these. */
 export interface FlowOptions {
@@ -28,7 +29,7 @@ export interface FlowOptions {
   /** The most handlers that run at once; 100 by default, or what a stated `prefetch` allows. 1 keeps delivery order. */
   concurrency?: number;
   /** At most `max` handlers start in any window of `per`, over all instances. */
-  rateLimit?: { max: number; per: Duration };
+  rateLimit?: RateLimitOptions;
   /** What the broker's management pages call the consumer. */
   consumerTag?: string;
   /** The broker prefers consumers of higher priority while they have room; 0 by default. */
@@ -41,6 +42,8 @@ export interface HandlingOptions<Payload = unknown> extends FlowOptions {
   ack?: AckMode;
   /** Messages with the same key run in order; different keys run side by side. */
   orderBy?(payload: Payload, context: RabbitContext): unknown;
+  /** Limits for each key, over all instances. It needs `partitions`, or `singleActiveConsumer` with `orderBy`. */
+  perKey?: PerKeyOptions;
   /** The payload is an array of up to `size` messages, gathered for at most `wait`, that have the same key `by`. */
   batch?: { size: number; wait: Duration; by?(payload: Payload, context: RabbitContext): unknown };
   /** After that many retryable failures in a row it stops, and tries one message after each `coolDown`. */
@@ -114,6 +117,7 @@ export const HANDLING_CHECKS: Checks<HandlingOptions> = {
   ...FLOW_CHECKS,
   ack: oneOf('on-success', 'manual', 'on-delivery'),
   orderBy: aFunction,
+  perKey: aPerKey,
   batch: options({ size: anInteger(1, LARGEST_PREFETCH), wait: aDuration, by: aFunction }, 'size', 'wait'),
   breaker: options({ failures: anInteger(1), coolDown: aPause }, 'failures', 'coolDown'),
   raw: aBoolean,

@@ -59,7 +59,7 @@ export class Handover {
   }
 
   private get isIdle(): boolean {
-    return !this.oldConsumer?.hasWork;
+    return this.oldConsumer?.workload.isEmpty ?? true;
   }
 
   private async isWorkedOff(old: string, sources: string[]): Promise<boolean> {

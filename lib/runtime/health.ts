@@ -1,5 +1,6 @@
 import type { RabbitStatus } from '../connection/events.js';
 import type { ConsumerState } from '../consuming/consumer.js';
+import type { BlockingKey } from '../consuming/source/source.js';
 import type { DelayHealth } from '../delay/backlog.js';
 import type { Runtime } from './runtime.js';
 
@@ -29,6 +30,8 @@ export interface RabbitHealth {
   delays: DelayHealth;
   /** By queue, for those that have one. An open breaker waits by design, and leaves the status up. */
   breakers?: Record<string, 'open' | 'closed'>;
+  /** By queue, the keys whose waiting messages fill a look-ahead, so that other keys may wait behind them. The status stays up. */
+  blockingKeys?: Record<string, BlockingKey[]>;
   /** Why it is down. */
   message?: string;
 }

@@ -97,7 +97,7 @@ export class Inbound implements MessageReader {
     } catch (error) {
       return this.refuse(message, match, error);
     }
-    consumer.reader.charge(message);
+    consumer.workload.reader.charge(message);
     const Job = request.contract ? CheckedRequestJob : RequestJob;
     consumer.schedule(new Job(consumer, this.services, request, message, payload));
   }

@@ -3,10 +3,11 @@ import { partitionNames, type GeneratedNames } from '../message/stored-format.js
 import { optionsOf } from '../topology/plan/options.js';
 import { liftArguments } from '../topology/plan/plan-queue.js';
 import { aName, refuse, within } from '../util/checks.js';
-import { CONSUMING, DEFAULTS, LARGEST_PREFETCH, RATE_LIMIT } from '../util/defaults.js';
-import { formatDuration, toMilliseconds } from '../util/duration.js';
+import { DEFAULTS, LARGEST_PREFETCH, RATE_LIMIT } from '../util/defaults.js';
+import { toMilliseconds } from '../util/duration.js';
 import { quote } from '../util/errors.js';
 import type { HandlingOptions } from './handler-options.js';
+import { keyRulesOf } from './per-key.js';
 import type { PlannedHandler } from './planned-handler.js';
 import type { QueuePlan } from './queue-plan.js';
 
@@ -16,7 +17,7 @@ export const keepsOrder = ({ deadLetter }: PlannedHandler, { isKeyed }: Pick<Con
 function checkOrder({ handlers, queue }: QueuePlan, settings: ConsumerSettings): void {
   const ordered = handlers.find(({ options }) => options.orderBy);
   for (const handler of handlers) {
-    const { name, options, schedule } = handler;
+    const { name, options } = handler;
     if (ordered && !options.orderBy) {
       refuse(
         `${name} shares ${quote(queue)} with ${ordered.name}, which has orderBy, and could overtake its messages. ` +
@@ -28,12 +29,6 @@ function checkOrder({ handlers, queue }: QueuePlan, settings: ConsumerSettings):
     if (!keepsOrder(handler, settings)) continue;
     if (!settings.isKeyed && settings.concurrency > 1)
       refuse(`${name}: keepOrder needs an order to keep. Add orderBy, queue.partitions or concurrency: 1.`);
-    if (schedule.total > CONSUMING.ackTimeout / 2) {
-      refuse(
-        `${name}: its retries wait ${formatDuration(schedule.total)} in all, and a retry can keep its place for ${formatDuration(CONSUMING.ackTimeout / 2)} at most. ` +
-          'Shorten retry, add a breaker for long outages, or set keepOrder: false to let later messages pass.',
-      );
-    }
   }
 }
 
@@ -94,6 +89,19 @@ export function planFlow(
   if ((isPartitioned || isSingleActive) && stated('consumerPriority') !== undefined)
     refuse(`${origin}: on RabbitMQ 4.3, consumerPriority can stall a single active consumer's queue. Remove it.`);
 
+  const looksAhead = batch === 0 && (isPartitioned || (isSingleActive && hasOrderBy));
+  if (stated('perKey') && !looksAhead)
+    refuse(
+      batch > 0
+        ? `${origin}: perKey and batch exclude each other, since a batch holds many keys. Remove one of them.`
+        : `${origin}: perKey needs each key to belong to one instance. Give the queue partitions, or give it singleActiveConsumer and add orderBy.`,
+    );
+  const perKey = looksAhead ? (stated('perKey') ?? inherited.perKey) : undefined;
+  const isLasting = !handlers.some(
+    ({ options }) => optionsOf(options.queue).exclusive ?? optionsOf(options.queue).autoDelete,
+  );
+  const hasWaits = perKey?.rateLimit !== undefined || handlers.some((handler) => keepsOrder(handler, { isKeyed }));
+
   const settings: ConsumerSettings = {
     queue,
     sources,
@@ -104,6 +112,9 @@ export function planFlow(
     concurrency,
     order: !isOrdered ? 'none' : isKeyed || keyOf ? 'keys' : 'delivery',
     isKeyed,
+    looksAhead,
+    savesWaits: hasWaits && isLasting,
+    perKey: perKey && keyRulesOf(perKey),
     isManual,
     keyOf,
     rateLimit,

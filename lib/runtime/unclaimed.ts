@@ -84,7 +84,8 @@ export class Unclaimed {
     if (!hasSingleActiveConsumer(this.services.topology.queue(source.name))) return false;
     const now = consumer.clock.now();
     if (now - (this.madeWayAt.get(source.name) ?? -Infinity) < UNCLAIMED.makeWayEvery) return false;
-    if ([message, ...consumer.waitingOf(source)].some((each) => source.deliveryLimit.isNearFor(each))) return false;
+    if ([message, ...consumer.workload.waitingOf(source)].some((each) => source.deliveryLimit.isNearFor(each)))
+      return false;
     this.madeWayAt.set(source.name, now);
     consumer.handOver(source);
     return true;
@@ -105,7 +106,7 @@ export class Unclaimed {
     job.key = key;
     job.notBefore = since + services.unclaimedTimeout;
     job.load = reload;
-    consumer.reader.charge(message);
+    consumer.workload.reader.charge(message);
     consumer.schedule(job);
     this.reminders.get(message.source)?.cancel();
     const remind = (): void => void (message.isUnsettled && this.makeWay(message));

@@ -1,4 +1,4 @@
-import { Fifo } from '../broker/memory/fifo.js';
+import { Fifo } from '../util/fifo.js';
 import { DIRECT_REPLY_TO } from '../broker/port.js';
 import type { DeadLetterInfo } from '../receiving/death-record.js';
 import { StoredMessage } from '../receiving/stored-message.js';
@@ -54,7 +54,8 @@ function isPlumbing({ exchange, routingKey, properties: { headers } }: WireMessa
     headers?.[Header.deadReason] !== undefined ||
     headers?.[Header.scan] !== undefined ||
     headers?.[Header.rateMark] !== undefined ||
-    (headers?.[Header.journalName] ?? headers?.[Header.journalMarker]) !== undefined ||
+    (headers?.[Header.journalName] ?? headers?.[Header.journalMarker] ?? headers?.[Header.lockPrefetch]) !==
+      undefined ||
     routingKey.startsWith(DIRECT_REPLY_TO)
   );
 }

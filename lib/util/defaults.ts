@@ -299,9 +299,52 @@ export const CRASHES = {
   watchDecodingFrom: 5,
   /** How long a suspect waits for running handlers to end. */
   waitForOthers: 60_000,
-  /** How long the journal has to answer, and how long it keeps an entry. */
+} as const;
+
+/** What consumers keep in the broker. Times are in milliseconds. */
+export const JOURNAL = {
+  /** How long a journal has to answer. */
   patience: 10_000,
+  /** How long it keeps a crash score, and a retry past its due time. */
   kept: 7 * 86_400_000,
+  /** Only a read deletes replaced entries. It follows as many writes as the last read found entries, within these bounds. */
+  writesBetweenReads: 1000,
+  mostWritesBetweenReads: 20_000,
+  /** A shorter `defer` is not saved. */
+  shortestSavedDefer: 1000,
+} as const;
+
+/** Reaching the keys behind those that wait. Times are in milliseconds. */
+export const LOOK_AHEAD = {
+  checkEvery: 250,
+  /** The share of the prefetch from which it counts as full. */
+  nearlyFull: 0.9,
+  /** A prefetch is multiplied by at least `growth`, where there is room. A step below `leastGrowth` is not worth taking. */
+  growth: 4,
+  leastGrowth: 1.25,
+  /** What a held message takes beside its body, and how many bodies its average follows. */
+  overheadBytes: 1024,
+  sizeSamples: 100,
+  /** The shares of `consumerBytes` for look-ahead: one that each partition is sure of its part of, and one for whichever needs it. */
+  ownShare: 0.25,
+  commonShare: 0.6,
+  /** How long the other keys go on while a restart waits for slow handlers. */
+  waitForSlowJobs: 60_000,
+  shrinkAfter: 60_000,
+  keysNamed: 5,
+} as const;
+
+/** The limits of `perKey`. Times are in milliseconds. */
+export const PER_KEY = {
+  /** After a takeover, a window up to this long is waited out. The starts of a longer one are saved. */
+  shortWindow: 1000,
+  /** A start is saved as happening this much later, which leaves it time to reach its method. */
+  savedAhead: 250,
+  /** Past this many starts in a window, those that are close together are counted as one group. */
+  exactStarts: 32,
+  /** How often idle keys are forgotten. */
+  sweepEvery: 10_000,
+  longestSweep: 3_600_000,
 } as const;
 
 /** How often an instance that has work compares its partitions with its share, how often while no message arrives, and its longest pause between handovers. */

@@ -189,10 +189,6 @@ describeOnBrokers(
         /cancelled shares "q" with .*created.*Give both an orderBy/,
         { created: [on({ routingKey: 'a', ...byLetter })], cancelled: [on({ routingKey: 'b' })] },
       ],
-      [
-        /wait 1h in all.*Shorten retry, add a breaker.*keepOrder: false/,
-        { long: [[on(byLetter), DeadLetter({ retry: ['30m', '30m'] })]] },
-      ],
       [/keepOrder needs an order/, { none: [[on({}), DeadLetter({ keepOrder: true })]] }],
     ])('refuses %s', async (message, methods) => {
       await expect(world.start({ controllers: [controllerOf(methods as never)] })).rejects.toThrow(message);

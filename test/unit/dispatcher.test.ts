@@ -15,7 +15,15 @@ function dispatching(concurrency: number, rules = {}) {
     /** A name's letter is its key. */
     add(name: string, more = {}) {
       const key = /^[a-z]/.exec(name)?.[0];
-      dispatcher.add({ name, key, sequence: ++sequence, notBefore: 0, start: () => started.push(name), ...more });
+      dispatcher.add({
+        name,
+        key,
+        sequence: ++sequence,
+        notBefore: 0,
+        keyConcurrency: 1,
+        start: () => started.push(name),
+        ...more,
+      });
     },
     end: (name: string) => dispatcher.release(dispatcher.running.find((job) => job.name === name)),
   };

@@ -35,7 +35,7 @@ test('what a handler asks for keeps its place where order is kept, and a retry n
     policy.afterSettlement(run, attempt(2), { kind: 'retry' }),
     policy.afterSettlement(run, attempt(3), { kind: 'retry' }).kind,
   ]).toEqual([
-    { kind: 'deferred', delay: 1000, isInPlace: true },
+    { kind: 'deferred', delay: 1000, isInPlace: true, holdsKey: true },
     { kind: 'retried', delay: 20, isInPlace: true },
     'dead-lettered',
   ]);

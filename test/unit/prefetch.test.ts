@@ -30,6 +30,6 @@ test('a look-ahead goes past the range, but not past a limit for bytes', () => {
   expect(range(6).map(() => (prefetch.lookFurther(), prefetch.size))).toEqual([100, 400, 1600, 6400, 16_384, 16_384]);
   prefetch.limit(7.5, 1000);
   expect([prefetch.expire(999), prefetch.size]).toEqual([false, 7]);
-  prefetch.endLookAhead();
+  prefetch.lookAheadTo(0);
   expect([prefetch.expire(1000), prefetch.size]).toEqual([true, 2]);
 });

@@ -1,5 +1,5 @@
 import type { Timer } from '../../util/clock.js';
-import { Fifo } from './fifo.js';
+import { Fifo } from '../../util/fifo.js';
 import type { QueueHost, Target } from './queue.js';
 import type { QueuedMessage } from './queued-message.js';
 

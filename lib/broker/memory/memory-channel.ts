@@ -11,7 +11,7 @@ import type {
 } from '../port.js';
 import type { WireMessage } from '../../message/message.js';
 import { encodeArguments, encodeMessage, encodeName } from './encoding.js';
-import { Fifo } from './fifo.js';
+import { Fifo } from '../../util/fifo.js';
 import type { Outcome } from './queue.js';
 import { closesConnection } from './refusals.js';
 import { ServerChannel } from './server-channel.js';

@@ -1,4 +1,4 @@
-import { Fifo } from './fifo.js';
+import { Fifo } from '../../util/fifo.js';
 import { Heap } from './heap.js';
 import type { QueuedMessage } from './queued-message.js';
 

@@ -3,7 +3,7 @@ import type { Clock, Timer } from '../../util/clock.js';
 import type { Binding } from './binding-index.js';
 import { wouldCycle } from './deaths.js';
 import { Exchange } from './exchange.js';
-import { Fifo } from './fifo.js';
+import { Fifo } from '../../util/fifo.js';
 import type { Queue, QueueHost, Target } from './queue.js';
 import type { QueuedMessage } from './queued-message.js';
 import type { Traits } from './versions.js';

@@ -1,6 +1,6 @@
 import { detached } from '../../util/async-context.js';
 import { setImmediate } from '../../util/real-time.js';
-import { Fifo } from './fifo.js';
+import { Fifo } from '../../util/fifo.js';
 
 export type Frame = () => void;
 

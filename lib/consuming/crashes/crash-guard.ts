@@ -1,6 +1,7 @@
 import { createHash } from 'node:crypto';
 import type { ForwardingServices } from '../../forwarding/forwarder.js';
 import { describeMessage } from '../../message/describe.js';
+import { Header } from '../../message/stored-format.js';
 import type { ConsumerChannel } from '../../receiving/consumer-channel.js';
 import type { ReceivedMessage } from '../../receiving/received-message.js';
 import type { Timer } from '../../util/clock.js';
@@ -8,7 +9,7 @@ import { CONSUMING, CRASHES } from '../../util/defaults.js';
 import { ignore } from '../../util/waiting.js';
 import { precautionFor } from './crash-score.js';
 import { Isolation } from './isolation.js';
-import { Journal } from './journal.js';
+import { ScoreBoard } from './score-board.js';
 
 /** What the journal holds for one channel, and must forget when that channel ends without a crash. */
 interface Session {
@@ -23,8 +24,8 @@ interface Session {
 const STEPS = ['decoding', 'handling'] as const;
 type Step = (typeof STEPS)[number];
 
-function entryOf(step: Step, { source, routingKey, attempt, delivery }: ReceivedMessage): string {
-  const identity = JSON.stringify([source, routingKey, attempt, delivery.properties.messageId]);
+function entryOf(step: Step, { source, routingKey, wireHeaders, delivery }: ReceivedMessage): string {
+  const identity = JSON.stringify([source, routingKey, wireHeaders[Header.attempt], delivery.properties.messageId]);
   return `${step} ${createHash('sha256').update(identity).update(delivery.content).digest('base64url')}`;
 }
 
@@ -39,14 +40,14 @@ function entryOf(step: Step, { source, routingKey, attempt, delivery }: Received
  */
 export class CrashGuard {
   readonly isolation: Isolation;
-  private readonly journal: Journal;
-  private readonly sessions = new Map<ConsumerChannel, Session>();
+  private readonly board: ScoreBoard;
+  private readonly sessions = new WeakMap<ConsumerChannel, Session>();
   /** Ends the turn that is under way. */
   private turnTimer?: Timer;
 
   constructor(private readonly services: ForwardingServices) {
     this.isolation = new Isolation(services.connector.clock);
-    this.journal = new Journal(services);
+    this.board = new ScoreBoard(services);
     services.connector.events.on('status', (status) => {
       if (status !== 'closed') return;
       this.turnTimer?.cancel();
@@ -56,14 +57,14 @@ export class CrashGuard {
 
   /** Sets the suspect's `crashScore`, if it needs watching. */
   async inspect(message: ReceivedMessage): Promise<void> {
-    const scores = await this.journal.read();
+    const scores = await this.board.read();
     const { channel, source } = message;
     if (!message.isUnsettled) return;
     const queueEntry = `queue ${source}`;
     const found = scores.get(queueEntry) ?? 0;
     let session = this.sessions.get(channel);
     if (!session || found > session.deaths) {
-      const written = this.journal.write(queueEntry, found, 1);
+      const written = this.board.write(queueEntry, found, 1);
       session = { queueEntry, deaths: found, written, scores: session?.scores ?? new Map<string, number>() };
       this.sessions.set(channel, session);
     }
@@ -109,10 +110,10 @@ export class CrashGuard {
     const session = this.sessions.get(channel);
     if (!session) return;
     this.sessions.delete(channel);
-    const { journal } = this;
+    const { board } = this;
     const added = isLost ? CRASHES.weights.lostChannel : 0;
-    const writes = Array.from(session.scores, ([entry, score]) => journal.write(entry, score + added));
-    await Promise.all([...writes, journal.write(session.queueEntry, isLost ? 1 : 0)]);
+    const writes = Array.from(session.scores, ([entry, score]) => board.write(entry, score + added));
+    await Promise.all([...writes, board.write(session.queueEntry, isLost ? 1 : 0)]);
   }
 
   /** Waits for the messages' turn, if they need one, and notes them. Returns the function that ends that turn. */
@@ -144,7 +145,7 @@ export class CrashGuard {
     const write = async (message: ReceivedMessage): Promise<void> => {
       const entry = entryOf(step, message);
       const score = this.sessions.get(message.channel)?.scores.get(entry);
-      if (score !== undefined) await this.journal.write(entry, score, weight);
+      if (score !== undefined) await this.board.write(entry, score, weight);
     };
     await Promise.all(messages.map(write));
   }
@@ -153,6 +154,6 @@ export class CrashGuard {
     const session = this.sessions.get(message.channel);
     const entry = entryOf(step, message);
     session?.scores.delete(entry);
-    if (session) await this.journal.write(entry, 0);
+    if (session) await this.board.write(entry, 0);
   }
 }

@@ -5,8 +5,9 @@ import { JobList, type Linked } from './job-list.js';
 
 /** What the dispatcher needs of a job. */
 export interface Dispatchable<Job> extends Linked<Job> {
-  /** Jobs with the same key run one after another. */
+  /** Jobs with the same key start in order, and at most `keyConcurrency` of them run at once. */
   readonly key?: string;
+  readonly keyConcurrency: number;
   /** Rises with the order in which the messages arrived. */
   readonly sequence: number;
   /** It keeps its place, but does not start before this time. */
@@ -28,18 +29,25 @@ export interface DispatchRules<Job> {
   gates: readonly Gate<Job>[];
   /** Whether a key's next job starts before later jobs of other keys. Otherwise the keys take turns. */
   followsArrival?: boolean;
+  /** How long a job whose turn has come must still wait for its key. Other keys go on meanwhile. */
+  delayOf?(job: Job): number;
 }
 
-/** Starts jobs: up to a limit at once, one at a time for each key, and only past every gate. */
+/** The jobs of one key. It exists only while the key has any. */
+class Lane<Job extends Linked<Job>> extends JobList<Job> {
+  /** How many are running, ready or delayed. The list holds those behind them. */
+  active = 0;
+}
+
+/** Starts jobs: up to a limit at once, up to a limit for each key, and only past every gate. */
 export class Dispatcher<Job extends Dispatchable<Job>> {
   /** The jobs that hold a slot. */
   readonly running = new JobList<Job>();
   /** The jobs that need only a slot and the gates. */
-  private readonly ready = new JobList<Job>();
+  readonly ready = new JobList<Job>();
   /** The jobs that wait for their `notBefore`. */
   private readonly delayed = new Map<Job, Timer>();
-  /** For each key that has a job running, ready or delayed: the jobs behind that one. */
-  private readonly backlogs = new Map<string, JobList<Job>>();
+  private readonly lanes = new Map<string, Lane<Job>>();
   private waitingCount = 0;
   private isStarting = false;
 
@@ -52,29 +60,27 @@ export class Dispatcher<Job extends Dispatchable<Job>> {
     return this.running.size < this.rules.concurrency;
   }
 
-  get readyCount(): number {
-    return this.ready.size;
-  }
-
   get hasWaiting(): boolean {
     return this.waitingCount > 0;
   }
 
   /** The jobs that have not started. */
   waiting(): Job[] {
-    return [...this.ready, ...this.delayed.keys(), ...[...this.backlogs.values()].flatMap((backlog) => [...backlog])];
+    return [...this.ready, ...this.delayed.keys(), ...[...this.lanes.values()].flatMap((lane) => [...lane])];
   }
 
   add(job: Job): void {
     const { key, sequence } = job;
     this.waitingCount++;
-    const backlog = key === undefined ? undefined : this.backlogs.get(key);
-    if (backlog) {
-      // Only a retry is older than the jobs that wait, and it belongs near the front.
-      const isNewest = !backlog.last || backlog.last.sequence < sequence;
-      return backlog.insert(job, isNewest ? undefined : backlog.find((other) => other.sequence > sequence));
+    if (key !== undefined) {
+      const lane = this.lanes.get(key) ?? new Lane<Job>();
+      if (lane.first || lane.active >= job.keyConcurrency) {
+        // Only a retry is older than the jobs that wait, and it belongs near the front.
+        const isNewest = !lane.last || lane.last.sequence < sequence;
+        return lane.insert(job, isNewest ? undefined : lane.find((other) => other.sequence > sequence));
+      }
+      if (lane.active++ === 0) this.lanes.set(key, lane);
     }
-    if (key !== undefined) this.backlogs.set(key, new JobList());
     this.makeReady(job);
     this.startReady();
   }
@@ -107,7 +113,7 @@ export class Dispatcher<Job extends Dispatchable<Job>> {
       for (const job of taken) list.remove(job);
       return taken;
     };
-    const behind = [...this.backlogs.values()].flatMap(takeFrom);
+    const behind = [...this.lanes.values()].flatMap(takeFrom);
     const firsts = [...takeFrom(this.ready), ...[...this.delayed.keys()].filter(matches)];
     for (const job of firsts) {
       this.delayed.get(job)?.cancel();
@@ -120,23 +126,42 @@ export class Dispatcher<Job extends Dispatchable<Job>> {
   }
 
   private passKey({ key }: Job): void {
-    if (key === undefined) return;
-    const backlog = this.backlogs.get(key);
-    const next = backlog?.first;
-    if (!next) return void this.backlogs.delete(key);
-    backlog.remove(next);
-    this.makeReady(next, this.rules.followsArrival ? (other) => other.sequence > next.sequence : undefined);
+    const lane = key === undefined ? undefined : this.lanes.get(key);
+    if (key === undefined || !lane) return;
+    lane.active--;
+    while (lane.first && lane.active < lane.first.keyConcurrency) {
+      const next = lane.first;
+      lane.remove(next);
+      lane.active++;
+      this.makeReady(next, this.rules.followsArrival ? (other) => other.sequence > next.sequence : undefined);
+    }
+    if (lane.active === 0) this.lanes.delete(key);
   }
 
   private makeReady(job: Job, goesBefore?: (other: Job) => boolean): void {
     const wait = job.notBefore && job.notBefore - this.clock.now();
-    if (wait <= 0) return this.ready.insert(job, goesBefore && this.ready.find(goesBefore));
+    if (wait > 0) this.delay(job, wait);
+    else this.ready.insert(job, goesBefore && this.ready.find(goesBefore));
+  }
+
+  private delay(job: Job, wait: number): void {
     const timer = this.clock.setTimer(wait, () => {
       this.delayed.delete(job);
       this.makeReady(job);
       this.wake();
     });
     this.delayed.set(job, timer);
+  }
+
+  /** The first ready job that its key lets start. */
+  private nextReady(): Job | undefined {
+    for (let job; (job = this.ready.first);) {
+      const wait = this.rules.delayOf?.(job) ?? 0;
+      if (wait <= 0) return job;
+      this.ready.remove(job);
+      this.delay(job, wait);
+    }
+    return undefined;
   }
 
   private isAdmitted(job: Job): boolean {
@@ -149,7 +174,7 @@ export class Dispatcher<Job extends Dispatchable<Job>> {
     // A job may finish inside `start`. The loop below carries on, so the stack stays flat.
     if (this.isStarting) return;
     this.isStarting = true;
-    for (let job; (job = this.ready.first) && this.hasFreeSlot && this.isAdmitted(job);) {
+    for (let job; this.hasFreeSlot && (job = this.nextReady()) && this.isAdmitted(job);) {
       this.ready.remove(job);
       this.running.insert(job);
       this.waitingCount--;

@@ -7,7 +7,7 @@ import { NonRetryableError } from '../../util/errors.js';
 import { framesOf, type Log } from '../../util/logger.js';
 import type { Settlement } from '../context.js';
 import type { Breaker, Run } from '../dispatch/breaker.js';
-import { ACK, rejection, type Outcome } from './outcome.js';
+import { ACK, rejection, type Outcome, type RunAgain } from './outcome.js';
 import type { RetrySchedule } from './retry-schedule.js';
 
 export interface FailureRules {
@@ -62,7 +62,8 @@ export class FailurePolicy {
     if (settlement.kind === 'ack') return ACK;
     if (settlement.kind === 'reject') return rejection(settlement.reason ?? 'The handler gave no reason.');
     if (message.isAckedEarly) return ONE_ATTEMPT;
-    if (settlement.kind === 'defer') return this.runAgain('deferred', toDelay(settlement.delay, 'defer'));
+    if (settlement.kind === 'defer')
+      return { ...this.runAgain('deferred', toDelay(settlement.delay, 'defer')), holdsKey: true };
 
     const { schedule, breaker } = this.rules;
     const asked = settlement.delay === undefined ? undefined : toDelay(settlement.delay, 'retry');
@@ -73,7 +74,7 @@ export class FailurePolicy {
     return rejection(`A retry was asked for, but all ${attempts} attempts are used.`);
   }
 
-  private runAgain(kind: 'retried' | 'deferred', delay: number): Outcome {
+  private runAgain(kind: 'retried' | 'deferred', delay: number): RunAgain {
     return { kind, delay, isInPlace: this.rules.keepsOrder };
   }
 

@@ -7,6 +7,8 @@ export interface RunAgain {
   delay: number;
   /** It stays unacked in this instance. Otherwise a copy waits in the broker, and comes back at the end of the queue. */
   isInPlace?: boolean;
+  /** The handler has asked for it with `context.defer`, so its whole key waits. */
+  holdsKey?: boolean;
   /** Added to the copy. */
   headers?: FieldTable;
 }

@@ -36,11 +36,6 @@ export class RetrySchedule {
     return this.delays.length;
   }
 
-  /** The most that a message waits in all. */
-  get total(): number {
-    return this.delays.reduce((sum, delay) => sum + delay, 0);
-  }
-
   /** `undefined` when that attempt was the last. */
   delayAfter(attempt: number): number | undefined {
     const delay = this.delays[attempt - 1];

@@ -1,6 +1,6 @@
 import { describeError, describeMessage } from '../../message/describe.js';
 import type { ReceivedMessage } from '../../receiving/received-message.js';
-import { CONSUMING } from '../../util/defaults.js';
+import { CONSUMING, JOURNAL } from '../../util/defaults.js';
 import { formatDuration } from '../../util/duration.js';
 import { HandlerTimeoutError } from '../../util/errors.js';
 import { framesOf } from '../../util/logger.js';
@@ -71,6 +71,10 @@ export class EventJob extends Job {
       );
   }
 
+  override failWith(error: unknown): void {
+    this.load = () => Promise.reject(error as Error);
+  }
+
   override startTimeout(): void {
     const { timeout, name } = this.handler;
     if (timeout === undefined || this.isDone) return;
@@ -88,6 +92,7 @@ export class EventJob extends Job {
 
   override release(): void {
     this.onRelease?.();
+    if (this.holdsSlot && this.host.savedWaits) this.clearSavedWaits();
     if (this.repeats) this.scheduleRepeats();
     super.release();
   }
@@ -158,22 +163,36 @@ export class EventJob extends Job {
 
   /** A message that has used up an attempt runs alone, so that it cannot fail the rest of its batch again. */
   private repeat(message: ReceivedMessage, outcome: RunAgain): void {
-    const { kind, delay } = outcome;
+    const { kind, delay, holdsKey = false } = outcome;
     const again = message.again(kind === 'retried' ? message.attempt + 1 : message.attempt);
+    const { host, key } = this;
+    const notBefore = delay && host.clock.now() + delay;
     const last = (this.repeats ??= []).at(-1);
     if (kind === 'deferred' && last?.outcome.kind === kind && last.outcome.delay === delay) last.messages.push(again);
-    else this.repeats.push({ outcome, notBefore: delay && this.host.clock.now() + delay, messages: [again] });
+    else this.repeats.push({ outcome, notBefore, messages: [again] });
+    message.savedWait = undefined;
+    if (holdsKey && key !== undefined) host.keyLimits?.hold(key, notBefore);
+    if (this.handler.keepsOrder && (kind === 'retried' || (holdsKey && delay >= JOURNAL.shortestSavedDefer)))
+      host.savedWaits?.saveRetry(again, { attempt: again.attempt, dueAt: notBefore, holdsKey });
     if (!this.holdsSlot) this.scheduleRepeats();
+  }
+
+  /** A message that goes back to the broker keeps its record. */
+  private clearSavedWaits(): void {
+    for (const message of this.messages)
+      if (message.savedWait && message.outcome !== 'handed-back' && message.channel.isOpen)
+        this.host.savedWaits?.clearRetry(message);
   }
 
   private scheduleRepeats(): void {
     const { host, handler } = this;
-    for (const { messages, notBefore } of this.repeats?.splice(0) ?? []) {
+    for (const { messages, notBefore, outcome } of this.repeats?.splice(0) ?? []) {
       const job = new EventJob(host, handler, messages, undefined);
       job.key = this.key;
       job.notBefore = notBefore;
+      job.holdsKey = outcome.holdsKey ?? false;
       job.load = () => Promise.all(messages.map(handler.reload)).then((all) => (handler.batch ? all : all[0]));
-      for (const message of messages) host.reader.charge(message);
+      for (const message of messages) host.workload.reader.charge(message);
       host.schedule(job);
     }
   }

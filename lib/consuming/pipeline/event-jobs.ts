@@ -21,7 +21,7 @@ export function scheduleEvent(
   message: ReceivedMessage,
   payload: unknown,
 ): void {
-  const { batches } = consumer;
+  const { batches, reader, requeued } = consumer.workload;
   const { batch } = handler;
   const job = new EventJob(consumer, handler, [message], batch ? [payload] : payload);
   const key = (job.key = keyBy(handler.orderBy, payload, job) ?? consumer.settings.keyOf?.(message));
@@ -29,10 +29,10 @@ export function scheduleEvent(
   // A breaker needs batches that hold no message that has failed, to tell whether the provider is up.
   if (batch && !handler.keepsOrder && consumer.breaker?.hasFailed(message)) batchKey = `failed\n${batchKey}`;
   // A message that may have to wait, fail or crash runs without the others of its batch.
-  const sharedBatch = consumer.requeued.restore(job) || mustLeaveBatch(message) ? undefined : batch;
+  const sharedBatch = requeued.restore(job) || mustLeaveBatch(message) ? undefined : batch;
   // A part batch may hold earlier messages.
   if (key !== undefined || sharedBatch !== batch) batches.flush(message.source, sharedBatch);
-  consumer.reader.charge(message);
+  reader.charge(message);
   if (!sharedBatch) return consumer.schedule(job);
   batches.add(sharedBatch, batchKey, message, payload, (messages, payloads) =>
     consumer.schedule(Object.assign(new EventJob(consumer, handler, messages, payloads), { key })),

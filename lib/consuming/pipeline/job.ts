@@ -17,6 +17,8 @@ import type { Log } from '../../util/logger.js';
 import type { CrashGuard } from '../crashes/crash-guard.js';
 import type { Breaker } from '../dispatch/breaker.js';
 import type { Dispatchable } from '../dispatch/dispatcher.js';
+import type { KeyedJob, KeyLimits, KeyPermit } from '../dispatch/key-limits.js';
+import type { SavedWaits } from '../saved-waits.js';
 import type { Permit, RateLimit } from '../dispatch/rate-limit.js';
 import type { Mover } from '../outcome/mover.js';
 import type { Source } from '../source/source.js';
@@ -40,7 +42,9 @@ export interface JobHost {
   /** Outermost first. */
   readonly middleware: readonly { receive?(context: RabbitContext, next: Next): Promise<void> }[];
   readonly logger: Log;
-  readonly reader: Pick<Reader, 'charge'>;
+  readonly workload: { readonly reader: Pick<Reader, 'charge'> };
+  readonly keyLimits?: Pick<KeyLimits, 'entered' | 'hold'>;
+  readonly savedWaits?: Pick<SavedWaits, 'saveRetry' | 'clearRetry'>;
   readonly mover: Pick<Mover, 'describe'>;
   readonly crashGuard: Pick<CrashGuard, 'watch'>;
   readonly breaker?: Pick<Breaker, 'isOpen' | 'ended'>;
@@ -69,12 +73,16 @@ function guarded(teardown: () => void): void {
 }
 
 /** One run of a handler, for one message or one batch. It ends once, however many ways it is told to. */
-export abstract class Job implements Dispatchable<Job>, Layered, ContextJob, TransactionalJob {
+export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, ContextJob, TransactionalJob {
   key?: string;
   notBefore = 0;
   before?: Job;
   behind?: Job;
   permit?: Permit;
+  keyPermit?: KeyPermit;
+  keyConcurrency = 1;
+  /** No other job of its key starts before `notBefore`. */
+  holdsKey = false;
   readonly first: ReceivedMessage;
   readonly source: Source;
   /** On the broker's clock. */
@@ -163,14 +171,25 @@ export abstract class Job implements Dispatchable<Job>, Layered, ContextJob, Tra
   }
 
   start(): void {
-    if (this.messages.some(isWatched)) void this.startWatched();
+    if (this.keyPermit?.saved || this.messages.some(isWatched)) void this.prepareAndBegin();
     else this.begin();
   }
+
+  /** Whether a limit needs to see its method entered. */
+  get isRateLimited(): boolean {
+    return this.permit !== undefined || this.keyPermit?.log !== undefined;
+  }
+
+  /** Only events have limits for each key. */
+  failWith(_error: unknown): void {}
 
   /** Calls the user's method, after waiting for a new permit if that of the rate limit has lapsed. */
   enterMethod(method: () => unknown): unknown {
     const { rateLimit } = this.host;
-    if (!rateLimit || !this.permit || rateLimit.isValid(this.permit)) return method();
+    if (!rateLimit || !this.permit || rateLimit.isValid(this.permit)) {
+      this.host.keyLimits?.entered(this);
+      return method();
+    }
     this.pauseTimeout();
     this.waitKind = 'waiting';
     const renewed = new Promise<Permit>((resolve, reject) => {
@@ -267,6 +286,7 @@ export abstract class Job implements Dispatchable<Job>, Layered, ContextJob, Tra
     this.holdsSlot = false;
     this.overtime?.cancel();
     this.endWatch?.();
+    this.host.keyLimits?.entered(this);
     this.host.release(this);
   }
 
@@ -337,9 +357,12 @@ export abstract class Job implements Dispatchable<Job>, Layered, ContextJob, Tra
     this.host.breaker?.ended(this, this.hasSucceeded);
   }
 
-  private async startWatched(): Promise<void> {
+  /** Waits until the broker has on record that it runs. */
+  private async prepareAndBegin(): Promise<void> {
+    const watched = this.messages.filter(isWatched);
     this.waitKind = 'running-to-deadline';
-    this.endWatch = await this.host.crashGuard.watch(this.messages.filter(isWatched), !this.isRequest);
+    await this.keyPermit?.saved;
+    if (watched.length > 0) this.endWatch = await this.host.crashGuard.watch(watched, !this.isRequest);
     this.waitKind = undefined;
     this.startedAt = this.host.clock.now();
     if (!this.isDone && this.host.mayStart(this)) return this.begin();

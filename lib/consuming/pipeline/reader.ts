@@ -2,6 +2,7 @@ import type { Activity } from '../../broker/port.js';
 import type { Codecs } from '../../message/codecs.js';
 import type { ReceivedMessage } from '../../receiving/received-message.js';
 import { detached } from '../../util/async-context.js';
+import { Fifo } from '../../util/fifo.js';
 import type { Limits } from '../../util/defaults.js';
 import type { CrashGuard } from '../crashes/crash-guard.js';
 
@@ -11,18 +12,18 @@ export type Read = (message: ReceivedMessage) => Promise<void> | undefined;
 export interface ReaderServices {
   codecs: Pick<Codecs, 'isCompressed'>;
   limits: Pick<Limits, 'consumerBytes' | 'decompressedSize'>;
-  crashGuard: Pick<CrashGuard, 'inspect' | 'watchDecoding'>;
+  crashGuard: Pick<CrashGuard, 'watchDecoding'>;
 }
 
 /** Has messages decoded in order of arrival, while the decoded ones fit a budget in bytes. One always fits. */
 export class Reader {
   readonly budget: number;
-  waiting: ReceivedMessage[] = [];
+  waiting = new Fifo<ReceivedMessage>();
   private waitingBytes = 0;
   private usedBytes = 0;
-  /** The message that is being decoded off the event loop, or that waits for the crash guard. */
+  /** The message that is being decoded off the event loop, or that waits for its look-up. */
   private reading?: ReceivedMessage;
-  private readonly inspections = new WeakMap<ReceivedMessage, Promise<void>>();
+  private readonly lookUps = new Map<ReceivedMessage, Promise<unknown>>();
   private isFlowing = false;
 
   constructor(
@@ -39,12 +40,18 @@ export class Reader {
     return this.waiting.length === 0 || this.waitingBytes + size <= this.budget;
   }
 
-  get activityKind(): Activity['kind'] | undefined {
-    return this.reading && (this.inspections.has(this.reading) ? 'running-to-deadline' : 'running');
+  /** Whether messages wait undecoded for lack of room. */
+  get isFull(): boolean {
+    return this.waiting.length > 0 && !this.reading;
   }
 
-  add(message: ReceivedMessage): void {
-    if (message.isSuspect) this.inspections.set(message, this.services.crashGuard.inspect(message));
+  get activityKind(): Activity['kind'] | undefined {
+    return this.reading && (this.lookUps.has(this.reading) ? 'running-to-deadline' : 'running');
+  }
+
+  /** `lookUp` ends when the message carries what the broker has on record for it. */
+  add(message: ReceivedMessage, lookUp?: Promise<unknown>): void {
+    if (lookUp) this.lookUps.set(message, lookUp);
     if (this.waiting.length === 0 && !this.reading && this.fits(message)) return this.begin(message);
     this.waiting.push(message);
     this.waitingBytes += message.size;
@@ -63,9 +70,14 @@ export class Reader {
 
   /** Removes the messages of that queue that wait undecoded. */
   take(source: string): ReceivedMessage[] {
-    const taken = this.waiting.filter((message) => message.source === source);
-    this.waiting = this.waiting.filter((message) => message.source !== source);
-    for (const { size } of taken) this.waitingBytes -= size;
+    const all = this.waiting.toArray();
+    const taken = all.filter((message) => message.source === source);
+    this.waiting = new Fifo();
+    for (const message of all) if (message.source !== source) this.waiting.push(message);
+    for (const message of taken) {
+      this.waitingBytes -= message.size;
+      this.lookUps.delete(message);
+    }
     return taken;
   }
 
@@ -76,8 +88,8 @@ export class Reader {
   }
 
   private begin(message: ReceivedMessage): void {
-    const inspection = message.isSuspect ? this.inspections.get(message) : undefined;
-    const pending = inspection ? this.readSuspect(message, inspection) : this.read(message);
+    const lookUp = this.lookUps.size > 0 ? this.lookUps.get(message) : undefined;
+    const pending = lookUp ? this.readAfter(message, lookUp) : this.read(message);
     if (!pending) return;
     this.reading = message;
     void pending.then(() => {
@@ -86,15 +98,18 @@ export class Reader {
     });
   }
 
-  private async readSuspect(message: ReceivedMessage, inspection: Promise<void>): Promise<void> {
-    await inspection;
-    await this.services.crashGuard.watchDecoding(message, () => this.read(message));
+  private async readAfter(message: ReceivedMessage, lookUp: Promise<unknown>): Promise<void> {
+    await lookUp;
+    await (message.isSuspect
+      ? this.services.crashGuard.watchDecoding(message, () => this.read(message))
+      : this.read(message));
+    this.lookUps.delete(message);
   }
 
   private readonly flow = (): void => {
     if (this.isFlowing) return;
     this.isFlowing = true;
-    for (let message; !this.reading && (message = this.waiting[0]);) {
+    for (let message; !this.reading && (message = this.waiting.first);) {
       if (!this.fits(message)) this.onFull();
       if (!this.fits(message)) break;
       this.waiting.shift();

@@ -1,32 +1,36 @@
+import type { Wait } from '../../receiving/received-message.js';
 import { CONSUMING } from '../../util/defaults.js';
 import { RecentMap } from '../../util/recent-map.js';
 import type { EventJob } from './event-job.js';
 import type { Job } from './job.js';
 
-interface Note {
-  attempt: number;
-  notBefore: number;
+interface Note extends Wait {
   /** Its run has failed, though the broker took it back before that could be settled. */
   fail?: () => Promise<never>;
 }
+
+const isFurther = (a: Wait, b?: Wait): boolean => !b || (a.attempt - b.attempt || a.dueAt - b.dueAt) >= 0;
 
 /** What a consumer knew of messages that went back to their queue, for when they come again. */
 export class RequeuedJobs {
   private readonly notes = new RecentMap<string, Note>(CONSUMING.remembered);
 
   /** A retry in place keeps its attempt and its time this way. */
-  remember({ messages, notBefore }: Job, fail?: Note['fail']): void {
-    for (const { identity, attempt } of messages) this.notes.set(identity, { attempt, notBefore, fail });
+  remember({ messages, notBefore: dueAt, holdsKey }: Job, fail?: Note['fail']): void {
+    for (const { identity, attempt } of messages) this.notes.set(identity, { attempt, dueAt, holdsKey, fail });
   }
 
-  /** Returns whether the job's message was remembered. */
+  /** Returns whether the job's message was remembered, here or in the broker. Another instance may have tried it since. */
   restore(job: EventJob): boolean {
     const message = job.first;
-    const note = this.notes.size > 0 && message.delivery.redelivered && this.notes.get(message.identity);
+    const { savedWait } = message;
+    const own = this.notes.size > 0 && message.delivery.redelivered ? this.notes.get(message.identity) : undefined;
+    if (own) this.notes.delete(message.identity);
+    const note: Note | undefined = own && isFurther(own, savedWait) ? own : savedWait;
     if (!note) return false;
-    this.notes.delete(message.identity);
     message.attempt = note.attempt;
-    job.notBefore = note.notBefore;
+    job.notBefore = note.dueAt;
+    job.holdsKey = note.holdsKey;
     job.load = note.fail;
     return true;
   }

@@ -3,17 +3,15 @@ import { systemClock, type Timer } from '../../util/clock.js';
 import { BALANCING } from '../../util/defaults.js';
 import { realNow } from '../../util/real-time.js';
 import { ignore } from '../../util/waiting.js';
+import type { Workload } from '../workload.js';
 import type { Source } from './source.js';
 
 export interface BalancerHost {
   /** One for each partition. */
   readonly sources: ReadonlyMap<string, Source>;
-  /** Whether any message runs or waits. */
-  readonly hasWork: boolean;
+  readonly workload: Pick<Workload, 'isEmpty' | 'busySince'>;
   /** Whether the partition's messages would come to no harm by going to another instance now. */
   canHandOver(source: Source): boolean;
-  /** When the oldest of its running handlers started. */
-  busySince(source: Source): number;
   handOver(source: Source): void;
 }
 
@@ -44,7 +42,7 @@ export class Balancer {
   join(): Promise<void> {
     const joined = this.membership.start();
     // A whole backlog may have come by now, with no further delivery to follow.
-    if (this.host.hasWork) this.watch();
+    if (!this.host.workload.isEmpty) this.watch();
     return joined;
   }
 
@@ -81,7 +79,7 @@ export class Balancer {
     const status = await this.membership.status();
     // A pause and a resume may have set another timer meanwhile.
     this.stopLooking();
-    if (this.host.hasWork) this.lookLater();
+    if (!this.host.workload.isEmpty) this.lookLater();
     if (status && this.membership.isWanted) this.handOver(Math.max(1, status.consumers));
   }
 
@@ -94,7 +92,7 @@ export class Balancer {
     // A partition starts nothing until its handlers have ended, so those with one that may hang go last.
     const spare = active
       .filter((source) => host.canHandOver(source))
-      .map((source) => ({ source, since: host.busySince(source) }))
+      .map((source) => ({ source, since: host.workload.busySince(source) }))
       .sort((a, b) => b.since - a.since)
       .slice(0, excess);
     if (spare.length === 0) return;

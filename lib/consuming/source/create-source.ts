@@ -1,4 +1,5 @@
 import { hasSingleActiveConsumer } from '../../topology/plan/topology.js';
+import { LookAheadSource } from './look-ahead-source.js';
 import { OrderedSource } from './ordered-source.js';
 import { QueueSource } from './queue-source.js';
 import { SerialSource } from './serial-source.js';
@@ -14,13 +15,17 @@ export function createSource(
   services: SourceServices,
   host: SourceHost,
   settings: SourceSettings,
-  order: Order,
+  { order, looksAhead }: { order: Order; looksAhead: boolean },
 ): Source {
   const { most } = settings.prefetch;
   if (hasSingleActiveConsumer(services.topology.queue(settings.name))) {
     // If a consumer that a higher priority has outranked ends with a message unacked, RabbitMQ 4.3 stalls the queue.
     const options = { consumerTag: settings.options.consumerTag };
-    return new OrderedSource(services, host, { ...settings, options, prefetch: { least: most, most } });
+    return new (looksAhead ? LookAheadSource : OrderedSource)(services, host, {
+      ...settings,
+      options,
+      prefetch: { least: most, most },
+    });
   }
   return new SOURCES[order](services, host, settings);
 }

@@ -14,8 +14,8 @@ import { Source } from './source.js';
 export class OrderedSource extends Source {
   /** How many deliveries stay unacked only until their channel closes. */
   private readonly leavingCounts = new WeakMap<ConsumerChannel, number>();
-  /** Set from the first delivery that there was no room for. It and all later ones come again on the next channel. */
-  private overflow?: { channel: ConsumerChannel; since: number };
+  /** When a channel's first delivery came that there was no room for. It and all later ones come again on the next channel. */
+  private readonly overflows = new WeakMap<ConsumerChannel, number>();
 
   /** It does not wait for running handlers, so that one of them may await it. */
   override async stop(): Promise<void> {
@@ -34,7 +34,9 @@ export class OrderedSource extends Source {
     await this.services.republisher.finish(CONSUMING.moveWait, this.name);
     const { channel } = this.subscription;
     if (channel && this.settings.isManual) await this.untilOthersAreSettled(channel, CONSUMING.moveWait);
-    await settlesWithin(DEFAULTS.closeGrace, this.endSession());
+    // The next consumer must find what this one has written down.
+    if (channel)
+      await settlesWithin(DEFAULTS.closeGrace, Promise.all([this.endSession(), this.host.savedWaits?.flushed()]));
     await this.closeChannel();
   }
 
@@ -46,10 +48,11 @@ export class OrderedSource extends Source {
 
   protected accepts(message: ReceivedMessage): boolean {
     const { size, receivedAt, channel } = message;
-    const hasRoom = this.host.reader.hasRoomFor(message) || (channel.unsettledCount - 1) * size < this.byteShare;
-    if (this.overflow?.channel === channel) return false;
+    const hasRoom =
+      this.host.workload.reader.hasRoomFor(message) || (channel.unsettledCount - 1) * size < this.byteShare;
+    if (this.overflows.has(channel)) return false;
     if (hasRoom || this.endsWithConsumer) return true;
-    this.overflow = { channel, since: receivedAt };
+    this.overflows.set(channel, receivedAt);
     void this.untilOthersAreSettled(channel).then(() =>
       channel === this.subscription.channel ? this.restart() : undefined,
     );
@@ -57,7 +60,8 @@ export class OrderedSource extends Source {
   }
 
   protected override waitingSince(): number {
-    return Math.min(super.waitingSince(), this.overflow?.channel.isOpen ? this.overflow.since : Infinity);
+    const { channel } = this.subscription;
+    return Math.min(super.waitingSince(), (channel && this.overflows.get(channel)) ?? Infinity);
   }
 
   private leavingOn(channel: ConsumerChannel): number {

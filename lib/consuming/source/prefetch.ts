@@ -56,8 +56,9 @@ export class Prefetch {
     this.lookAhead = Math.min(CONSUMING.longestLookAhead, Math.max(CONSUMING.fastPrefetch, this.size * 4));
   }
 
-  endLookAhead(): void {
-    this.lookAhead = 0;
+  /** 0 ends the look-ahead. */
+  lookAheadTo(size: number): void {
+    this.lookAhead = size;
   }
 
   /** Holds even a stated prefetch to `most`, until `expire` is called after that time. */

@@ -58,8 +58,8 @@ export class QueueSource extends Source {
   protected accepts(message: ReceivedMessage): boolean {
     const { size, receivedAt, delivery } = message;
     if (!delivery.redelivered && this.prefetch.expire(receivedAt)) this.resize();
-    if (this.host.reader.hasRoomFor(message) || this.prefetchSize === 1 || this.endsWithConsumer) return true;
-    const waiting = this.host.waitingOf(this);
+    if (this.host.workload.reader.hasRoomFor(message) || this.prefetchSize === 1 || this.endsWithConsumer) return true;
+    const waiting = this.host.workload.waitingOf(this);
     const averageSize = waiting.reduce((bytes, each) => bytes + each.size, size) / (waiting.length + 1);
     this.prefetch.limit(
       Math.min(this.byteShare / averageSize, this.prefetchSize - 1),

@@ -9,8 +9,8 @@ import { OrderedSource } from './ordered-source.js';
  * sources its prefetch follows the handler's speed, so that a slow handler leaves the backlog to other instances.
  */
 export class SerialSource extends OrderedSource {
-  /** Whether the queue has delivered a fresh message on this channel. It then holds none that was requeued. */
-  private freshOn?: ConsumerChannel;
+  /** The channels on which the queue has delivered a fresh message. It then holds none that was requeued. */
+  private readonly freshOn = new WeakSet<ConsumerChannel>();
 
   private closing?: Promise<void>;
 
@@ -37,8 +37,8 @@ export class SerialSource extends OrderedSource {
   private async closeInOrder(): Promise<void> {
     const { channel } = this.subscription;
     const room = this.prefetch.range.most - this.prefetchSize;
-    const count = channel && channel !== this.freshOn && room > 0 ? await this.countBehind(channel) : 0;
-    if (count === 0 || channel === this.freshOn) return super.closeChannel();
+    const count = channel && !this.freshOn.has(channel) && room > 0 ? await this.countBehind(channel) : 0;
+    if (!channel || count === 0 || this.freshOn.has(channel)) return super.closeChannel();
     await this.services.connector
       .withChannel('requeue messages in order', async (second) => {
         await second.setPrefetch(Math.min(room, count));
@@ -56,7 +56,7 @@ export class SerialSource extends OrderedSource {
   }
 
   protected override arrived(message: ReceivedMessage): void {
-    if (!message.delivery.redelivered) this.freshOn = message.channel;
+    if (!message.delivery.redelivered) this.freshOn.add(message.channel);
     super.arrived(message);
   }
 

@@ -28,17 +28,31 @@ export interface SourceSettings {
   isManual: boolean;
 }
 
+/** A key whose waiting messages fill a queue's look-ahead. */
+export interface BlockingKey {
+  /** The `partitionKey`, or what `orderBy` gave. */
+  key: string;
+  /** How many of its messages this instance holds. */
+  messages: number;
+}
+
+/** The part of a `Workload` that sources use. */
+export interface HeldMessages {
+  readonly reader: Pick<Reader, 'hasRoomFor' | 'budget' | 'isFull'>;
+  readonly isBusy: boolean;
+  waitingOf(source: Source): ReceivedMessage[];
+  runnableCount(source: Source): number;
+  busySince(source: Source): number;
+  blockingKeys(source: Source): BlockingKey[];
+  withdraw(source: Source): ReceivedMessage[];
+}
+
 /** What a source needs of the consumer that it feeds. */
 export interface SourceHost {
+  readonly sources: ReadonlyMap<string, Source>;
+  readonly workload: HeldMessages;
+  readonly savedWaits?: { flushed(): Promise<unknown> };
   receive(message: ReceivedMessage): void;
-  readonly reader: Pick<Reader, 'hasRoomFor' | 'budget'>;
-  readonly sources: { size: number };
-  /** Whether messages wait because the handlers are slow, and not for a gate or a time. */
-  readonly isBusy: boolean;
-  /** The source's messages that have not started. */
-  waitingOf(source: Source): ReceivedMessage[];
-  /** Takes those out of the consumer. */
-  withdraw(source: Source): ReceivedMessage[];
   /** The broker has taken back all of the source's messages. */
   lost(source: Source, cause: Error): void;
 }
@@ -55,18 +69,22 @@ export abstract class Source {
   readonly name: string;
   readonly ackTimeout: AckTimeout;
   readonly deliveryLimit: DeliveryLimit;
+  /** Until when another instance may have been starting this queue's messages. */
+  takenOverAt = -Infinity;
   protected readonly subscription: Subscription;
   protected readonly prefetch: Prefetch;
   protected state: 'stopped' | 'consuming' | 'finishing' | 'releasing' = 'stopped';
   protected isWanted = false;
   /** What the running consumer was started with. */
   protected prefetchSize: number;
-  private readonly progress = new Condition();
+  protected readonly progress = new Condition();
+  /** Those of the present channel. */
   protected runningJobs = 0;
   private released = Promise.resolve();
   private timer?: Timer;
   /** True from the loss of a channel until the next fresh message. */
   private hasJustLost = false;
+  private readonly lostChannels = new WeakSet<ConsumerChannel>();
   private isClosed = false;
 
   constructor(
@@ -90,10 +108,8 @@ export abstract class Source {
     });
   }
 
-  /** True also in the moment between two consumers. */
   get isConsuming(): boolean {
-    const { isConsuming, isAnnounced, problem } = this.subscription;
-    return isConsuming || (isAnnounced && !problem && this.services.connector.pair !== undefined);
+    return this.subscription.isConsumingOrAboutTo;
   }
 
   /** Whether the queue is known to deliver here. Nothing else shows which consumer is the single active one. */
@@ -142,11 +158,16 @@ export abstract class Source {
     await this.restart();
   }
 
-  /** Gives back the messages that have not started, and consumes again. A single active consumer goes to the back of the line. */
+  /** Lets the next instance in line have the queue. */
+  handOver(): void {
+    void this.restart();
+  }
+
+  /** Gives back the messages that have not started, and consumes again. */
   restart(): Promise<void> {
     if (this.state === 'releasing' || this.state === 'stopped') return this.released;
     this.state = 'releasing';
-    this.requeue(this.host.withdraw(this));
+    this.requeue(this.host.workload.withdraw(this));
     return (this.released = this.giveBack().then(() => {
       this.state = 'stopped';
       if (this.isWanted) void this.start();
@@ -165,8 +186,8 @@ export abstract class Source {
   }
 
   /** The job has given up its slot, which it has held since that time. */
-  jobEnded(startedAt: number): void {
-    this.runningJobs--;
+  jobEnded(startedAt: number, channel: ConsumerChannel): void {
+    if (!this.lostChannels.has(channel)) this.runningJobs--;
     this.progress.changed();
     if (!this.prefetch.mayGrow || this.state !== 'consuming') return;
     this.prefetch.handled(this.services.connector.clock.now() - startedAt);
@@ -175,7 +196,9 @@ export abstract class Source {
 
   /** Call it when one of its messages may have begun to wait. */
   watch(): void {
-    if (!this.timer && !this.isClosed) this.lookIn(Math.min(CONSUMING.slotWait, this.ackTimeout.longestWait));
+    if (this.timer || this.isClosed) return;
+    const { least, most } = this.prefetch.range;
+    this.lookIn(Math.min(least < most ? CONSUMING.slotWait : Infinity, this.ackTimeout.longestWait));
   }
 
   /** Whether `lookFurther` does anything. */
@@ -183,11 +206,21 @@ export abstract class Source {
     return false;
   }
 
+  /** Whether waiting keys fill all that it can take. */
+  get isLookAheadFull(): boolean {
+    return false;
+  }
+
+  /** The memory that its look-ahead may take. */
+  get lookAheadBytes(): number {
+    return 0;
+  }
+
   /** Tries to reach the messages that lie behind those that it holds. */
   lookFurther(): void {}
 
   endLookAhead(): void {
-    this.prefetch.endLookAhead();
+    this.prefetch.lookAheadTo(0);
     this.resize();
   }
 
@@ -215,9 +248,19 @@ export abstract class Source {
   /** Whether there is room for the message. If not, the source makes sure that it comes again. */
   protected abstract accepts(message: ReceivedMessage): boolean;
 
+  /** Restarts, because messages have waited too long. */
+  protected renew(): Promise<void> {
+    return this.restart();
+  }
+
+  /** Called for the first delivery on each channel. */
+  protected firstArrived(time: number): void {
+    this.takenOverAt = time;
+  }
+
   /** When the oldest of the messages arrived that have not started. */
   protected waitingSince(): number {
-    return this.host.waitingOf(this).reduce((first, { receivedAt }) => Math.min(first, receivedAt), Infinity);
+    return this.host.workload.waitingOf(this).reduce((first, { receivedAt }) => Math.min(first, receivedAt), Infinity);
   }
 
   /** How long a message may wait for a slot before the prefetch shrinks. */
@@ -227,7 +270,7 @@ export abstract class Source {
 
   /** The bytes that may wait for each source when they all have a backlog. */
   protected get byteShare(): number {
-    return this.host.reader.budget / this.host.sources.size;
+    return this.host.workload.reader.budget / this.host.sources.size;
   }
 
   /** The broker deletes such a queue when its consumer is replaced. */
@@ -241,6 +284,10 @@ export abstract class Source {
 
   protected lost(cause: Error, channel: ConsumerChannel): void {
     this.hasJustLost = true;
+    // A handler that ignores the loss and hangs must not keep the source from starting again.
+    this.lostChannels.add(channel);
+    this.runningJobs = 0;
+    this.progress.changed();
     this.host.lost(this, cause);
     void this.services.crashGuard.endSession(channel, true);
   }
@@ -248,6 +295,7 @@ export abstract class Source {
   protected arrived(message: ReceivedMessage): void {
     message.queue = this.settings.queue;
     message.receivedAt = this.services.connector.clock.now();
+    if (message.delivery.tag === 1) this.firstArrived(message.receivedAt);
     this.hasJustLost &&= message.delivery.redelivered;
     message.isSuspect = isSuspect(message, this.hasJustLost);
     if (this.ackTimeout.isConfirmedBy(message)) this.lookIn(this.ackTimeout.longestWait);
@@ -268,9 +316,9 @@ export abstract class Source {
     const { longestWait } = this.ackTimeout;
     const waited = this.services.connector.clock.now() - this.waitingSince();
     if (waited < 0 || this.endsWithConsumer) return;
-    const isSlow = waited >= slotWait && prefetch.mayShrink && this.host.isBusy;
+    const isSlow = waited >= slotWait && prefetch.mayShrink && this.host.workload.isBusy;
     if (isSlow) prefetch.slowDown();
-    if (isSlow || waited >= longestWait) return void this.restart();
+    if (isSlow || waited >= longestWait) return void this.renew();
     const nextLook = prefetch.mayShrink ? Math.max(slotWait - waited, waited / 2) : Infinity;
     this.lookIn(Math.min(nextLook, longestWait - waited));
   }

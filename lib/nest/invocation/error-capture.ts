@@ -141,7 +141,7 @@ export class CaptureScope {
 
   run<T>(job: Job, call: () => T): T {
     // A rate limit is checked once more as the method is entered.
-    if (job.permit) for (const capture of this.captures) capture.needsContext = true;
+    if (job.isRateLimited) for (const capture of this.captures) capture.needsContext = true;
     if (!this.captures[0]!.needsContext) return call();
     return running.run({ job, scopes: this.scopes, captures: this.captures, entered: [] }, call);
   }

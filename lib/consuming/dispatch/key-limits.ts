@@ -1,0 +1,156 @@
+import type { Clock, Timer } from '../../util/clock.js';
+import { PER_KEY } from '../../util/defaults.js';
+import type { Gate } from './dispatcher.js';
+import type { RateRule } from './rate-limit.js';
+import { StartLog, type StartGroup } from './start-log.js';
+
+/** Each function may throw, which fails the message that it was asked for. */
+export interface KeyRules {
+  concurrency?(key: string): number;
+  rateLimit?(key: string): RateRule | undefined;
+}
+
+export interface StartStore {
+  saveStarts(source: string, key: string, groups: readonly StartGroup[], per: number): Promise<unknown>;
+}
+
+/** A job's place in its key's rate limit. */
+export interface KeyPermit {
+  rule?: RateRule;
+  /** Set from the job's start until it enters its method. */
+  log?: StartLog;
+  /** Ends when the next owner of the key would know of this start, provided that it happens by `savedFor`. */
+  saved?: Promise<unknown>;
+  savedFor?: number;
+}
+
+/** What the limits need of a job. */
+export interface KeyedJob {
+  readonly key?: string;
+  readonly source: { readonly name: string; readonly takenOverAt: number };
+  keyConcurrency: number;
+  keyPermit?: KeyPermit;
+  /** The job fails with this when it starts. */
+  failWith(error: unknown): void;
+}
+
+/**
+ * The limits of `perKey`. One instance at a time has a key, so it counts the key's starts itself. After a takeover, a
+ * short window is simply waited out. The starts of a long window are saved in the broker before they happen.
+ */
+export class KeyLimits implements Gate<KeyedJob> {
+  private readonly logs = new Map<string, StartLog>();
+  private readonly heldUntil = new Map<string, number>();
+  private sweep?: Timer;
+  private isClosed = false;
+
+  constructor(
+    private readonly rules: KeyRules,
+    private readonly clock: Clock,
+    private readonly store?: StartStore,
+  ) {}
+
+  get hasRateLimit(): boolean {
+    return this.rules.rateLimit !== undefined;
+  }
+
+  /** How many keys it remembers. */
+  get size(): number {
+    return this.logs.size + this.heldUntil.size;
+  }
+
+  /** Call it before the job is dispatched. */
+  setConcurrency(job: KeyedJob): void {
+    try {
+      if (job.key !== undefined) job.keyConcurrency = this.rules.concurrency?.(job.key) ?? 1;
+    } catch (error) {
+      job.failWith(error);
+    }
+  }
+
+  /** No job of the key starts before that time. */
+  hold(key: string, until: number): void {
+    this.heldUntil.set(key, Math.max(until, this.heldUntil.get(key) ?? 0));
+    this.sweepLater();
+  }
+
+  /** How long the job must wait, at least, for its key. */
+  delayOf(job: KeyedJob): number {
+    const { key } = job;
+    if (key === undefined) return 0;
+    const now = this.clock.now();
+    const held = (this.heldUntil.get(key) ?? now) - now;
+    if (held > 0) return held;
+    const { rule } = (job.keyPermit ??= this.permitFor(job, key));
+    if (!rule) return 0;
+    const unknown = rule.per > PER_KEY.shortWindow ? 0 : job.source.takenOverAt + rule.per + 1 - now;
+    const log = this.logs.get(key);
+    if (log) log.per = rule.per;
+    return Math.max(unknown, log?.delay(rule.max, now) ?? 0);
+  }
+
+  admits(): boolean {
+    return true;
+  }
+
+  started(job: KeyedJob): void {
+    const { key, keyPermit: permit } = job;
+    if (key === undefined || !permit?.rule) return;
+    permit.log = this.logs.get(key) ?? new StartLog(permit.rule.per);
+    permit.log.pending++;
+    this.logs.set(key, permit.log);
+    this.sweepLater();
+    permit.savedFor = this.clock.now() + PER_KEY.savedAhead;
+    permit.saved = this.save(job, permit.log, permit.savedFor);
+  }
+
+  /** The job enters its method, or has ended without. Further calls do nothing. */
+  entered(job: KeyedJob): void {
+    const { log, savedFor = 0 } = job.keyPermit ?? {};
+    if (!log) return;
+    const now = this.clock.now();
+    job.keyPermit = {};
+    log.pending--;
+    log.add(now);
+    if (now > savedFor) void this.save(job, log, now + PER_KEY.savedAhead);
+  }
+
+  /** Takes over the starts that another instance has counted. */
+  restore(key: string, groups: StartGroup[], per: number): void {
+    this.logs.set(key, new StartLog(per, groups));
+    this.sweepLater();
+  }
+
+  close(): void {
+    this.isClosed = true;
+    this.sweep?.cancel();
+  }
+
+  private permitFor(job: KeyedJob, key: string): KeyPermit {
+    try {
+      return { rule: this.rules.rateLimit?.(key) };
+    } catch (error) {
+      job.failWith(error);
+      return {};
+    }
+  }
+
+  private save({ source, key = '' }: KeyedJob, log: StartLog, pendingAt: number): Promise<unknown> | undefined {
+    if (log.per <= PER_KEY.shortWindow) return undefined;
+    const groups = log.pending > 0 ? [...log.groups, { time: pendingAt, count: log.pending }] : log.groups;
+    return this.store?.saveStarts(source.name, key, groups, log.per);
+  }
+
+  /** Each sweep that leaves keys waits twice as long, so that long windows cost few sweeps. */
+  private sweepLater(wait: number = PER_KEY.sweepEvery): void {
+    if (this.sweep || this.isClosed) return;
+    this.sweep = this.clock.setTimer(wait, () => {
+      const now = this.clock.now();
+      const before = this.size;
+      for (const [key, log] of this.logs) if (log.isEmpty(now)) this.logs.delete(key);
+      for (const [key, until] of this.heldUntil) if (until <= now) this.heldUntil.delete(key);
+      this.sweep = undefined;
+      if (this.size > 0) this.sweepLater(this.size < before ? undefined : Math.min(2 * wait, PER_KEY.longestSweep));
+    });
+  }
+}

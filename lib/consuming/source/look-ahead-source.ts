@@ -1,0 +1,255 @@
+import type { ConsumerChannel } from '../../receiving/consumer-channel.js';
+import type { ReceivedMessage } from '../../receiving/received-message.js';
+import type { Timer } from '../../util/clock.js';
+import { LARGEST_PREFETCH, LOOK_AHEAD } from '../../util/defaults.js';
+import { messageOf, printable, quote } from '../../util/errors.js';
+import { ThrottledLog } from '../../util/logger.js';
+import { ignore } from '../../util/waiting.js';
+import { OrderedSource } from './ordered-source.js';
+import { SourceLock } from './source-lock.js';
+import type { SourceHost, SourceServices, SourceSettings } from './source.js';
+
+/**
+ * A queue with keys and a single active consumer. When keys that wait have filled its prefetch, it consumes again with a
+ * larger one, to reach the keys behind them.
+ *
+ * Whoever consumes next must take at least as many messages as were requeued. A consumer's prefetch is fixed when it
+ * joins the queue's line, so instances wait in the line of a `SourceLock` instead, which passes the prefetch on.
+ */
+export class LookAheadSource extends OrderedSource {
+  /** Absent where the prefetch must stay as it is. */
+  private lock?: SourceLock;
+  private readonly warnings: ThrottledLog;
+  private checkTimer?: Timer;
+  private shrinkTimer?: Timer;
+  private arrivals = 0;
+  private averageSize = 0;
+  private isResizing = false;
+  private isFull = false;
+  private afterClose?: 'hand-over' | 'shrink';
+
+  constructor(services: SourceServices, host: SourceHost, settings: SourceSettings) {
+    super(services, host, settings);
+    this.warnings = new ThrottledLog(services.logger);
+    // Each change of the prefetch requeues every message, which a queue with a delivery limit would count.
+    if (this.deliveryLimit.value < Infinity || this.endsWithConsumer || services.topology.queue(this.name)?.exclusive)
+      return;
+    this.lock = new SourceLock(services, { source: this.name, queue: settings.queue }, this.prefetchSize, {
+      acquired: (prefetch, wasHeld) => {
+        this.prefetch.lookAheadTo(prefetch);
+        this.takenOverAt = wasHeld ? services.connector.clock.now() : -Infinity;
+        if (this.isWanted) void this.start();
+      },
+      lost: () => void this.restart(),
+      refused: (reason) => this.goOnWithoutLock(reason),
+    });
+  }
+
+  override get isConsuming(): boolean {
+    const { lock } = this;
+    return lock && this.state === 'stopped' ? lock.subscription.isConsumingOrAboutTo : super.isConsuming;
+  }
+
+  override get problem(): Error | undefined {
+    return (this.state === 'stopped' ? this.lock?.subscription : this.subscription)?.problem;
+  }
+
+  override get canLookFurther(): boolean {
+    return this.lock !== undefined;
+  }
+
+  override get isLookAheadFull(): boolean {
+    return this.isFull && this.isNearlyExhausted;
+  }
+
+  override get lookAheadBytes(): number {
+    const { size, range } = this.prefetch;
+    return size > range.most && this.state !== 'stopped' ? size * this.bytesForEach : 0;
+  }
+
+  override async start(): Promise<void> {
+    this.isWanted = true;
+    await this.lock?.join();
+    if (!this.isWanted || this.lock?.isHeld === false) return;
+    // Standing in the lock's line has been announced as consuming.
+    if (this.lock) this.subscription.isAnnounced = true;
+    await super.start();
+  }
+
+  override async restart(): Promise<void> {
+    await super.restart();
+    if (this.isWanted || !this.lock) return;
+    this.lock.subscription.isAnnounced = false;
+    await this.lock.leave();
+  }
+
+  override handOver(): void {
+    this.afterClose = 'hand-over';
+    super.handOver();
+  }
+
+  override async close(): Promise<void> {
+    this.checkTimer?.cancel();
+    this.shrinkTimer?.cancel();
+    await super.close();
+    await this.lock?.close();
+  }
+
+  override watch(): void {
+    super.watch();
+    if (this.state !== 'consuming') return;
+    this.checkTimer ??= this.services.connector.clock.setTimer(LOOK_AHEAD.checkEvery, () => this.check());
+  }
+
+  override jobEnded(startedAt: number, channel: ConsumerChannel): void {
+    super.jobEnded(startedAt, channel);
+    this.growIfStuck();
+  }
+
+  override lookFurther(): void {
+    if (this.isNearlyExhausted) void this.grow();
+  }
+
+  /** It shrinks by itself once the backlog is gone. */
+  override endLookAhead(): void {}
+
+  protected override async giveBack(): Promise<void> {
+    await super.giveBack();
+    if (this.afterClose === 'shrink') await this.shrink().catch(ignore);
+    if (this.afterClose === 'hand-over') await this.lock?.leave();
+    this.afterClose = undefined;
+  }
+
+  /** Restarting holds up every key until the running handlers have ended. So slow ones first get time to end while others go on. */
+  protected override async renew(): Promise<void> {
+    const { clock } = this.services.connector;
+    const { channel } = this.subscription;
+    const since = clock.now();
+    const patience = Math.min(LOOK_AHEAD.waitForSlowJobs, this.ackTimeout.longestWait / 10);
+    await this.progress.until(
+      () => this.host.workload.busySince(this) >= since || this.state !== 'consuming',
+      patience,
+      clock,
+    );
+    if (channel === this.subscription.channel && this.state === 'consuming') await this.restart();
+  }
+
+  protected override arrived(message: ReceivedMessage): void {
+    this.arrivals++;
+    this.averageSize += (message.size - this.averageSize) / Math.min(message.delivery.tag, LOOK_AHEAD.sizeSamples);
+    super.arrived(message);
+    this.growIfStuck();
+  }
+
+  protected override firstArrived(time: number): void {
+    if (!this.lock) super.firstArrived(time);
+    if (this.prefetchSize > this.prefetch.range.most) this.shrinkLater();
+  }
+
+  protected override lost(cause: Error, channel: ConsumerChannel): void {
+    super.lost(cause, channel);
+    if (this.lock?.isHeld === false) void this.restart();
+  }
+
+  private get bytesForEach(): number {
+    return this.averageSize + LOOK_AHEAD.overheadBytes;
+  }
+
+  private get isNearlyExhausted(): boolean {
+    return this.unsettledCount >= this.prefetchSize * LOOK_AHEAD.nearlyFull || this.host.workload.reader.isFull;
+  }
+
+  /** With nothing left to run there is no need to wait for the next check. */
+  private growIfStuck(): void {
+    if (this.runningJobs > 0 || this.isResizing || this.isFull || !this.isPrefetchExhausted) return;
+    this.services.connector.clock.defer(() => {
+      if (this.isPrefetchExhausted && this.host.workload.runnableCount(this) === 0) void this.grow();
+    });
+  }
+
+  /** A prefetch that turns over between two checks holds up nobody for long, whatever fills it. */
+  private check(): void {
+    const { arrivals } = this;
+    this.arrivals = 0;
+    this.checkTimer = undefined;
+    if (!this.isNearlyExhausted) this.isFull = false;
+    else if (arrivals < this.prefetchSize && this.host.workload.runnableCount(this) * 2 < this.unsettledCount)
+      void this.grow();
+    if (arrivals > 0) this.watch();
+  }
+
+  private async grow(): Promise<void> {
+    if (this.isResizing || this.state !== 'consuming') return;
+    const { lock, host, prefetchSize } = this;
+    const others = [...host.sources.values()].reduce(
+      (bytes, source) => bytes + source.lookAheadBytes,
+      -this.lookAheadBytes,
+    );
+    const bytes = Math.max(
+      this.byteShare * LOOK_AHEAD.ownShare,
+      host.workload.reader.budget * LOOK_AHEAD.commonShare - others,
+    );
+    const most = Math.min(LARGEST_PREFETCH, Math.floor(bytes / this.bytesForEach));
+    const isWorthIt =
+      most > prefetchSize && (most === LARGEST_PREFETCH || most >= prefetchSize * LOOK_AHEAD.leastGrowth);
+    if (!lock || !isWorthIt || host.workload.reader.isFull) return this.reportFull();
+    this.isResizing = true;
+    const backlog = prefetchSize + ((await this.subscription.status())?.messages ?? 0);
+    const size = Math.min(
+      most,
+      Math.ceil(Math.max(prefetchSize * LOOK_AHEAD.growth, backlog * LOOK_AHEAD.leastGrowth)),
+    );
+    if (await lock.record(size)) {
+      this.prefetch.lookAheadTo(size);
+      await this.renew();
+    }
+    this.isResizing = false;
+  }
+
+  private reportFull(): void {
+    if (this.isFull || this.unsettledCount === 0) return;
+    this.isFull = true;
+    const keys = this.host.workload
+      .blockingKeys(this)
+      .map(({ key, messages }) => `${quote(key.slice(0, 100))} (${messages})`);
+    if (keys.length === 0) return;
+    const cure = this.lock
+      ? 'Mend or speed up those keys, or raise limits.consumerBytes if the bodies are large.'
+      : 'Raise prefetch, or replace the queue by one that can look ahead.';
+    this.warnings.report(
+      `The look-ahead of ${quote(this.name)} is full, so other keys may be waiting behind it. Most of its messages belong to ${keys.join(', ')}. ${cure}`,
+    );
+  }
+
+  private shrinkLater(wait: number = LOOK_AHEAD.shrinkAfter): void {
+    this.shrinkTimer?.cancel();
+    this.shrinkTimer = this.services.connector.clock.setTimer(wait, () => {
+      if (this.state !== 'consuming' || this.prefetchSize <= this.prefetch.range.most) return;
+      const isNeeded = this.isResizing || this.runningJobs > 0 || this.unsettledCount * 2 > this.prefetch.range.most;
+      if (isNeeded) return this.shrinkLater(Math.min(2 * wait, this.ackTimeout.longestWait));
+      this.afterClose = 'shrink';
+      void this.restart();
+    });
+  }
+
+  /** That is safe only if no more messages were requeued than the usual prefetch takes. A burst may just have arrived. */
+  private async shrink(): Promise<void> {
+    const { most } = this.prefetch.range;
+    const { messages, consumers } = await this.services.connector.withChannel(
+      `count the messages of ${quote(this.name)}`,
+      (channel) => channel.checkQueue(this.name),
+    );
+    if (consumers > 0 || messages > most) return this.shrinkLater();
+    this.prefetch.lookAheadTo(0);
+    void this.lock?.record(most);
+  }
+
+  private goOnWithoutLock(reason: unknown): void {
+    void this.lock?.close();
+    this.lock = undefined;
+    this.warnings.report(
+      `${quote(this.settings.queue)} cannot look past its prefetch, so a key that waits can hold up others. ${printable(messageOf(reason))}`,
+    );
+    if (this.isWanted) void super.start();
+  }
+}

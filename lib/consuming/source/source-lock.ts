@@ -1,0 +1,163 @@
+import { randomUUID } from 'node:crypto';
+import { hasReplyCode, ReplyCode } from '../../broker/broker-error.js';
+import { isForbidden } from '../../delay/setbacks.js';
+import type { ForwardingServices } from '../../forwarding/forwarder.js';
+import { EMPTY_BODY } from '../../message/codecs.js';
+import { asCount } from '../../message/headers.js';
+import { PERSISTENT } from '../../message/message.js';
+import { Header } from '../../message/stored-format.js';
+import type { ReceivedMessage } from '../../receiving/received-message.js';
+import { Subscription } from '../../receiving/subscription.js';
+import type { Timer } from '../../util/clock.js';
+import { DEFAULTS, LARGEST_PREFETCH } from '../../util/defaults.js';
+import { planExclusiveReading } from '../journal.js';
+import { AckTimeout } from './ack-timeout.js';
+
+export interface LockHolder {
+  /** `wasHeld` says whether any instance has had the lock before. */
+  acquired(prefetch: number, wasHeld: boolean): void;
+  lost(): void;
+  /** The broker does not let this user have the lock. */
+  refused(reason: unknown): void;
+}
+
+const prefetchIn = ({ wireHeaders }: ReceivedMessage): number =>
+  Math.min(LARGEST_PREFETCH, asCount(wireHeaders[Header.lockPrefetch]) ?? 0);
+
+/**
+ * Decides which instance consumes an ordered queue, and tells that instance the prefetch that the last one used.
+ *
+ * The lock is a queue with a single active consumer. AMQP does not say who that is, so each instance that joins publishes
+ * a token, and whoever receives one holds the lock. The holder keeps one token unacked, which the next holder then gets.
+ */
+export class SourceLock {
+  readonly subscription: Subscription;
+  isHeld = false;
+  private readonly queue: string;
+  private readonly ackTimeout: AckTimeout;
+  private token?: ReceivedMessage;
+  private recording?: { id: string; done(isRecorded: boolean): void };
+  private timer?: Timer;
+  private isWanted = false;
+
+  constructor(
+    private readonly services: ForwardingServices,
+    { source, queue }: { source: string; queue: string },
+    private readonly usualPrefetch: number,
+    private readonly holder: LockHolder,
+  ) {
+    this.queue = services.topology.names.lock(source);
+    this.ackTimeout = new AckTimeout(() => planExclusiveReading(this.queue));
+    this.subscription = new Subscription(services, {
+      queue: this.queue,
+      name: queue,
+      prefetch: DEFAULTS.prefetch,
+      started: () => this.renew(),
+      receive: (token) => this.receive(token),
+      repair: () => services.topology.ensure({ queues: [planExclusiveReading(this.queue)] }),
+      lost: (cause) => {
+        const { token, isHeld } = this;
+        if (token) this.ackTimeout.suspect(cause, services.connector.clock.now() - token.receivedAt);
+        this.forget();
+        if (isHeld) holder.lost();
+      },
+    });
+  }
+
+  /** Resolves when it stands in line, or has tried to. */
+  async join(): Promise<void> {
+    const { topology, connector } = this.services;
+    const { subscription, queue } = this;
+    if (this.isWanted) return;
+    this.isWanted = true;
+    const { pair } = connector;
+    try {
+      await topology.use(queue, () => ({ queues: [planExclusiveReading(queue)] }));
+    } catch (error) {
+      if (pair?.isOpen) return this.holder.refused(error);
+    }
+    if (!this.isWanted) return;
+    await subscription.start();
+    if (hasReplyCode(subscription.problem?.cause, ReplyCode.accessRefused)) this.holder.refused(subscription.problem);
+  }
+
+  leave(): Promise<void> {
+    this.isWanted = false;
+    this.forget();
+    return this.subscription.leave();
+  }
+
+  close(): Promise<void> {
+    this.isWanted = false;
+    this.forget();
+    return this.subscription.close();
+  }
+
+  /** Resolves to whether the next holder will be told this prefetch. */
+  record(prefetch: number): Promise<boolean> {
+    this.recording?.done(false);
+    if (!this.isHeld) return Promise.resolve(false);
+    return new Promise((done) => {
+      this.recording = { id: randomUUID(), done };
+      this.publish(prefetch, this.recording.id);
+    });
+  }
+
+  /** A token must be replaced within the ack timeout. One that waits in line sends another, in case a policy dropped the last. */
+  private renew(): void {
+    if (this.token && !this.recording) void this.record(prefetchIn(this.token));
+    else this.publish(this.usualPrefetch, randomUUID());
+    this.renewIn(this.ackTimeout.longestWait);
+  }
+
+  private renewIn(delay: number): void {
+    this.timer?.cancel();
+    if (this.subscription.isConsuming) this.timer = this.services.connector.clock.setTimer(delay, () => this.renew());
+  }
+
+  private publish(prefetch: number, messageId: string): void {
+    const { channel } = this.subscription;
+    const properties = { messageId, deliveryMode: PERSISTENT, headers: { [Header.lockPrefetch]: prefetch } };
+    const message = { exchange: '', routingKey: this.queue, content: EMPTY_BODY, properties };
+    const isWanted = (): boolean => channel?.isOpen === true;
+    this.services.publisher.send(message, { mandatory: true, isExpendable: true, isWanted }).catch((error: unknown) => {
+      if (!isWanted()) return;
+      if (isForbidden(error)) return this.holder.refused(error);
+      if (this.recording?.id === messageId) this.endRecording(false);
+      this.renewIn(DEFAULTS.closeGrace);
+    });
+  }
+
+  /** Of two tokens it keeps the one that it has just recorded, and otherwise the one with the larger prefetch. */
+  private receive(token: ReceivedMessage): void {
+    const held = this.token;
+    const isRecorded = this.recording !== undefined && token.delivery.properties.messageId === this.recording.id;
+    token.receivedAt = this.services.connector.clock.now();
+    if (this.ackTimeout.isConfirmedBy(token)) this.renewIn(this.ackTimeout.longestWait);
+    if (held && !isRecorded && prefetchIn(token) < prefetchIn(held)) return token.ack();
+    this.token = token;
+    held?.ack();
+    if (isRecorded) this.endRecording(true);
+    if (!held) void this.acquire(token);
+  }
+
+  /** A holder that died while it recorded has left two tokens, which arrive together. */
+  private async acquire(first: ReceivedMessage): Promise<void> {
+    await first.channel.confirmSettlements().catch(() => undefined);
+    if (this.token?.channel !== first.channel) return;
+    this.isHeld = true;
+    this.holder.acquired(prefetchIn(this.token), first.delivery.redelivered);
+  }
+
+  private endRecording(isRecorded: boolean): void {
+    this.recording?.done(isRecorded);
+    this.recording = undefined;
+  }
+
+  private forget(): void {
+    this.timer?.cancel();
+    this.token = undefined;
+    this.isHeld = false;
+    this.endRecording(false);
+  }
+}

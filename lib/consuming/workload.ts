@@ -1,0 +1,103 @@
+import type { Activity } from '../broker/port.js';
+import type { ReceivedMessage } from '../receiving/received-message.js';
+import { LOOK_AHEAD } from '../util/defaults.js';
+import { quote } from '../util/errors.js';
+import type { Batches } from './dispatch/batches.js';
+import type { Dispatcher } from './dispatch/dispatcher.js';
+import type { Job } from './pipeline/job.js';
+import type { Reader } from './pipeline/reader.js';
+import { RequeuedJobs } from './pipeline/requeued-jobs.js';
+import type { BlockingKey, HeldMessages, Source } from './source/source.js';
+
+/** All that a consumer holds, source by source: messages that wait to be decoded, part batches, and jobs that wait or run. */
+export class Workload implements HeldMessages {
+  readonly requeued = new RequeuedJobs();
+
+  constructor(
+    readonly reader: Reader,
+    readonly batches: Batches,
+    readonly dispatcher: Dispatcher<Job>,
+  ) {}
+
+  get hasWaiting(): boolean {
+    return this.dispatcher.hasWaiting || this.reader.waiting.length > 0;
+  }
+
+  get isEmpty(): boolean {
+    return this.dispatcher.running.size === 0 && !this.hasWaiting;
+  }
+
+  /** Whether messages wait because the handlers are slow, and not for a gate or a time. */
+  get isBusy(): boolean {
+    return !this.dispatcher.hasFreeSlot;
+  }
+
+  /** The source's messages that have not started, except those of a part batch, which wait for their own time. */
+  waitingOf({ name }: Source): ReceivedMessage[] {
+    const messages = [...this.dispatcher.waiting().flatMap((job) => job.messages), ...this.reader.waiting.toArray()];
+    return messages.filter(({ source }) => source === name);
+  }
+
+  runningOf(source: Source): Job[] {
+    return [...this.dispatcher.running].filter((job) => job.source === source);
+  }
+
+  /** How many of the source's messages wait neither for their key nor for a time. */
+  runnableCount(source: Source): number {
+    const { reader, dispatcher } = this;
+    const undecoded = reader.isFull ? 0 : reader.waiting.length + Number(reader.activityKind !== undefined);
+    return undecoded + [...dispatcher.running, ...dispatcher.ready].filter((job) => job.source === source).length;
+  }
+
+  /** When the oldest of the source's running handlers started. */
+  busySince(source: Source): number {
+    return this.runningOf(source).reduce((first, { startedAt }) => Math.min(first, startedAt), Number.MAX_VALUE);
+  }
+
+  /** The source's keys that have the most messages waiting. */
+  blockingKeys(source: Source): BlockingKey[] {
+    const counts = new Map<string, number>();
+    for (const { key, source: owner } of this.dispatcher.waiting())
+      if (key !== undefined && owner === source) counts.set(key, (counts.get(key) ?? 0) + 1);
+    const keys = Array.from(counts, ([key, messages]) => ({ key, messages }));
+    return keys.sort((a, b) => b.messages - a.messages).slice(0, LOOK_AHEAD.keysNamed);
+  }
+
+  /** Whether a handler that has ended has yet to settle one of the source's messages. */
+  awaitsManualAck(source: Source): boolean {
+    const running = this.runningOf(source).flatMap((job) => job.messages);
+    const held = [...running, ...this.waitingOf(source), ...this.batches.messagesOf(source.name)];
+    return source.unsettledCount > held.filter(({ outcome }) => outcome === undefined).length;
+  }
+
+  /** Takes out the source's messages that have not started. */
+  withdraw(source: Source): ReceivedMessage[] {
+    const undecoded = this.reader.take(source.name);
+    const batched = this.batches.take(source.name);
+    const scheduled = this.dispatcher.withdraw((job) => job.source === source).flatMap((job) => this.discard(job));
+    this.reader.release(batched);
+    return [...scheduled, ...batched, ...undecoded];
+  }
+
+  /** For a job that will not start. Returns its messages. */
+  discard(job: Job): readonly ReceivedMessage[] {
+    if (job.isRepeat) this.requeued.remember(job);
+    this.reader.release(job.messages);
+    return job.messages;
+  }
+
+  activities(queue: string): Activity[] {
+    const name = quote(queue);
+    const activities = [...this.dispatcher.running]
+      .filter((job) => !job.isDone)
+      .map((job): Activity => ({
+        description: `${job.handler.name} on ${name}`,
+        kind: job.activityKind,
+        subject: job,
+      }));
+    const { activityKind } = this.reader;
+    if (activityKind) activities.push({ description: `decoding a message of ${name}`, kind: activityKind });
+    if (this.batches.isAboutToFlush) activities.push({ description: `a part batch on ${name}`, kind: 'waiting' });
+    return activities;
+  }
+}
