@@ -1,6 +1,15 @@
 // Draws scenarios. Every list begins with its simplest value, which is where shrinking leads.
 import fc from 'fast-check';
-import { hasKeys, looksLikeOutage, ms, ordersWholeQueue, sum } from './scenario.js';
+import {
+  hasKeys,
+  isFair,
+  looksLikeOutage,
+  ms,
+  ordersWholeQueue,
+  retriesInPlace,
+  retryDelays,
+  sum,
+} from './scenario.js';
 
 /** Unlike `fc.constantFrom`, it shrinks through the values in between. */
 const oneOf = (...values) => fc.nat(values.length - 1).map((index) => values[index]);
@@ -27,22 +36,33 @@ const queue = oneOf(
   {},
 );
 
+const rateLimit = record({ max: oneOf(1, 3, 10), per: oneOf('200ms', '200ms', '1s', '1s', '1m', '1m', '1h') });
+
+/** One value for all keys, or a list of values that the keys take in turn. */
+const byKey = (value, inList = value) => fc.oneof(value, fc.array(inList, { minLength: 2, maxLength: 3 }));
+
+const perKey = record({
+  concurrency: sometimes(50, byKey(oneOf(1, 2, 5))),
+  rateLimit: sometimes(70, byKey(rateLimit, sometimes(70, rateLimit))),
+});
+
 const consumer = record({
   prefetch: sometimes(25, oneOf(1, 3, 10, 50)),
   concurrency: sometimes(45, oneOf(1, 1, 2, 5)),
   orderBy: sometimes(35, fc.constant(true)),
   batch: sometimes(20, record({ size: oneOf(2, 3, 10), wait: oneOf('10ms', '1s', '20s') })),
-  rateLimit: sometimes(
-    25,
-    record({ max: oneOf(1, 3, 10), per: oneOf('200ms', '200ms', '1s', '1s', '1m', '1m', '1h') }),
-  ),
+  rateLimit: sometimes(25, rateLimit),
+  perKey: sometimes(50, perKey),
   breaker: sometimes(35, record({ failures: oneOf(1, 3, 5), coolDown: oneOf('1s', '30s', '10m') })),
   timeout: sometimes(20, oneOf('1s', '10s', '2m')),
   ack: sometimes(25, oneOf('manual', 'manual', 'on-delivery')),
 });
 
+const shortDelays = ['100ms', '1s', '30s', '4m'];
+const retryDelay = oneOf(...shortDelays, ...shortDelays, '40m', '3h', '1d');
+
 const deadLetter = record({
-  retry: sometimes(65, fc.array(oneOf('100ms', '1s', '30s', '4m'), { minLength: 1, maxLength: 3 })),
+  retry: sometimes(65, fc.array(retryDelay, { minLength: 1, maxLength: 3 })),
   keepOrder: sometimes(30, oneOf(true, true, false)),
 });
 
@@ -66,6 +86,8 @@ const backlog = event(6, 'publish', { count: oneOf(1, 3, 8, 15, 30), keys });
 
 const anyEvent = fc.oneof(
   backlog,
+  // A hot key, with more than the default prefetch.
+  event(1, 'publish', { count: oneOf(12, 60, 120) }),
   event(4, 'publish', {
     count: oneOf(1, 1, 2, 5, 25),
     keys,
@@ -84,6 +106,7 @@ const anyEvent = fc.oneof(
 );
 
 const atLeast = (duration, least) => (ms(duration) >= least ? duration : `${Math.ceil(least / 1000)}s`);
+const atMost = (duration, most) => (ms(duration) <= ms(most) ? duration : most);
 
 /** Each rule changes what start-up would refuse, what nothing could handle, or what would take too long to simulate. */
 const RULES = [
@@ -97,6 +120,9 @@ const RULES = [
     if (consumer.prefetch)
       consumer.prefetch = Math.max(consumer.prefetch, consumer.concurrency ?? 1, consumer.batch?.size ?? 1);
   },
+  function perKeyNeedsOneOwner(scenario) {
+    if (!isFair(scenario)) delete scenario.consumer.perKey;
+  },
   function keepOrderHasAnOrderToKeep(scenario) {
     const { consumer, deadLetter } = scenario;
     if (!hasKeys(scenario) && (consumer.concurrency !== 1 || !deadLetter.keepOrder)) delete deadLetter.keepOrder;
@@ -106,6 +132,12 @@ const RULES = [
     delete consumer.breaker;
     delete deadLetter.retry;
     if (handler.inOutage === 'defers') delete handler.inOutage;
+  },
+  function longRetriesAreFewAndInPlace(scenario) {
+    const { deadLetter, events } = scenario;
+    if (!retriesInPlace(scenario)) deadLetter.retry &&= deadLetter.retry.map((delay) => atMost(delay, '4m'));
+    if (sum(retryDelays(scenario)) < ms('3h')) return;
+    for (const event of events) if (event.fault) event.count = Math.min(event.count, event.keys, 5);
   },
   function healthyHandlersEndInTime({ consumer, handler }) {
     if (consumer.timeout) consumer.timeout = atLeast(consumer.timeout, 2 * ms(handler.takes));
@@ -119,11 +151,13 @@ const RULES = [
   function aBreakerHasOtherMessagesToTry(scenario) {
     const { breaker, prefetch, batch, rateLimit } = scenario.consumer;
     const fillsPrefetch = prefetch || rateLimit || sum(scenario.events.map(({ count = 0 }) => count)) > 90;
-    const isBlocking = ordersWholeQueue(scenario) || (hasKeys(scenario) && (batch || fillsPrefetch));
+    const keysBlock = hasKeys(scenario) && !isFair(scenario) && (batch || fillsPrefetch);
+    const isBlocking = ordersWholeQueue(scenario) || keysBlock || scenario.limits;
     if (breaker && isBlocking) for (const event of scenario.events.filter(looksLikeOutage)) event.fault = 'isRefused';
   },
-  function longTroubleHasLongWaits({ consumer, handler, events }) {
-    const span = sum(events.map((event) => ms(event.after) + ms(event.for)));
+  function longTroubleHasLongWaits(scenario) {
+    const { consumer, handler, events } = scenario;
+    const span = sum(events.map((event) => ms(event.after) + ms(event.for))) + sum(retryDelays(scenario));
     const { breaker } = consumer;
     if (breaker) breaker.coolDown = atLeast(breaker.coolDown, Math.min(span / 50, ms('1h')));
     if (handler.inOutage === 'defers') handler.defersFor = atLeast(handler.defersFor, span / 20);
@@ -151,6 +185,8 @@ export const scenarios = record({
   consumer,
   deadLetter,
   handler,
+  // A body has about 25 bytes.
+  limits: sometimes(10, record({ consumerBytes: oneOf(2000, 300, 60) })),
 }).map(({ events, backlog, place, ...options }) =>
   applyRules({ ...options, events: backlog ? events.toSpliced(place, 0, backlog) : events }),
 );

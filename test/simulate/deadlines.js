@@ -1,6 +1,6 @@
 // How soon after the trouble everything must be done. The bounds assume the worst: that all work runs one by one.
 import { RESTART_DELAY } from './fleet.js';
-import { looksLikeOutage, ms, retryDelays, sum } from './scenario.js';
+import { keyRateLimits, longestWindow, looksLikeOutage, ms, retryDelays, sum } from './scenario.js';
 
 /** For reconnects, handovers and late polls. It is well below an ack timeout, which must not be what ends a stall. */
 const GRACE = ms('5m');
@@ -11,18 +11,23 @@ export const COOL_DOWNS_TO_RECOVER = 10;
 /** How often a message may crash a process before it is dead-lettered. */
 const CRASHES = 25;
 
-/** The longest that one call takes, with its wait for a batch and for the rate limit. */
-export function timePerCall({ consumer = {}, handler }) {
-  const { timeout, batch, rateLimit } = consumer;
-  return ms(timeout ?? handler.takes) + ms(batch?.wait) + (rateLimit ? ms(rateLimit.per) / rateLimit.max : 0);
+const intervalOf = (rateLimit) => (rateLimit ? ms(rateLimit.per) / rateLimit.max : 0);
+
+/** The longest that one call takes from what all keys share: a slot, a batch and the queue's rate limit. */
+export function timePerTurn({ consumer = {}, handler }) {
+  return ms(consumer.timeout ?? handler.takes) + ms(consumer.batch?.wait) + intervalOf(consumer.rateLimit);
 }
+
+/** The same, with the wait for its key's rate limit. */
+export const timePerCall = (scenario) =>
+  timePerTurn(scenario) + Math.max(0, ...keyRateLimits(scenario).map(intervalOf));
 
 export function timeToFinish(scenario, messages) {
   const { consumer = {}, handler } = scenario;
   const retries = retryDelays(scenario);
   const call = timePerCall(scenario);
   const coolDown = ms(consumer.breaker?.coolDown);
-  const window = ms(consumer.rateLimit?.per);
+  const window = longestWindow(scenario);
   const timeFor = (message) => {
     // A crash wastes the permits that the process had taken.
     if (message.fault?.startsWith('crashes')) return CRASHES * (call + window + coolDown + RESTART_DELAY);

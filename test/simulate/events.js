@@ -88,7 +88,6 @@ export const EVENTS = {
 
   async slowConfirms({ confirmDelays, history }, event) {
     history.interruptions++;
-    history.slowSpells.push({ from: time.now, to: time.now + ms(event.for) });
     confirmDelays.push(ms(event.by));
     await time.sleep(ms(event.for));
     confirmDelays.splice(confirmDelays.indexOf(ms(event.by)), 1);

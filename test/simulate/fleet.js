@@ -6,7 +6,7 @@ import { DeadLetter, QueueConsumer, RabbitClient, RabbitModule, RabbitServer, ra
 import { controllerWith } from '../support/handlers.js';
 import { handle } from './handler.js';
 import { Network } from './network.js';
-import { EXCHANGE, QUEUE } from './scenario.js';
+import { EXCHANGE, limitOfKey, QUEUE } from './scenario.js';
 import { time } from './virtual-time.js';
 
 export const RESTART_DELAY = 1000;
@@ -17,10 +17,25 @@ const LONGEST_SHUTDOWN = 60_000;
 // At each start Nest looks on disk for its WebSocket package. That takes real time, in which virtual time would run on.
 NestMicroservice.prototype.loadSocketModule = async () => {};
 
-function decoratorsFor({ queue, consumer, deadLetter }) {
+function perKeyFor(scenario) {
+  const entries = Object.entries(scenario.consumer.perKey).map(([option, value]) => [
+    option,
+    Array.isArray(value) ? (key) => limitOfKey(scenario, option, key) : value,
+  ]);
+  return Object.fromEntries(entries);
+}
+
+function decoratorsFor(scenario) {
+  const { queue, consumer, deadLetter } = scenario;
+  const perKey = consumer?.perKey && perKeyFor(scenario);
   const orderBy = consumer?.orderBy && ((payload) => payload.key);
-  const options = { ...consumer, orderBy, queue: { name: QUEUE, ...queue }, exchange: EXCHANGE };
+  const options = { ...consumer, orderBy, perKey, queue: { name: QUEUE, ...queue }, exchange: EXCHANGE };
   return [QueueConsumer(options), ...(deadLetter ? [DeadLetter(deadLetter)] : [])];
+}
+
+/** A sabotage: the library loses whatever it has recorded beside the queue. */
+function deleteLibraryQueues(broker) {
+  for (const name of broker.queues()) if (name !== QUEUE && name !== `${QUEUE}.dlq`) broker.deleteQueue(name);
 }
 
 /** One process, from its start to its death. */
@@ -103,12 +118,14 @@ class Instance {
 
   async #start() {
     const world = this.#world;
-    const controller = controllerWith(
-      decoratorsFor({ ...world.scenario, ...world.scenario.sabotage }),
-      (payload, context) => (this.state === 'dead' ? undefined : handle(world, this, payload, context)),
+    const settings = { ...world.scenario, ...world.scenario.sabotage };
+    if (settings.deletesLibraryQueues) deleteLibraryQueues(world.broker);
+    const controller = controllerWith(decoratorsFor(settings), (payload, context) =>
+      this.state === 'dead' ? undefined : handle(world, this, payload, context),
     );
     class Application {}
-    Module({ imports: [RabbitModule.forRoot({ broker: this.#network })], controllers: [controller] })(Application);
+    const rabbit = RabbitModule.forRoot({ broker: this.#network, limits: settings.limits });
+    Module({ imports: [rabbit], controllers: [controller] })(Application);
     const outagesBefore = world.brokerTrouble.begun - world.brokerTrouble.current;
     try {
       const options = { ...rabbitTransport(), logger: world.history.logger, abortOnError: false };

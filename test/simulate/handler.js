@@ -23,15 +23,15 @@ export async function handle(world, instance, payload, context) {
   const contexts = consumer.batch ? context.messages : [context];
   const messages = [payload].flat().map(({ id }) => history.messages.get(id));
   const outcomes = messages.map((message) => outcomeOf(message, outage, handler));
-  const call = history.begin({ instance, messages, outage, attempt: contexts[0].attempt });
+  const call = history.begin({ instance, messages, outage, attempts: contexts.map(({ attempt }) => attempt) });
   const has = (fault) => messages.some((message) => message.fault === fault);
+  context.signal.addEventListener('abort', () => instance.state === 'stopping' && history.abandon(call));
 
   if (has('hangs') || (handler.inOutage === 'hangs' && outcomes.includes('unavailable'))) {
     // In a batch, the others are done before the one that hangs.
     settleEach((outcome) => outcome === 'handled' || outcome === 'deferred');
     if (!context.signal.aborted) await once(context.signal, 'abort');
   } else if (!has('crashesAtOnce')) {
-    context.signal.addEventListener('abort', () => instance.state === 'stopping' && history.abandon(call));
     await time.sleep(durationOf(messages[0], handler.takes));
   }
   if (instance.state === 'dead') return;

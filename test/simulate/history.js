@@ -1,5 +1,5 @@
 // What happened in one scenario, for the checks to judge and for a person to read.
-import { orderingKey, QUEUE } from './scenario.js';
+import { keyConcurrency, orderingKey, QUEUE } from './scenario.js';
 import { time } from './virtual-time.js';
 
 /** RabbitMQ's own delivery limit of 20 would have ended it long before. */
@@ -31,6 +31,10 @@ class Call {
   outcomeOf(message) {
     return this.outcomes[this.messages.indexOf(message)];
   }
+
+  attemptOf(message) {
+    return this.attempts[this.messages.indexOf(message)];
+  }
 }
 
 export const countOf = (message, ...outcomes) =>
@@ -41,8 +45,10 @@ export class History {
   messages = new Map();
   calls = [];
   logLines = [];
-  /** `{ from, to }` for each time of slow confirms. */
-  slowSpells = [];
+  /** `{ event, from, to }` for each event. */
+  spells = [];
+  /** `{ instance, at }` for each time that an instance died or lost its connections. */
+  cuts = [];
   /** The faults after which a message may be delivered twice. */
   interruptions = 0;
   /** `{ check, text }` for what ended the scenario early. */
@@ -85,15 +91,15 @@ export class History {
     return message;
   }
 
-  begin({ instance, messages, outage, attempt }) {
+  begin({ instance, messages, outage, attempts }) {
     const overtaken = this.#unfinishedBefore(messages);
-    const call = new Call({ number: this.calls.length, instance, messages, outage, overtaken });
+    const call = new Call({ number: this.calls.length, instance, messages, outage, attempts, overtaken });
     call.wasPaused = instance.pauses > 0;
     this.calls.push(call);
     this.#running.add(call);
     for (const message of messages) message.calls.push(call);
     this.note(
-      `${instance.name} starts ${messages.map(({ id, key }) => `${id} (${key})`).join(', ')}, attempt ${attempt}`,
+      `${instance.name} starts ${messages.map(({ id, key }) => `${id} (${key})`).join(', ')}, attempt ${attempts[0]}`,
     );
     return call;
   }
@@ -123,6 +129,7 @@ export class History {
 
   interrupt(instance, cause) {
     this.interruptions++;
+    this.cuts.push({ instance, at: time.now });
     const calls = this.runningIn(instance);
     for (const call of calls) {
       call.interruptedBy ??= cause;
@@ -130,6 +137,10 @@ export class History {
       call.endedAt = Math.min(call.endedAt, time.now);
       this.#running.delete(call);
     }
+  }
+
+  spellsOf(...kinds) {
+    return this.spells.filter(({ event }) => kinds.includes(event.do));
   }
 
   runningIn(instance) {
@@ -163,7 +174,7 @@ export class History {
   /** The earlier messages of these messages' keys that are still to be handled, and do not come first in this batch. */
   #unfinishedBefore(messages) {
     const keyOf = (message) => orderingKey(this.#world.scenario, message);
-    if (keyOf(messages[0]) === undefined) return [];
+    if (keyOf(messages[0]) === undefined || keyConcurrency(this.#world.scenario, messages[0].key) > 1) return [];
     const isOvertaken = (earlier) =>
       messages.some(
         (message, index) =>

@@ -4,6 +4,11 @@ const backlog = { do: 'publish', count: 8, keys: 8 };
 const outage = { do: 'outage', for: '1m' };
 const breaker = { failures: 2, coolDown: '30s' };
 
+const hotKey = { do: 'publish', count: 8 };
+const failure = { do: 'publish', fault: 'failsOnce' };
+const partitioned = { queue: { partitions: 2 } };
+const keyed = { queue: { singleActiveConsumer: true }, consumer: { orderBy: true }, deadLetter: { retry: ['1d'] } };
+
 const sabotaged = (options, sabotage, events = [backlog]) => ({ ...options, sabotage, handler, events });
 
 export const SABOTAGED = {
@@ -14,7 +19,7 @@ export const SABOTAGED = {
   'out-of-order': sabotaged(
     { queue: { partitions: 2 }, deadLetter: { retry: ['1m'] } },
     { deadLetter: { retry: ['1m'], keepOrder: false } },
-    [{ do: 'publish', fault: 'failsOnce' }, backlog],
+    [failure, backlog],
   ),
   'key-runs-twice-at-once': sabotaged({ consumer: { orderBy: true } }, { consumer: {} }, [backlog, backlog]),
   concurrency: sabotaged({ consumer: { concurrency: 2 } }, { consumer: { concurrency: 3 } }),
@@ -26,6 +31,26 @@ export const SABOTAGED = {
     { consumer: { rateLimit: { max: 2, per: '1m' } } },
     { consumer: { rateLimit: { max: 2, per: '50s' } } },
   ),
+  'key-concurrency': sabotaged(
+    { ...partitioned, consumer: { perKey: { concurrency: [2, 3] } } },
+    { consumer: { perKey: { concurrency: 3 } } },
+    [hotKey],
+  ),
+  'key-rate-limit': sabotaged(
+    { ...partitioned, consumer: { perKey: { rateLimit: [{ max: 2, per: '1m' }, null] } } },
+    { consumer: { perKey: { rateLimit: { max: 2, per: '50s' } } } },
+    [hotKey],
+  ),
+  'retry-too-early': sabotaged(keyed, { deadLetter: { retry: ['23h'] } }, [failure]),
+  'wrong-attempt': sabotaged(keyed, { deletesLibraryQueues: true }, [
+    failure,
+    { after: '1m', do: 'deploy', stopsFirst: true },
+  ]),
+  'key-holds-up-others': sabotaged(keyed, { queue: {}, consumer: { orderBy: true, prefetch: 3 } }, [
+    failure,
+    hotKey,
+    backlog,
+  ]),
   'breaker-lets-calls-through': sabotaged(
     { consumer: { breaker } },
     { consumer: { breaker: { ...breaker, coolDown: '1s' } } },

@@ -15,7 +15,26 @@ export const ordersWholeQueue = (scenario) => !hasKeys(scenario) && scenario.dea
 /** Whether only one instance at a time gets a key's messages. */
 export const keysHaveOneOwner = ({ queue }) => Boolean(queue?.partitions || queue?.singleActiveConsumer);
 
-/** The key within which messages run one at a time, if there is one. */
+/** Whether keys take turns, and the consumer looks past those that wait. Only such a queue may have `perKey`. */
+export const isFair = (scenario) => hasKeys(scenario) && keysHaveOneOwner(scenario) && !scenario.consumer?.batch;
+
+export const retriesInPlace = (scenario) => scenario.deadLetter?.keepOrder ?? hasKeys(scenario);
+
+/** A list in `perKey` stands for a function, which gives the keys its values in turn. `null` is no limit. */
+export function limitOfKey({ consumer }, option, key) {
+  const limits = [consumer?.perKey?.[option]].flat();
+  return limits[Number(key.replace(/\D/g, '')) % limits.length] ?? undefined;
+}
+
+export const keyConcurrency = (scenario, key) => limitOfKey(scenario, 'concurrency', key) ?? 1;
+
+export const keyRateLimits = ({ consumer }) => [consumer?.perKey?.rateLimit].flat().filter(Boolean);
+
+/** The longest that a rate limit, of the queue or of a key, can keep one message waiting. */
+export const longestWindow = (scenario) =>
+  ms(scenario.consumer?.rateLimit?.per) + Math.max(0, ...keyRateLimits(scenario).map(({ per }) => ms(per)));
+
+/** The key whose limits and order apply to the message, if there is one. */
 export function orderingKey(scenario, message) {
   if (ordersWholeQueue(scenario)) return 'the whole queue';
   return hasKeys(scenario) ? message.key : undefined;

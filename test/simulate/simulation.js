@@ -38,8 +38,10 @@ async function playEvents(world) {
   for (const { after, ...event } of world.scenario.events) {
     await time.sleep(ms(after));
     world.history.note(`EVENT ${JSON.stringify(event)}`);
-    const trouble = EVENTS[event.do](world, event);
-    troubles.push(Promise.resolve(trouble).catch((error) => world.history.abort('exception', error.stack)));
+    const spell = { event, from: time.now, to: Infinity };
+    world.history.spells.push(spell);
+    const trouble = Promise.resolve(EVENTS[event.do](world, event)).then(() => (spell.to = time.now));
+    troubles.push(trouble.catch((error) => world.history.abort('exception', error.stack)));
   }
   await Promise.all(troubles);
 }

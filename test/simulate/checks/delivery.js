@@ -1,7 +1,7 @@
 // Nothing is lost, and everything is handled soon after the trouble ends.
 import { COOL_DOWNS_TO_RECOVER, timePerCall } from '../deadlines.js';
 import { countOf, formatTime, idsOf } from '../history.js';
-import { looksLikeOutage, ms, retryDelays } from '../scenario.js';
+import { isFair, longestWindow, looksLikeOutage, ms, retryDelays } from '../scenario.js';
 
 /** A message that waits for a retry is in one of the library's own queues. */
 function idsInBroker({ broker }) {
@@ -32,8 +32,8 @@ export const deliveryChecks = {
   *'stopped-by-slow-confirms'({ scenario, history }) {
     if (!scenario.events.every((event) => event.do === 'slowConfirms' || (event.do === 'publish' && !event.fault)))
       return;
-    const allowed = ms('1m') + 2 * (ms(scenario.consumer?.rateLimit?.per) + timePerCall(scenario));
-    for (const { from, to } of history.slowSpells) {
+    const allowed = ms('1m') + 2 * (longestWindow(scenario) + timePerCall(scenario));
+    for (const { from, to } of history.spellsOf('slowConfirms')) {
       const waiting = [...history.messages.values()].find(({ calls }) => !(calls[0]?.startedAt < to));
       const lastStart = history.calls.findLast(({ startedAt }) => startedAt < to)?.startedAt ?? 0;
       const since = Math.max(from, lastStart, waiting?.publishedAt ?? to);
@@ -53,8 +53,9 @@ export const deliveryChecks = {
 
   *'breaker-stays-open'({ scenario, history, calm }) {
     const { breaker, prefetch, rateLimit, concurrency } = scenario.consumer ?? {};
-    // A small prefetch or a rate limit decides by itself how soon a good message is reached.
-    if (!breaker || prefetch || rateLimit || !calm?.unfinished.some(looksLikeOutage) || history.abortedBy) return;
+    // These decide by themselves how soon a good message is reached.
+    if (rateLimit || scenario.limits || (prefetch && !isFair(scenario))) return;
+    if (!breaker || !calm?.unfinished.some(looksLikeOutage) || history.abortedBy) return;
     if (calm.unfinished.some(({ fault }) => fault?.startsWith('crashes'))) return;
     const calls = history.calls.filter(({ endedAt }) => endedAt >= calm.since);
     const success = calls.find(({ outcomes }) => outcomes.includes('handled')) ?? calls.at(-1);

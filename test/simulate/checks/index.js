@@ -1,10 +1,19 @@
 // A check is a generator that gets the finished scenario's world, and yields a sentence for each fault that it sees.
 import { deadLetterChecks } from './dead-letters.js';
 import { deliveryChecks } from './delivery.js';
+import { fairnessChecks } from './fairness.js';
 import { limitChecks } from './limits.js';
 import { orderChecks } from './order.js';
+import { retryChecks } from './retries.js';
 
-const CHECKS = { ...deliveryChecks, ...deadLetterChecks, ...orderChecks, ...limitChecks };
+const CHECKS = {
+  ...deliveryChecks,
+  ...deadLetterChecks,
+  ...orderChecks,
+  ...limitChecks,
+  ...retryChecks,
+  ...fairnessChecks,
+};
 
 /** The first fault that each check finds. */
 export function judge(world) {

@@ -1,6 +1,6 @@
 // No limit is exceeded. Every limit is counted where the user sees it: at the entry of the method.
 import { formatTime, idsOf } from '../history.js';
-import { ms, orderingKey } from '../scenario.js';
+import { keyConcurrency, limitOfKey, ms, orderingKey } from '../scenario.js';
 
 /** What one instance's open breaker may let through in a cool-down. */
 const PROBES_PER_COOL_DOWN = 5;
@@ -17,6 +17,17 @@ function groupBy(calls, keyOf) {
 /** The first call that makes more than `max` starts within `per`. */
 const firstExcess = (calls, max, per) =>
   calls.find((call, index) => index >= max && call.startedAt - calls[index - max].startedAt < per);
+
+/** The first call that makes more than `limit` run at once. */
+function firstOverlap(calls, limit) {
+  let running = [];
+  return calls.find((call) => {
+    running = [...running.filter(({ endedAt }) => endedAt > call.startedAt), call];
+    return running.length > limit;
+  });
+}
+
+const keyOfCall = ({ messages }) => messages[0].key;
 
 /** When enough different keys or messages had failed in a row, in this outage, that the breaker must have opened. */
 function openingTime(scenario, calls, outage) {
@@ -40,12 +51,28 @@ export const limitChecks = {
     // An ack on delivery frees the prefetch, but no slot.
     const limit = concurrency ?? (prefetch ? prefetch * (scenario.queue?.partitions ?? 1) : 100);
     for (const calls of groupBy(history.calls, ({ instance }) => instance)) {
-      let running = [];
-      for (const call of calls) {
-        running = [...running.filter(({ endedAt }) => endedAt > call.startedAt), call];
-        if (running.length > limit)
-          yield `${call.instance.name} ran ${running.length} handlers at ${formatTime(call.startedAt)}; its limit is ${limit}.`;
-      }
+      const excess = firstOverlap(calls, limit);
+      if (excess) yield `${excess.instance.name} ran more than ${limit} handlers at ${formatTime(excess.startedAt)}.`;
+    }
+  },
+
+  *'key-concurrency'({ scenario, history }) {
+    if (!scenario.consumer?.perKey?.concurrency) return;
+    for (const calls of groupBy(history.calls, keyOfCall)) {
+      const key = keyOfCall(calls[0]);
+      const limit = keyConcurrency(scenario, key);
+      const excess = firstOverlap(calls, limit);
+      if (excess) yield `More than ${limit} handlers of ${key} ran at ${formatTime(excess.startedAt)}.`;
+    }
+  },
+
+  *'key-rate-limit'({ scenario, history }) {
+    for (const calls of groupBy(history.calls, keyOfCall)) {
+      const key = keyOfCall(calls[0]);
+      const { max, per } = limitOfKey(scenario, 'rateLimit', key) ?? {};
+      const excess = max && firstExcess(calls, max, ms(per));
+      if (excess)
+        yield `More than ${max} handlers of ${key} started in the ${per} up to ${formatTime(excess.startedAt)}.`;
     }
   },
 

@@ -1,6 +1,6 @@
 // Each key keeps its order, and runs one message at a time, wherever the manual promises it.
 import { formatTime, idsOf } from '../history.js';
-import { keysHaveOneOwner, orderingKey } from '../scenario.js';
+import { keyConcurrency, keysHaveOneOwner, orderingKey } from '../scenario.js';
 
 export const orderChecks = {
   /** A message may come twice. But none may start while an earlier one of its key is still to be tried. */
@@ -16,7 +16,7 @@ export const orderChecks = {
     const latest = new Map();
     for (const call of history.calls) {
       for (const key of new Set(call.messages.map((message) => orderingKey(scenario, message)))) {
-        if (key === undefined) continue;
+        if (key === undefined || keyConcurrency(scenario, key) > 1) continue;
         const scope = keysHaveOneOwner(scenario) ? key : `${key} in ${call.instance.name}`;
         const other = latest.get(scope);
         if (other?.endedAt > call.startedAt)
