@@ -209,7 +209,8 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
     const error = new ConnectionError('The application is closing, and drainTimeout has passed.');
     for (const job of late) job.abort(error);
     for (const job of [...running]) if (job.isDone) job.release();
-    await settlesWithin(DEFAULTS.closeGrace, sessions);
+    // A handler that failed just now has its retry on the way to the broker.
+    await settlesWithin(DEFAULTS.closeGrace, Promise.all([sessions, this.savedWaits?.flushed()]));
     return late.map((job) => job.handler.name);
   }
 

@@ -58,6 +58,13 @@ export const REGRESSIONS = {
     events: [{ do: 'slowConfirms', by: '700ms', for: '10m' }, publish(3)],
   },
 
+  'failure-during-shutdown-keeps-its-attempt': {
+    queue: { partitions: 1 },
+    deadLetter: { retry: ['1m'] },
+    handler: quick,
+    events: [publish(1, { fault: 'throws' }), { do: 'deploy' }],
+  },
+
   'failed-batch-keeps-its-order': {
     queue: { partitions: 1 },
     consumer: { batch: { size: 2, wait: '10ms' } },
