@@ -20,7 +20,9 @@ describeOnVersions(
         report.publishes['not-sent'],
         report.requests.replied,
         report.parked['as planned'],
-        ...['keyed', 'feature', 'slow', 'stray'].map((kind) => report.confirmedByKind[kind]),
+        ...['keyed', 'feature', 'slow', 'stray', 'hot', 'waiting', 'limited', 'bystander'].map(
+          (kind) => report.confirmedByKind[kind],
+        ),
         report.delayLatenessMs.count,
         report.retryLatenessMs.count,
       ];

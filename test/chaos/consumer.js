@@ -3,7 +3,18 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { NestFactory } from '@nestjs/core';
 import { DeadLetter, QueueConsumer, RabbitServer, rabbitTransport, RpcHandler } from 'nestjs-warren';
 import { controller, record, settings } from '../faults/process/app.js';
-import { EXCHANGE, featureKey, PLANNED_FAILURE, QUEUE, QUEUES, RETRIES, RPC_QUEUES } from './workload.js';
+import {
+  EXCHANGE,
+  featureKey,
+  isLimited,
+  PLANNED_FAILURE,
+  QUEUE,
+  QUEUES,
+  RETRIES,
+  RPC_QUEUES,
+  TENANT_LIMITS,
+  TENANT_RETRIES,
+} from './workload.js';
 
 const awaitingDelivery = [];
 
@@ -32,10 +43,14 @@ class Work {
   }
 }
 
-const on = (queue, options) => [
+const on = (queue, options, retry = RETRIES) => [
   QueueConsumer({ queue, exchange: EXCHANGE, routingKey: queue.name ?? queue, ...options }),
-  DeadLetter({ retry: RETRIES }),
+  DeadLetter({ retry }),
 ];
+const perKey = {
+  concurrency: (key) => (isLimited(key) ? TENANT_LIMITS.concurrency : 1),
+  rateLimit: (key) => (isLimited(key) ? TENANT_LIMITS.rateLimit : undefined),
+};
 const features = Array.from({ length: settings.version }, (_, index) => featureKey(index + 1));
 const events = {
   work: on(QUEUE),
@@ -43,6 +58,8 @@ const events = {
   // RabbitMQ 3.10 ignores this argument.
   slow: on({ name: QUEUES.slow, arguments: { 'x-consumer-timeout': 4000 } }, { concurrency: 1 }),
   keyed: on({ name: QUEUES.keyed, partitions: 4 }),
+  // With one partition, every tenant shares it with the others.
+  tenants: on({ name: QUEUES.tenants, partitions: 1 }, { perKey }, TENANT_RETRIES),
   ...Object.fromEntries(features.map((routingKey) => [routingKey, on(QUEUE, { routingKey })])),
 };
 for (const name of Object.keys(events)) {

@@ -1,7 +1,7 @@
 // Each fault breaks something and mends it. One that takes the broker away resolves to the time that recovery took.
 import { setTimeout as sleep } from 'node:timers/promises';
 import { operate, probeQueue } from './observer.js';
-import { EXCHANGE, featureKey, QUEUES } from './workload.js';
+import { EXCHANGE, featureKey, QUEUES, TENANT_RETRIES } from './workload.js';
 
 /** More than the 32 undeliverable messages that would stop the broker's own dead-lettering. */
 const BATCH = 100;
@@ -41,10 +41,30 @@ async function sometimesCut(scene) {
 /** Resolves to their ids, once each call has settled. */
 const send = ({ fleet }, size, content) => fleet.publishers[0].child.ask('send', size, { work: 0, ...content });
 const delayTo = (key, delay) => ({ kind: 'delay', key, delay });
+const ofTenant = (kind, partitionKey, more) => ({ kind, key: QUEUES.tenants, partitionKey, ...more });
+const newKey = ({ random }, name) => `${name}/${random.below(1e9)}`;
 const askConsumers = ({ fleet }, ...question) =>
   Promise.all(fleet.consumers.map(({ child }) => child.ask(...question)));
 
-/** `weight` is a fault's share of every twenty-seven. */
+async function waitFor({ ledger }, isDone) {
+  while ((ledger.catchUp(), !isDone())) await sleep(200);
+}
+
+/** Makes the tenants' partition change hands, whichever consumer has it. */
+async function moveTenants(scene) {
+  const { fleet, random } = scene;
+  await replace(fleet.consumers[1], random.pick(['SIGKILL', 'SIGTERM']));
+  for (const proxy of fleet.consumers[0].proxies) proxy.cut();
+}
+
+/** Puts another tenant's messages behind the backlog, and expects them to run before the `awaited` ones have ended. */
+async function sendPast(scene, awaited) {
+  const ids = await send(scene, 5, ofTenant('bystander', newKey(scene, 'bystander')));
+  scene.ledger.mustPass(ids, awaited);
+  await waitFor(scene, () => !scene.ledger.isAnyMissing(ids));
+}
+
+/** `weight` is a fault's share of every thirty. */
 export const FAULTS = {
   'kill a consumer': { weight: 3, strike: ({ fleet }) => replace(fleet.consumers[1], 'SIGKILL') },
   'stop a consumer': { weight: 1, strike: ({ fleet }) => replace(fleet.consumers[1], 'SIGTERM') },
@@ -195,8 +215,38 @@ export const FAULTS = {
       const before = disconnects();
       // Together they outlast the queue's ack timeout.
       const ids = await send(scene, 24, { kind: 'slow', key: QUEUES.slow, work: 500 });
-      while ((ledger.catchUp(), ledger.isAnyMissing(ids))) await sleep(200);
+      await waitFor(scene, () => !ledger.isAnyMissing(ids));
       if (disconnects() === before) ledger.mustRunOnce(ids);
+    },
+  },
+  'flood one key': {
+    weight: 1,
+    async strike(scene) {
+      // Without a look-ahead, nothing behind these could start before 500 of them had ended.
+      const ids = await send(scene, 600, ofTenant('hot', newKey(scene, 'hot'), { work: 40 }));
+      await sendPast(scene, ids.slice(0, 500));
+      await moveTenants(scene);
+    },
+  },
+  'make one key wait': {
+    weight: 1,
+    async strike(scene) {
+      const key = newKey(scene, 'waiting');
+      const ids = await send(scene, 1, ofTenant('waiting', key, { failures: TENANT_RETRIES.length }));
+      await send(scene, 150, ofTenant('waiting', key));
+      await sendPast(scene, ids);
+      await waitFor(scene, () => scene.ledger.hasFailed(ids[0], TENANT_RETRIES.length));
+      await sleep(2000);
+      scene.ledger.mustKeepAttempt(ids[0], Date.now());
+      await moveTenants(scene);
+    },
+  },
+  'flood a limited key': {
+    weight: 1,
+    async strike(scene) {
+      await send(scene, 80, ofTenant('limited', newKey(scene, 'limited'), { work: 100 }));
+      await sleep(1000);
+      await moveTenants(scene);
     },
   },
 };

@@ -1,9 +1,13 @@
 // Joins the journals of every process that has run, and judges them. It knows nothing of the library.
 import { journalReader } from '../faults/process/journal.js';
-import { DOOMED_KINDS, RETRIES, timeoutOf } from './workload.js';
+import { DOOMED_KINDS, isLimited, TENANT_LIMITS, TENANT_RETRIES, timeoutOf } from './workload.js';
 
 /** How long after its deadline a call may settle, in a process that had to wait for a core. */
 const SETTLING_SLACK = 5000;
+/** How long after the broker a process may notice that its connection is lost. */
+const TIME_TO_NOTICE = 10_000;
+/** The journal's time is taken a moment after the method was entered, and the process may lose its core in between. */
+const ENTRY_SLACK = 50;
 const EXAMPLES = 10;
 
 export class Ledger {
@@ -11,6 +15,7 @@ export class Ledger {
   #messages = new Map();
   #endedAt = new Map();
   #calls = 0;
+  #disconnectedAt = new Map();
   warnings = [];
   disconnects = {};
 
@@ -37,6 +42,20 @@ export class Ledger {
     for (const id of ids) this.#message(id).mustRunOnce = true;
   }
 
+  /** They belong to another key than the `awaited` ones, so they must start before the last of those has ended. */
+  mustPass(ids, awaited) {
+    for (const id of ids) this.#message(id).mustPass = awaited.at(-1);
+  }
+
+  /** Its failures so far were long enough ago for the broker to have them. */
+  mustKeepAttempt(id, since) {
+    this.#message(id).keepsAttemptSince = since;
+  }
+
+  hasFailed(id, attempt) {
+    return firstTime(this.#message(id).threw, attempt) < Infinity;
+  }
+
   isAnyMissing(ids) {
     return ids.some((id) => isMissing(this.#message(id)));
   }
@@ -48,6 +67,7 @@ export class Ledger {
   add(name, { event, ...entry }) {
     if (event === 'warning') this.warnings.push(`${name}: ${entry.message}`);
     if (event === 'disconnect') this.disconnects[name] = (this.disconnects[name] ?? 0) + 1;
+    if (event === 'disconnect') this.#disconnectedAt.set(name, [...(this.#disconnectedAt.get(name) ?? []), entry.at]);
     if (entry.id === undefined) return;
     const message = this.#message(entry.id);
     if (event === 'called') message.call = { ...entry, by: name, turn: this.#calls++ };
@@ -68,12 +88,18 @@ export class Ledger {
   /** Each broken promise, with its count and the history of a few messages. Empty when all were kept. */
   violations(now = Date.now()) {
     const overtakers = this.#overtakers();
+    const limited = this.#runsOfLimitedKeys();
+    const [tooMany, tooFast] = [new Set(limited.flatMap(pastConcurrency)), new Set(limited.flatMap(pastRateLimit))];
     const checks = {
       lost: isMissing,
       'parked although healthy': ({ call, parked, mayBeParked }) =>
         parked.length > 0 && !mayBeParked && !DOOMED_KINDS.includes(call?.kind),
       'run twice with no fault': ({ started, mustRunOnce }) => mustRunOnce && started.length > 1,
       'started before an earlier one of its key had ended': (message) => overtakers.has(message),
+      'held up by another key': (message) => this.#wasHeldUp(message),
+      'started past the concurrency of its key': (message) => tooMany.has(message),
+      'started past the rate limit of its key': (message) => tooFast.has(message),
+      'retried in place with an attempt that it had used': lostAnAttempt,
       'arrived although reported as not sent': (message) => outcomeOf(message) === 'not-sent' && hasArrived(message),
       'arrived although never published': (message) => !message.call,
       'delayed too little': (message) => delayLateness(message).some((late) => late < 0),
@@ -114,13 +140,35 @@ export class Ledger {
   #overtakers() {
     const overtakers = new Set();
     const lastOf = new Map();
-    const keyed = this.#where(({ call }) => call?.partitionKey !== undefined).sort((a, b) => a.call.turn - b.call.turn);
+    const keyed = this.#where(({ call }) => call?.partitionKey !== undefined && !isLimited(call.partitionKey)).sort(
+      (a, b) => a.call.turn - b.call.turn,
+    );
     for (const message of keyed) {
       const earlier = lastOf.get(message.call.partitionKey);
       if (earlier?.handled.length > 0 && earliest(message.started) < earliest(earlier.handled)) overtakers.add(message);
       if (isConfirmed(message)) lastOf.set(message.call.partitionKey, message);
     }
     return overtakers;
+  }
+
+  #wasHeldUp({ started, mustPass }) {
+    return mustPass && started.length > 0 && earliest(started) >= earliest(this.#message(mustPass).handled);
+  }
+
+  /** For each limited key, its runs in the order of their starts. */
+  #runsOfLimitedKeys() {
+    const runsByKey = new Map();
+    for (const message of this.#where(({ call }) => isLimited(call?.partitionKey))) {
+      const { partitionKey } = message.call;
+      if (!runsByKey.has(partitionKey)) runsByKey.set(partitionKey, []);
+      for (const { at, by } of message.started) {
+        const end = earliest(message.handled.filter((entry) => entry.by === by && entry.at >= at));
+        // A handler runs on when its connection is lost, but its key has passed to another owner by then.
+        const isCutOff = this.#disconnectedAt.get(by)?.some((cutAt) => cutAt >= at && cutAt - TIME_TO_NOTICE < end);
+        runsByKey.get(partitionKey).push({ message, at, end: isCutOff || end === Infinity ? at : end });
+      }
+    }
+    return [...runsByKey.values()].map((runs) => runs.sort((a, b) => a.at - b.at));
   }
 
   #message(id) {
@@ -140,6 +188,24 @@ const isMissing = (message) => isConfirmed(message) && message.handled.length + 
 const earliest = (entries) => Math.min(...entries.map(({ at }) => at));
 const firstTime = (entries, attempt) => earliest(entries.filter((entry) => entry.attempt === attempt));
 
+/** A copy that comes after the message was handled may begin again. */
+function lostAnAttempt({ started, threw, handled, keepsAttemptSince: since = Infinity }) {
+  const retries = started.filter(({ at }) => at > since && at < earliest(handled));
+  return retries.some(({ attempt }) => firstTime(threw, attempt) < since);
+}
+
+function pastConcurrency(runs) {
+  const runningAt = (time, index) => runs.slice(0, index).filter(({ end }) => end > time).length;
+  return runs
+    .filter(({ at }, index) => runningAt(at, index) >= TENANT_LIMITS.concurrency)
+    .map(({ message }) => message);
+}
+
+function pastRateLimit(runs) {
+  const { max, per } = TENANT_LIMITS.rateLimit;
+  return runs.filter(({ at }, index) => at - runs[index - max]?.at < per - ENTRY_SLACK).map(({ message }) => message);
+}
+
 /** From the moment that it was due to its first handling; empty if it had no delay or never arrived. */
 function delayLateness({ call, started }) {
   return call?.delay && started.length > 0 ? [earliest(started) - call.at - call.delay] : [];
@@ -147,7 +213,7 @@ function delayLateness({ call, started }) {
 
 /** A retry with no failure before it is infinitely early. */
 function retryLateness({ started, threw }) {
-  return RETRIES.flatMap((delay, index) => {
+  return TENANT_RETRIES.flatMap((delay, index) => {
     const retried = firstTime(started, index + 2);
     return retried === Infinity ? [] : [retried - firstTime(threw, index + 1) - delay];
   });

@@ -53,6 +53,44 @@ test.each([
   expect(verdictOf(ledger)).toEqual(verdict);
 });
 
+test.each([
+  [9998, []],
+  [10_000, ['held up by another key']],
+])('the ledger judges a message that starts at %d, behind a key that ends at 9999', (at, verdict) => {
+  const ledger = ledgerOf([called(), confirmed, started(2), handled]);
+  for (const entry of [called(), confirmed, started(at), handled]) ledger.add('process', { id: 'next', ...entry });
+  ledger.mustPass(['next'], ['m']);
+  expect(verdictOf(ledger)).toEqual(verdict);
+});
+
+test.each([
+  [100, 300, []],
+  [100, 301, ['started past the concurrency of its key']],
+  [90, 10, ['started past the rate limit of its key']],
+])('the ledger judges a limited key that starts every %d ms and runs for %d ms', (interval, duration, verdict) => {
+  const ledger = new Ledger();
+  for (let index = 0; index < 12; index++) {
+    const at = index * interval;
+    for (const entry of [
+      called({ partitionKey: 'limited' }),
+      confirmed,
+      started(at),
+      { ...handled, at: at + duration },
+    ])
+      ledger.add(`process ${index % 2}`, { id: `m${index}`, ...entry });
+  }
+  expect(verdictOf(ledger)).toEqual(verdict);
+});
+
+test('the ledger reports a repeated attempt only once the failure should have been recorded', () => {
+  const verdicts = [9500, 8000].map((since) => {
+    const ledger = ledgerOf([called({ partitionKey: 'a' }), confirmed, started(2), threw(3), started(9000), handled]);
+    ledger.mustKeepAttempt('m', since);
+    return verdictOf(ledger);
+  });
+  expect(verdicts).toEqual([[], ['retried in place with an attempt that it had used']]);
+});
+
 test('the ledger accepts a delay and a retry that are exactly on time, and counts a second handling', () => {
   const ledger = ledgerOf([
     called({ delay: 300 }),

@@ -2,7 +2,7 @@
 export const EXCHANGE = 'chaos';
 export const QUEUE = 'work';
 /** Each is bound to the exchange by its name. `side` takes only delays, and is the one that faults fill and unbind. */
-export const QUEUES = { work: QUEUE, side: 'side', slow: 'slow', keyed: 'keyed' };
+export const QUEUES = { work: QUEUE, side: 'side', slow: 'slow', keyed: 'keyed', tenants: 'tenants' };
 export const PARKING_QUEUES = [...Object.values(QUEUES).map((queue) => `${queue}.dlq`), 'warren.parked'];
 /** The kinds of message that must be parked. Any other is healthy. */
 export const DOOMED_KINDS = ['doomed', 'stray'];
@@ -10,6 +10,11 @@ export const DOOMED_KINDS = ['doomed', 'stray'];
 export const featureKey = (version) => `feature.${version}`;
 export const RPC_QUEUES = { classic: 'double.classic', quorum: 'double.quorum' };
 export const RETRIES = [200, 1000];
+/** The last is long enough for faults to strike while a key waits for it. */
+export const TENANT_RETRIES = [...RETRIES, 15_000];
+/** The `perKey` limits of a tenant whose key begins with `limited`. Other keys have none. */
+export const TENANT_LIMITS = { concurrency: 3, rateLimit: { max: 10, per: 1000 } };
+export const isLimited = (partitionKey) => partitionKey?.startsWith('limited') ?? false;
 export const PLANNED_FAILURE = 'planned failure';
 
 const DELAYS = [300, 1000, 2500];
