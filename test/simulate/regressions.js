@@ -65,6 +65,31 @@ export const REGRESSIONS = {
     events: [publish(1, { fault: 'throws' }), { do: 'deploy' }],
   },
 
+  'key-rate-limit-with-a-suspect-that-waits-for-its-turn': {
+    instances: 2,
+    queue: { partitions: 4 },
+    consumer: {
+      perKey: {
+        rateLimit: [
+          { max: 3, per: '1m' },
+          { max: 3, per: '1s' },
+          { max: 1, per: '1m' },
+        ],
+      },
+      breaker: { failures: 1, coolDown: '30s' },
+      timeout: '80s',
+    },
+    deadLetter: { retry: ['4m', '30s', '4m'] },
+    handler: { takes: '40s' },
+    events: [
+      publish(1),
+      publish(1, { after: '1m', fault: 'crashesAtOnce' }),
+      { after: '5s', do: 'stopBroker', for: '10s' },
+      { after: '10ms', do: 'outage', for: '1s' },
+      publish(30, { after: '5s', keys: 20 }),
+    ],
+  },
+
   'failed-batch-keeps-its-order': {
     queue: { partitions: 1 },
     consumer: { batch: { size: 2, wait: '10ms' } },

@@ -104,6 +104,15 @@ export class KeyLimits implements Gate<KeyedJob> {
     permit.saved = this.save(job, permit.log, permit.savedFor);
   }
 
+  /** Saves the job's start again, if it has been held up past the time that was saved. */
+  saveAgainIfLate(job: KeyedJob): Promise<unknown> | undefined {
+    const permit = job.keyPermit;
+    const now = this.clock.now();
+    if (!permit?.log || !permit.saved || now <= (permit.savedFor ?? 0)) return undefined;
+    permit.savedFor = now + PER_KEY.savedAhead;
+    return this.save(job, permit.log, permit.savedFor);
+  }
+
   /** The job enters its method, or has ended without. Further calls do nothing. */
   entered(job: KeyedJob): void {
     const { log, savedFor = 0 } = job.keyPermit ?? {};

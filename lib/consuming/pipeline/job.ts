@@ -43,7 +43,7 @@ export interface JobHost {
   readonly middleware: readonly { receive?(context: RabbitContext, next: Next): Promise<void> }[];
   readonly logger: Log;
   readonly workload: { readonly reader: Pick<Reader, 'charge'> };
-  readonly keyLimits?: Pick<KeyLimits, 'entered' | 'hold'>;
+  readonly keyLimits?: Pick<KeyLimits, 'entered' | 'hold' | 'saveAgainIfLate'>;
   readonly savedWaits?: Pick<SavedWaits, 'saveRetry' | 'clearRetry'>;
   readonly mover: Pick<Mover, 'describe'>;
   readonly crashGuard: Pick<CrashGuard, 'watch'>;
@@ -362,7 +362,11 @@ export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, Conte
     const watched = this.messages.filter(isWatched);
     this.waitKind = 'running-to-deadline';
     await this.keyPermit?.saved;
-    if (watched.length > 0) this.endWatch = await this.host.crashGuard.watch(watched, !this.isRequest);
+    if (watched.length > 0) {
+      this.endWatch = await this.host.crashGuard.watch(watched, !this.isRequest);
+      // A suspect may have waited for its turn, and may crash the process before a later correction is sent.
+      await this.host.keyLimits?.saveAgainIfLate(this);
+    }
     this.waitKind = undefined;
     this.startedAt = this.host.clock.now();
     if (!this.isDone && this.host.mayStart(this)) return this.begin();
