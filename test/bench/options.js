@@ -44,6 +44,8 @@ Figures:
   p50, p99    from a call to its confirm or reply; where one process publishes and consumes, to the handler, less any delay
   CPU µs      the process's user and system time for each message
   Live MB     the heap and its buffers after a full collection, sampled ten times
+  Opening ms  from when a consumer resumes until it starts a message of another key that is behind the whole backlog
+  Handover ms the same for the next instance, from when the first instance begins to shut down
   ms late     of delays spread evenly from 10 ms to 10 s, sent at 1,000 a second. It depends on the broker's disk.
 
 golevelup cannot route among subscribers on one queue, so in handlers-200 it has one, which takes every key.`;

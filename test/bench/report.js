@@ -55,11 +55,21 @@ function latenessTable(rows) {
   return table(['Work', 'Messages', 'p50 ms late', 'p99 ms late', 'Early', 'Run'], lines);
 }
 
+function lookAheadTable(rows) {
+  const lines = rows
+    .filter((row) => median(row, 'warren', 'opening') !== undefined)
+    .map((row) => [
+      WORKLOADS[row.workload].title,
+      ...['opening', 'handover'].map((field) => number(median(row, 'warren', field))),
+    ]);
+  return table(['Work', 'Opening ms', 'Handover ms'], lines);
+}
+
 export function figureTables(rows) {
   const within = (names) => rows.filter(({ workload }) => names.includes(workload));
   const [heap, delays] = [within(GROUPS.heap), within(GROUPS.delays)];
   const others = rows.filter((row) => !heap.includes(row) && !delays.includes(row));
-  return paragraphs(speedTable(others), heapTable(heap), latenessTable(delays));
+  return paragraphs(speedTable(others), lookAheadTable(others), heapTable(heap), latenessTable(delays));
 }
 
 export function targetTable(rows) {

@@ -44,7 +44,10 @@ const PARTITION_PAIRS = [
   { workload: 'keyed-partitions', base: 'keyed-plain', least: 0.7 },
   { workload: 'keyed-loop-partitions', base: 'keyed-loop-plain', least: 0.7 },
   { workload: 'ordered-partitions', base: 'ordered-single', least: 15 },
+  { workload: 'fair-keys-100k', base: 'fair-keys-100', least: 0.8 },
 ];
+
+const MB_PER_MIB = 2 ** 20 / 1e6;
 
 /** What counts as flat: the second half's peak against the first's, and the cost when large against when small. */
 const FLAT_HEAP = 1.1;
@@ -132,6 +135,19 @@ export function checksOf(rows) {
         least,
       })),
     ),
+    ...each(['fair-latency'], (row) => ({ what: 'p99 time to start', value: ours(row, 'p99'), unit: ' ms', most: 50 })),
+    ...each(['fair-handover'], (row) => ({
+      what: 'time until other keys go on',
+      value: ours(row, 'handover') / 1000,
+      unit: ' s',
+      most: 3,
+    })),
+    ...each(['fair-1mb'], (row) => ({
+      what: 'peak resident memory',
+      value: ours(row, 'peak') / MB_PER_MIB,
+      unit: ' MiB',
+      most: 512,
+    })),
     ...each(['delays-burst'], (row) => ({
       what: 'time until the last arrives',
       value: ours(row, 'count') / ours(row, 'rate'),

@@ -1,4 +1,4 @@
-// What is measured. `scenario` names a function of child/scenarios.js; the other fields are its settings.
+// What is measured. `scenario` names a function of child/*scenarios.js; the other fields are its settings.
 
 export const CONTENDERS = {
   warren: { label: 'nestjs-warren', module: 'warren' },
@@ -54,6 +54,13 @@ const keyed = { ...ours, scenario: 'keyed', repetitions: 3, partitionKeys: 2400,
 const keyedLoop = { ...looped, partitionKeys: 2400 };
 // Each partition gets one key, and so runs one handler at a time.
 const oneAtATime = { ...keyed, wait: 5, partitionKeys: 24 };
+// One partition, so that all keys share one consumer, and no stated prefetch.
+const fair = { isFair: true, contenders: ['warren'], repetitions: 3, hasDefaults: true, queue: { partitions: 1 } };
+const withDeadKey = { ...fair, inFlight: 500, backoff: { retries: 1000, delay: '1s', factor: 1 } };
+const manyKeys = { ...keyed, ...fair, count: 100_000 };
+const limited = { ...keyed, ...fair, warmUp: 5000, count: 20_000 };
+// No key reaches this limit, so the row shows what the counting costs.
+const limitedPer = (per) => ({ ...limited, perKey: { rateLimit: { max: 1000, per } } });
 const queued = { ...inMemory, scenario: 'queued', repetitions: 1, warmUp: 20_000 };
 const shallow = { ...queued, depth: 10_000, count: 200_000 };
 const deep = { ...queued, depth: 1_000_000, count: 1_000_000 };
@@ -112,6 +119,28 @@ const TABLE = {
     'handler waits 5 ms, three instances on 24 partitions',
     { ...oneAtATime, queue: { partitions: 24 }, instances: 3, warmUp: 2400, count: 9600 },
   ],
+  'fair-latency': [
+    'other keys behind a dead key and 50,000 messages of a busy key',
+    { ...withDeadKey, scenario: 'behindBacklog', depth: 50_000, wait: 50, count: 1000, perSecond: 250 },
+  ],
+  'fair-keys-100': ['consume 100 keys from one partition', { ...manyKeys, partitionKeys: 100 }],
+  'fair-keys-100k': ['consume 100,000 keys from one partition', { ...manyKeys, partitionKeys: 100_000 }],
+  'fair-handover': ['handover with 60,000 messages held', { ...withDeadKey, scenario: 'handover', depth: 60_000 }],
+  'fair-limit-none': ['consume 2,400 keys with no rate limit', limited],
+  'fair-limit-1s': ['consume 2,400 keys with a limit for each second', limitedPer('1s')],
+  'fair-limit-1m': ['consume 2,400 keys with a limit for each minute', limitedPer('1m')],
+  'fair-1mb': [
+    '2,000 bodies of 1 MB behind a waiting key',
+    {
+      ...withDeadKey,
+      scenario: 'heldBacklog',
+      repetitions: 1,
+      bytes: 1_000_000,
+      count: 2000,
+      inFlight: 10,
+      hold: 4000,
+    },
+  ],
   'boot-100': [
     'boot to first message, 100 queues',
     { scenario: 'boot', queues: 100, contenders: without('amqplib', 'nest') },
@@ -155,12 +184,13 @@ export const GROUPS = {
   compared: named(({ contenders }) => contenders.includes('golevelup')),
   manual: [
     ...['rpc-1000', 'rpc-64', 'proxy-send', 'rpc-1', 'consume', 'enhancers', 'publish'],
-    ...named(({ bytes }) => bytes > DEFAULTS.bytes),
+    ...named(({ bytes, isFair }) => bytes > DEFAULTS.bytes && !isFair),
     ...named(({ scenario }) => scenario === 'boot'),
   ],
   heap: ['backlog', 'outrun', 'delays-burst', 'delays-waiting'],
   'short-delays': ['plain', 'delay', 'delay-500ms', 'retry'],
-  partitions: named(({ partitionKeys }) => partitionKeys),
+  partitions: named(({ partitionKeys, isFair }) => partitionKeys && !isFair),
+  'fair-keys': named(({ isFair }) => isFair),
   delays: ['delays-first-use', 'delays-warm'],
   memory: named(({ inMemory }) => inMemory),
 };

@@ -1,6 +1,8 @@
 // One trial of one contender. It loads, says so, runs the job that it is then sent, and exits.
-import * as scenarios from './scenarios.js';
+import * as fairScenarios from './fair-scenarios.js';
+import * as commonScenarios from './scenarios.js';
 
+const scenarios = { ...commonScenarios, ...fairScenarios };
 const [contender, scenarioName] = process.argv.slice(2);
 const load = () => import(`./contenders/${contender}.js`);
 // Loading Nest and the library is part of a boot, and of no other trial.

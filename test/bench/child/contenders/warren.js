@@ -25,12 +25,14 @@ function consumerDecorators(job, queue, routingKey) {
     prefetch: job.hasDefaults ? undefined : prefetch,
     ...(job.queue && { queue: { name: job.name, ...job.queue }, exchange: EXCHANGE, routingKey: job.name }),
     concurrency: job.concurrency,
+    ...(job.perKey && { perKey: job.perKey }),
     ...(job.handlers && { exchange: EXCHANGE, routingKey }),
     ...(job.bindings && { exchange: EXCHANGE, routingKey: 'order.*.created' }),
     ...(batch && { batch: { size: batch, wait: 10 } }),
     ...(keys && { orderBy: ({ id }) => id % keys }),
   });
-  return retry ? [consumer, DeadLetter({ retry: [retry] })] : [consumer];
+  const backoff = retry ? [retry] : job.backoff;
+  return backoff ? [consumer, DeadLetter({ retry: backoff })] : [consumer];
 }
 
 /** Bindings that the published key has to be told apart from: exact ones, and both wildcards. */
@@ -98,8 +100,8 @@ export async function start(job, { onEvent, onRequest }) {
     request: (payload) => client.request(QUEUE, payload),
     ...(job.bindings && { publish: (payload) => client.publish(BOUND_KEY, payload, { exchange: EXCHANGE }) }),
     ...(job.queue && {
-      publish: (payload) =>
-        client.publish(job.name, payload, { exchange: EXCHANGE, partitionKey: keys[payload.id % keys.length] }),
+      publish: (payload, { partitionKey = keys[payload.id % keys.length] } = {}) =>
+        client.publish(job.name, payload, { exchange: EXCHANGE, partitionKey }),
     }),
     ...(job.viaProxy && {
       publish: (payload) => lastValueFrom(proxy.emit(QUEUE, payload)),
