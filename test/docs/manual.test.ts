@@ -17,6 +17,7 @@ const pages = [
   'CHANGELOG.md',
   'sample/README.md',
   'sample/hotel/README.md',
+  'sample/webhooks/README.md',
   ...readdirSync('docs', { recursive: true }).map((name) => `docs/${name}`),
 ]
   .filter((path) => path.endsWith('.md'))
