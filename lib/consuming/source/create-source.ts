@@ -18,7 +18,8 @@ export function createSource(
   { order, looksAhead }: { order: Order; looksAhead: boolean },
 ): Source {
   const { most } = settings.prefetch;
-  if (hasSingleActiveConsumer(services.topology.queue(settings.name))) {
+  // A queue that is being replaced is not in the plan, and its last consumer may have looked ahead too.
+  if (looksAhead || hasSingleActiveConsumer(services.topology.queue(settings.name))) {
     // If a consumer that a higher priority has outranked ends with a message unacked, RabbitMQ 4.3 stalls the queue.
     const options = { consumerTag: settings.options.consumerTag };
     return new (looksAhead ? LookAheadSource : OrderedSource)(services, host, {

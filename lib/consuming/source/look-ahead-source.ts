@@ -192,7 +192,9 @@ export class LookAheadSource extends OrderedSource {
     const most = Math.min(LARGEST_PREFETCH, Math.floor(bytes / this.bytesForEach));
     const isWorthIt =
       most > prefetchSize && (most === LARGEST_PREFETCH || most >= prefetchSize * LOOK_AHEAD.leastGrowth);
-    if (!lock || !isWorthIt || host.workload.reader.isFull) return this.reportFull();
+    // Nothing is known of the delivery limit of a queue that is being replaced.
+    const isPlanned = this.services.topology.queue(this.name) !== undefined;
+    if (!lock || !isPlanned || !isWorthIt || host.workload.reader.isFull) return this.reportFull();
     this.isResizing = true;
     const backlog = prefetchSize + ((await this.subscription.status())?.messages ?? 0);
     const size = Math.min(
