@@ -131,9 +131,10 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
     const batches = new Batches(this.clock);
     const messageReader = readerFor(this);
     this.workload = new Workload(
-      new Reader(services, messageReader.read, () => batches.flush()),
+      new Reader(services, settings.sources.length, messageReader.read, () => batches.flush()),
       batches,
       this.dispatcher,
+      this.savedWaits,
     );
     if (instances) this.balancer = new Balancer(services, this, instances);
 
@@ -238,7 +239,7 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
   /** The `Reader` has been charged for its messages. */
   schedule(job: Job): void {
     const { source } = job;
-    source.watch();
+    source.watch(job.first.receivedAt);
     this.keyLimits?.setConcurrency(job);
     if (job.holdsKey && job.key !== undefined) this.keyLimits?.hold(job.key, job.notBefore);
     if (source.holds(job.first)) this.dispatcher.add(job);

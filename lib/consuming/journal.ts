@@ -8,7 +8,7 @@ import { Header } from '../message/stored-format.js';
 import { generatedQueue, type PlannedQueue } from '../topology/plan/topology.js';
 import { JOURNAL, LARGEST_PREFETCH } from '../util/defaults.js';
 import { formatDuration } from '../util/duration.js';
-import { messageOf, printable, quote } from '../util/errors.js';
+import { messageOf, printable, quote, UnroutableError } from '../util/errors.js';
 import { ThrottledLog } from '../util/logger.js';
 import { Mutex } from '../util/mutex.js';
 import { Condition, ignore, settlesWithin } from '../util/waiting.js';
@@ -96,10 +96,15 @@ export class Journal {
     }
   }
 
-  private publish(headers: FieldTable, expiration?: number): Promise<void> {
+  private async publish(headers: FieldTable, expiration?: number): Promise<void> {
+    const { publisher, topology } = this.services;
     const properties = { deliveryMode: PERSISTENT, headers, expiration: expiration?.toString() };
     const message = { exchange: '', routingKey: this.queue, content: EMPTY_BODY, properties };
-    return this.services.publisher.send(message, { mandatory: true, isExpendable: true });
+    const send = (): Promise<void> => publisher.send(message, { mandatory: true, isExpendable: true });
+    await send().catch((error: unknown) => {
+      if (error instanceof UnroutableError) return topology.repair().then(send);
+      throw error;
+    });
   }
 
   /** AMQP does not say when a queue has delivered everything, so it reads up to a marker of its own. */

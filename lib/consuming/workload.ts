@@ -7,6 +7,7 @@ import type { Dispatcher } from './dispatch/dispatcher.js';
 import type { Job } from './pipeline/job.js';
 import type { Reader } from './pipeline/reader.js';
 import { RequeuedJobs } from './pipeline/requeued-jobs.js';
+import type { SavedWaits } from './saved-waits.js';
 import type { BlockingKey, HeldMessages, Source } from './source/source.js';
 
 /** All that a consumer holds, source by source: messages that wait to be decoded, part batches, and jobs that wait or run. */
@@ -17,10 +18,11 @@ export class Workload implements HeldMessages {
     readonly reader: Reader,
     readonly batches: Batches,
     readonly dispatcher: Dispatcher<Job>,
+    private readonly savedWaits?: Pick<SavedWaits, 'saveRetry'>,
   ) {}
 
   get hasWaiting(): boolean {
-    return this.dispatcher.hasWaiting || this.reader.waiting.length > 0;
+    return this.dispatcher.hasWaiting || this.reader.waitingCount > 0;
   }
 
   get isEmpty(): boolean {
@@ -34,19 +36,19 @@ export class Workload implements HeldMessages {
 
   /** The source's messages that have not started, except those of a part batch, which wait for their own time. */
   waitingOf({ name }: Source): ReceivedMessage[] {
-    const messages = [...this.dispatcher.waiting().flatMap((job) => job.messages), ...this.reader.waiting.toArray()];
-    return messages.filter(({ source }) => source === name);
+    const scheduled = this.dispatcher.waiting().flatMap((job) => (job.source.name === name ? job.messages : []));
+    return [...scheduled, ...this.reader.waitingOf(name)];
   }
 
   runningOf(source: Source): Job[] {
     return [...this.dispatcher.running].filter((job) => job.source === source);
   }
 
-  /** How many of the source's messages wait neither for their key nor for a time. */
-  runnableCount(source: Source): number {
+  /** How many of the source's keys have a job that runs, or that waits only for a slot. An undecoded message counts as one. */
+  runnableKeys(source: Source): number {
     const { reader, dispatcher } = this;
-    const undecoded = reader.isFull ? 0 : reader.waiting.length + Number(reader.activityKind !== undefined);
-    return undecoded + [...dispatcher.running, ...dispatcher.ready].filter((job) => job.source === source).length;
+    const jobs = [...dispatcher.running, ...dispatcher.ready].filter((job) => job.source === source);
+    return new Set(jobs.map((job) => job.key ?? job)).size + reader.underWayOf(source.name);
   }
 
   /** When the oldest of the source's running handlers started. */
@@ -82,6 +84,9 @@ export class Workload implements HeldMessages {
   /** For a job that will not start. Returns its messages. */
   discard(job: Job): readonly ReceivedMessage[] {
     if (job.isRepeat) this.requeued.remember(job);
+    // The record is written again, in case the broker has lost it or was not taking publishes.
+    for (const message of job.messages)
+      if (message.savedWait && message.channel.isOpen) this.savedWaits?.saveRetry(message, job.key, message.savedWait);
     this.reader.release(job.messages);
     return job.messages;
   }
@@ -95,8 +100,8 @@ export class Workload implements HeldMessages {
         kind: job.activityKind,
         subject: job,
       }));
-    const { activityKind } = this.reader;
-    if (activityKind) activities.push({ description: `decoding a message of ${name}`, kind: activityKind });
+    for (const kind of this.reader.activityKinds)
+      activities.push({ description: `decoding a message of ${name}`, kind });
     if (this.batches.isAboutToFlush) activities.push({ description: `a part batch on ${name}`, kind: 'waiting' });
     return activities;
   }

@@ -51,7 +51,7 @@ export class ReceivedMessage extends StoredMessage {
   /** The same on each delivery and each copy of it. */
   get identity(): string {
     const { properties, content } = this.delivery;
-    return (this.knownIdentity ??= `${this.routingKey}\n${properties.messageId ?? createHash('sha256').update(content).digest('base64')}`);
+    return (this.knownIdentity ??= `${this.routingKey}\n${this.partitionKey ?? ''}\n${properties.messageId ?? createHash('sha256').update(content).digest('base64')}`);
   }
 
   /** Whether this process can still settle it. */

@@ -14,7 +14,7 @@ function reading(decode: (message) => Promise<void> | undefined = () => undefine
   const decoded: string[] = [];
   const services: any = { codecs: { isCompressed: () => false }, limits: { consumerBytes: 100 } };
   const read = (message) => (decoded.push(message.name), reader.charge(message), decode(message));
-  const reader: Reader = new Reader(services, read, () => undefined);
+  const reader: Reader = new Reader(services, 2, read, () => undefined);
   return { reader, decoded };
 }
 
@@ -31,12 +31,19 @@ test('messages are decoded in order while they fit the budget, and one always fi
   expect(decoded).toEqual(['a', 'b', 'c']);
 });
 
-test("none passes a message that is decoded off the event loop, and one source's can be taken out", async () => {
+test('none passes a message that is decoded off the event loop', async () => {
   const slow = deferred();
   const { reader, decoded } = reading(({ name }) => (name === 'a' ? slow.promise : undefined));
-  [messageOf('a', 1), messageOf('b', 1, 'other'), messageOf('c', 1)].forEach((message) => reader.add(message));
-  expect([decoded, reader.take('other')]).toMatchObject([['a'], [{ name: 'b' }]]);
+  [messageOf('a', 1), messageOf('c', 1)].forEach((message) => reader.add(message));
+  expect(decoded).toEqual(['a']);
   slow.resolve();
   await nextTurn();
   expect(decoded).toEqual(['a', 'c']);
+});
+
+test('a source that has used up the budget leaves the others their share, and its messages can be taken out', () => {
+  const { reader, decoded } = reading();
+  ['a', 'b'].forEach((name) => reader.add(messageOf(name, 100)));
+  ['c', 'd'].forEach((name) => reader.add(messageOf(name, 30, 'other')));
+  expect([decoded, reader.take('q'), reader.waitingCount]).toMatchObject([['a', 'c'], [{ name: 'b' }], 1]);
 });

@@ -113,7 +113,16 @@ export class KeyLimits implements Gate<KeyedJob> {
     return this.save(job, permit.log, permit.savedFor);
   }
 
-  /** The job enters its method, or has ended without. Further calls do nothing. */
+  /** A job that ends without having entered its method gives its place back. */
+  ended(job: KeyedJob): void {
+    const log = job.keyPermit?.log;
+    if (!log) return;
+    job.keyPermit = {};
+    log.pending--;
+    void this.save(job, log, this.clock.now() + PER_KEY.savedAhead);
+  }
+
+  /** The job enters its method. Further calls do nothing. */
   entered(job: KeyedJob): void {
     const { log, savedFor = 0 } = job.keyPermit ?? {};
     if (!log) return;

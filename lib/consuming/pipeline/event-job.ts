@@ -173,7 +173,7 @@ export class EventJob extends Job {
     message.savedWait = undefined;
     if (holdsKey && key !== undefined) host.keyLimits?.hold(key, notBefore);
     if (this.handler.keepsOrder && (kind === 'retried' || (holdsKey && delay >= JOURNAL.shortestSavedDefer)))
-      host.savedWaits?.saveRetry(again, { attempt: again.attempt, dueAt: notBefore, holdsKey });
+      host.savedWaits?.saveRetry(again, key, { attempt: again.attempt, dueAt: notBefore, holdsKey });
     if (!this.holdsSlot) this.scheduleRepeats();
   }
 
@@ -181,7 +181,7 @@ export class EventJob extends Job {
   private clearSavedWaits(): void {
     for (const message of this.messages)
       if (message.savedWait && message.outcome !== 'handed-back' && message.channel.isOpen)
-        this.host.savedWaits?.clearRetry(message);
+        this.host.savedWaits?.clearRetry(message, this.key);
   }
 
   private scheduleRepeats(): void {

@@ -28,6 +28,7 @@ export function scheduleEvent(
   let batchKey = keyBy(batch?.by, payload, job);
   // A breaker needs batches that hold no message that has failed, to tell whether the provider is up.
   if (batch && !handler.keepsOrder && consumer.breaker?.hasFailed(message)) batchKey = `failed\n${batchKey}`;
+  message.savedWait = consumer.savedWaits?.retryOf(message, key);
   // A message that may have to wait, fail or crash runs without the others of its batch.
   const sharedBatch = requeued.restore(job) || mustLeaveBatch(message) ? undefined : batch;
   // A part batch may hold earlier messages.

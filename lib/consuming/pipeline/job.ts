@@ -43,7 +43,7 @@ export interface JobHost {
   readonly middleware: readonly { receive?(context: RabbitContext, next: Next): Promise<void> }[];
   readonly logger: Log;
   readonly workload: { readonly reader: Pick<Reader, 'charge'> };
-  readonly keyLimits?: Pick<KeyLimits, 'entered' | 'hold' | 'saveAgainIfLate'>;
+  readonly keyLimits?: Pick<KeyLimits, 'entered' | 'ended' | 'hold' | 'saveAgainIfLate'>;
   readonly savedWaits?: Pick<SavedWaits, 'saveRetry' | 'clearRetry'>;
   readonly mover: Pick<Mover, 'describe'>;
   readonly crashGuard: Pick<CrashGuard, 'watch'>;
@@ -286,7 +286,7 @@ export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, Conte
     this.holdsSlot = false;
     this.overtime?.cancel();
     this.endWatch?.();
-    this.host.keyLimits?.entered(this);
+    this.host.keyLimits?.ended(this);
     this.host.release(this);
   }
 

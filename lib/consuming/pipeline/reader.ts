@@ -2,8 +2,8 @@ import type { Activity } from '../../broker/port.js';
 import type { Codecs } from '../../message/codecs.js';
 import type { ReceivedMessage } from '../../receiving/received-message.js';
 import { detached } from '../../util/async-context.js';
-import { Fifo } from '../../util/fifo.js';
 import type { Limits } from '../../util/defaults.js';
+import { Fifo } from '../../util/fifo.js';
 import type { CrashGuard } from '../crashes/crash-guard.js';
 
 /** Decodes a message, and settles it or schedules it. With a promise, later messages wait for it. Never fails. */
@@ -15,106 +15,157 @@ export interface ReaderServices {
   crashGuard: Pick<CrashGuard, 'watchDecoding'>;
 }
 
-/** Has messages decoded in order of arrival, while the decoded ones fit a budget in bytes. One always fits. */
+/** One source's messages on their way to being decoded. */
+class Line {
+  waiting = new Fifo<ReceivedMessage>();
+  usedBytes = 0;
+  /** Set while a message is being decoded off the event loop, or waits for its look-up. */
+  reading?: Activity['kind'];
+}
+
+/**
+ * Has each source's messages decoded in order of arrival, while the decoded ones fit a budget in bytes. One always fits.
+ * So does a source's even share, or one partition's large bodies would stop all the others.
+ */
 export class Reader {
   readonly budget: number;
-  waiting = new Fifo<ReceivedMessage>();
+  /** The even share of one source. */
+  readonly share: number;
+  waitingCount = 0;
+  private readonly lines = new Map<string, Line>();
   private waitingBytes = 0;
   private usedBytes = 0;
-  /** The message that is being decoded off the event loop, or that waits for its look-up. */
-  private reading?: ReceivedMessage;
   private readonly lookUps = new Map<ReceivedMessage, Promise<unknown>>();
   private isFlowing = false;
 
   constructor(
     private readonly services: ReaderServices,
+    sourceCount: number,
     private readonly read: Read,
     /** Nothing more is decoded until something is released. */
     private readonly onFull: () => void,
   ) {
     this.budget = services.limits.consumerBytes;
+    this.share = this.budget / sourceCount;
+  }
+
+  get activityKinds(): Activity['kind'][] {
+    return [...this.lines.values()].flatMap(({ reading }) => reading ?? []);
   }
 
   /** As many bytes may wait undecoded as may be decoded. */
   hasRoomFor({ size }: ReceivedMessage): boolean {
-    return this.waiting.length === 0 || this.waitingBytes + size <= this.budget;
+    return this.waitingCount === 0 || this.waitingBytes + size <= this.budget;
   }
 
-  /** Whether messages wait undecoded for lack of room. */
-  get isFull(): boolean {
-    return this.waiting.length > 0 && !this.reading;
+  /** Whether the source's messages wait undecoded for lack of room. */
+  isFullFor(source: string): boolean {
+    const { waiting, reading } = this.lineOf(source);
+    return waiting.length > 0 && !reading;
   }
 
-  get activityKind(): Activity['kind'] | undefined {
-    return this.reading && (this.lookUps.has(this.reading) ? 'running-to-deadline' : 'running');
+  /** How many of the source's messages will be decoded without waiting for room. */
+  underWayOf(source: string): number {
+    const { waiting, reading } = this.lineOf(source);
+    return reading ? waiting.length + 1 : 0;
   }
 
-  /** `lookUp` ends when the message carries what the broker has on record for it. */
+  waitingOf(source: string): ReceivedMessage[] {
+    return this.lineOf(source).waiting.toArray();
+  }
+
+  /** `lookUp` ends when what the broker has on record for the message is known. */
   add(message: ReceivedMessage, lookUp?: Promise<unknown>): void {
+    const line = this.lineOf(message.source);
     if (lookUp) this.lookUps.set(message, lookUp);
-    if (this.waiting.length === 0 && !this.reading && this.fits(message)) return this.begin(message);
-    this.waiting.push(message);
-    this.waitingBytes += message.size;
-    this.flow();
+    if (line.waiting.length === 0 && !line.reading && this.fits(message, line)) return this.begin(message, line);
+    line.waiting.push(message);
+    this.count(message, 1);
+    if (!line.reading) this.flow();
   }
 
   /** Counts a decoded message against the budget, until it is released. */
-  charge({ size }: ReceivedMessage): void {
-    this.usedBytes += size;
+  charge({ source, size }: ReceivedMessage): void {
+    this.use(this.lineOf(source), size);
   }
 
   release(messages: readonly ReceivedMessage[]): void {
-    for (const { size } of messages) this.usedBytes -= size;
-    if (this.waiting.length > 0) detached(this.flow);
+    for (const { source, size } of messages) this.use(this.lineOf(source), -size);
+    if (this.waitingCount > 0) detached(this.flow);
   }
 
-  /** Removes the messages of that queue that wait undecoded. */
+  /** Removes the source's messages that wait undecoded. */
   take(source: string): ReceivedMessage[] {
-    const all = this.waiting.toArray();
-    const taken = all.filter((message) => message.source === source);
-    this.waiting = new Fifo();
-    for (const message of all) if (message.source !== source) this.waiting.push(message);
+    const taken = this.waitingOf(source);
+    this.lineOf(source).waiting = new Fifo();
     for (const message of taken) {
-      this.waitingBytes -= message.size;
+      this.count(message, -1);
       this.lookUps.delete(message);
     }
     return taken;
   }
 
-  private fits({ delivery, size }: ReceivedMessage): boolean {
-    const { codecs, limits } = this.services;
-    if (this.usedBytes === 0) return true;
-    return this.usedBytes + (codecs.isCompressed(delivery.properties) ? limits.decompressedSize : size) <= this.budget;
+  private lineOf(source: string): Line {
+    let line = this.lines.get(source);
+    if (!line) this.lines.set(source, (line = new Line()));
+    return line;
   }
 
-  private begin(message: ReceivedMessage): void {
+  private count({ size }: ReceivedMessage, change: 1 | -1): void {
+    this.waitingCount += change;
+    this.waitingBytes += change * size;
+  }
+
+  private use(line: Line, bytes: number): void {
+    line.usedBytes += bytes;
+    this.usedBytes += bytes;
+  }
+
+  /** The most bytes that the message may take once it is decoded. */
+  private costOf({ delivery, size }: ReceivedMessage): number {
+    const { codecs, limits } = this.services;
+    return codecs.isCompressed(delivery.properties) ? limits.decompressedSize : size;
+  }
+
+  private fits(message: ReceivedMessage, line: Line): boolean {
+    if (this.usedBytes === 0) return true;
+    const cost = this.costOf(message);
+    return this.usedBytes + cost <= this.budget || line.usedBytes + cost <= this.share;
+  }
+
+  private begin(message: ReceivedMessage, line: Line): void {
     const lookUp = this.lookUps.size > 0 ? this.lookUps.get(message) : undefined;
     const pending = lookUp ? this.readAfter(message, lookUp) : this.read(message);
     if (!pending) return;
-    this.reading = message;
+    // Other sources decode meanwhile, so its room is set aside.
+    const reserved = this.costOf(message);
+    this.use(line, reserved);
+    line.reading = lookUp ? 'running-to-deadline' : 'running';
     void pending.then(() => {
-      this.reading = undefined;
+      this.use(line, -reserved);
+      line.reading = undefined;
       this.flow();
     });
   }
 
   private async readAfter(message: ReceivedMessage, lookUp: Promise<unknown>): Promise<void> {
     await lookUp;
-    await (message.isSuspect
-      ? this.services.crashGuard.watchDecoding(message, () => this.read(message))
-      : this.read(message));
     this.lookUps.delete(message);
+    if (message.isSuspect) await this.services.crashGuard.watchDecoding(message, () => this.read(message));
+    else await this.read(message);
   }
 
   private readonly flow = (): void => {
     if (this.isFlowing) return;
     this.isFlowing = true;
-    for (let message; !this.reading && (message = this.waiting.first);) {
-      if (!this.fits(message)) this.onFull();
-      if (!this.fits(message)) break;
-      this.waiting.shift();
-      this.waitingBytes -= message.size;
-      this.begin(message);
+    for (const line of this.lines.values()) {
+      for (let message; !line.reading && (message = line.waiting.first);) {
+        if (!this.fits(message, line)) this.onFull();
+        if (!this.fits(message, line)) break;
+        line.waiting.shift();
+        this.count(message, -1);
+        this.begin(message, line);
+      }
     }
     this.isFlowing = false;
   };

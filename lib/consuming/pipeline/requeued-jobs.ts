@@ -9,6 +9,9 @@ interface Note extends Wait {
   fail?: () => Promise<never>;
 }
 
+/** A publisher may send one message id to many keys. */
+const nameOf = (identity: string, key?: string): string => `${identity}\n${key}`;
+
 const isFurther = (a: Wait, b?: Wait): boolean => !b || (a.attempt - b.attempt || a.dueAt - b.dueAt) >= 0;
 
 /** What a consumer knew of messages that went back to their queue, for when they come again. */
@@ -16,16 +19,20 @@ export class RequeuedJobs {
   private readonly notes = new RecentMap<string, Note>(CONSUMING.remembered);
 
   /** A retry in place keeps its attempt and its time this way. */
-  remember({ messages, notBefore: dueAt, holdsKey }: Job, fail?: Note['fail']): void {
-    for (const { identity, attempt } of messages) this.notes.set(identity, { attempt, dueAt, holdsKey, fail });
+  remember({ messages, key, notBefore: dueAt, holdsKey }: Job, fail?: Note['fail']): void {
+    for (const { identity, attempt } of messages)
+      this.notes.set(nameOf(identity, key), { attempt, dueAt, holdsKey, fail });
   }
 
   /** Returns whether the job's message was remembered, here or in the broker. Another instance may have tried it since. */
   restore(job: EventJob): boolean {
     const message = job.first;
     const { savedWait } = message;
-    const own = this.notes.size > 0 && message.delivery.redelivered ? this.notes.get(message.identity) : undefined;
-    if (own) this.notes.delete(message.identity);
+    const own =
+      this.notes.size > 0 && message.delivery.redelivered
+        ? this.notes.get(nameOf(message.identity, job.key))
+        : undefined;
+    if (own) this.notes.delete(nameOf(message.identity, job.key));
     const note: Note | undefined = own && isFurther(own, savedWait) ? own : savedWait;
     if (!note) return false;
     message.attempt = note.attempt;

@@ -9,6 +9,8 @@ import { ConsumerCancelled } from '../../receiving/subscription.js';
 
 /** What a consumer knows of the time for which RabbitMQ lets it hold a message. AMQP tells it only by enforcing it. */
 export class AckTimeout {
+  /** 0 if the queue states none. */
+  private stated?: number;
   private learned?: number;
   /** A timeout that the broker may have applied. The next delivery tells. */
   private suspected?: number;
@@ -17,8 +19,8 @@ export class AckTimeout {
 
   /** How long a message may wait here, and still leave its handler as long again. */
   get longestWait(): number {
-    const timeout = asCount(this.queue()?.arguments['x-consumer-timeout']) ?? this.learned ?? CONSUMING.ackTimeout;
-    return timeout / 2;
+    this.stated ??= asCount(this.queue()?.arguments['x-consumer-timeout']) ?? 0;
+    return (this.stated || (this.learned ?? CONSUMING.ackTimeout)) / 2;
   }
 
   /** Returns the timeout, if that may be why the broker ended a consumer whose oldest message had been here for `held`. */

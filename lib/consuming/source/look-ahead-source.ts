@@ -2,6 +2,7 @@ import type { ConsumerChannel } from '../../receiving/consumer-channel.js';
 import type { ReceivedMessage } from '../../receiving/received-message.js';
 import type { Timer } from '../../util/clock.js';
 import { LARGEST_PREFETCH, LOOK_AHEAD } from '../../util/defaults.js';
+import { formatDuration } from '../../util/duration.js';
 import { messageOf, printable, quote } from '../../util/errors.js';
 import { ThrottledLog } from '../../util/logger.js';
 import { ignore } from '../../util/waiting.js';
@@ -23,6 +24,9 @@ export class LookAheadSource extends OrderedSource {
   private checkTimer?: Timer;
   private shrinkTimer?: Timer;
   private arrivals = 0;
+  /** Whether it was crowded when it first filled up since the last check. A quick key leaves it full only for moments. */
+  private wasCrowded?: boolean;
+  private isLookingForWork = false;
   private averageSize = 0;
   private isResizing = false;
   private isFull = false;
@@ -95,10 +99,9 @@ export class LookAheadSource extends OrderedSource {
     await this.lock?.close();
   }
 
-  override watch(): void {
-    super.watch();
-    if (this.state !== 'consuming') return;
-    this.checkTimer ??= this.services.connector.clock.setTimer(LOOK_AHEAD.checkEvery, () => this.check());
+  override watch(receivedAt: number): void {
+    super.watch(receivedAt);
+    this.checkLater();
   }
 
   override jobEnded(startedAt: number, channel: ConsumerChannel): void {
@@ -126,18 +129,21 @@ export class LookAheadSource extends OrderedSource {
     const { channel } = this.subscription;
     const since = clock.now();
     const patience = Math.min(LOOK_AHEAD.waitForSlowJobs, this.ackTimeout.longestWait / 10);
-    await this.progress.until(
-      () => this.host.workload.busySince(this) >= since || this.state !== 'consuming',
-      patience,
-      clock,
-    );
-    if (channel === this.subscription.channel && this.state === 'consuming') await this.restart();
+    const haveEnded = (): boolean => this.host.workload.busySince(this) >= since || this.state !== 'consuming';
+    const isInTime = await this.progress.until(haveEnded, patience, clock);
+    if (channel !== this.subscription.channel || this.state !== 'consuming') return;
+    if (!isInTime)
+      this.warnings.report(
+        `${quote(this.name)} must requeue its waiting messages, and starts no handler until one that has run for over ${formatDuration(Math.ceil(patience))} has ended. If a handler can hang, give it a timeout.`,
+      );
+    await this.restart();
   }
 
   protected override arrived(message: ReceivedMessage): void {
     this.arrivals++;
     this.averageSize += (message.size - this.averageSize) / Math.min(message.delivery.tag, LOOK_AHEAD.sizeSamples);
     super.arrived(message);
+    if (this.wasCrowded === undefined && this.isNearlyExhausted) this.wasCrowded = this.isCrowded;
     this.growIfStuck();
   }
 
@@ -156,26 +162,43 @@ export class LookAheadSource extends OrderedSource {
   }
 
   private get isNearlyExhausted(): boolean {
-    return this.unsettledCount >= this.prefetchSize * LOOK_AHEAD.nearlyFull || this.host.workload.reader.isFull;
+    return (
+      this.unsettledCount >= this.prefetchSize * LOOK_AHEAD.nearlyFull || this.host.workload.reader.isFullFor(this.name)
+    );
+  }
+
+  /** Whether most of what it holds waits behind a few keys. */
+  private get isCrowded(): boolean {
+    return this.host.workload.runnableKeys(this) * 2 <= this.unsettledCount;
   }
 
   /** With nothing left to run there is no need to wait for the next check. */
   private growIfStuck(): void {
+    const { workload } = this.host;
     if (this.runningJobs > 0 || this.isResizing || this.isFull || !this.isPrefetchExhausted) return;
+    if (this.isLookingForWork || workload.isBusy) return;
+    this.isLookingForWork = true;
     this.services.connector.clock.defer(() => {
-      if (this.isPrefetchExhausted && this.host.workload.runnableCount(this) === 0) void this.grow();
+      this.isLookingForWork = false;
+      if (this.isPrefetchExhausted && workload.runnableKeys(this) === 0) void this.grow();
     });
   }
 
-  /** A prefetch that turns over between two checks holds up nobody for long, whatever fills it. */
-  private check(): void {
-    const { arrivals } = this;
+  private checkLater(): void {
+    if (this.state !== 'consuming') return;
+    this.checkTimer ??= this.services.connector.clock.setTimer(LOOK_AHEAD.checkEvery, () => void this.check());
+  }
+
+  /** A backlog that is gone by the next check holds up nobody for long, whatever keys it has. */
+  private async check(): Promise<void> {
+    const { arrivals, wasCrowded, isNearlyExhausted } = this;
     this.arrivals = 0;
-    this.checkTimer = undefined;
-    if (!this.isNearlyExhausted) this.isFull = false;
-    else if (arrivals < this.prefetchSize && this.host.workload.runnableCount(this) * 2 < this.unsettledCount)
-      void this.grow();
-    if (arrivals > 0) this.watch();
+    this.checkTimer = this.wasCrowded = undefined;
+    if (arrivals > 0) this.checkLater();
+    if (wasCrowded === undefined && !isNearlyExhausted) this.isFull = false;
+    if (!(isNearlyExhausted ? this.isCrowded : wasCrowded)) return;
+    const isSlow = isNearlyExhausted && arrivals < this.prefetchSize;
+    if (isSlow || (!this.isFull && ((await this.subscription.status())?.messages ?? 0) > arrivals)) await this.grow();
   }
 
   private async grow(): Promise<void> {
@@ -186,7 +209,7 @@ export class LookAheadSource extends OrderedSource {
       -this.lookAheadBytes,
     );
     const bytes = Math.max(
-      this.byteShare * LOOK_AHEAD.ownShare,
+      this.host.workload.reader.share * LOOK_AHEAD.ownShare,
       host.workload.reader.budget * LOOK_AHEAD.commonShare - others,
     );
     const most = Math.min(LARGEST_PREFETCH, Math.floor(bytes / this.bytesForEach));
@@ -194,7 +217,7 @@ export class LookAheadSource extends OrderedSource {
       most > prefetchSize && (most === LARGEST_PREFETCH || most >= prefetchSize * LOOK_AHEAD.leastGrowth);
     // Nothing is known of the delivery limit of a queue that is being replaced.
     const isPlanned = this.services.topology.queue(this.name) !== undefined;
-    if (!lock || !isPlanned || !isWorthIt || host.workload.reader.isFull) return this.reportFull();
+    if (!lock || !isPlanned || !isWorthIt || host.workload.reader.isFullFor(this.name)) return this.reportFull();
     this.isResizing = true;
     const backlog = prefetchSize + ((await this.subscription.status())?.messages ?? 0);
     const size = Math.min(
@@ -227,10 +250,10 @@ export class LookAheadSource extends OrderedSource {
     this.shrinkTimer?.cancel();
     this.shrinkTimer = this.services.connector.clock.setTimer(wait, () => {
       if (this.state !== 'consuming' || this.prefetchSize <= this.prefetch.range.most) return;
-      const isNeeded = this.isResizing || this.runningJobs > 0 || this.unsettledCount * 2 > this.prefetch.range.most;
+      const isNeeded = this.isResizing || this.unsettledCount * 2 > this.prefetch.range.most;
       if (isNeeded) return this.shrinkLater(Math.min(2 * wait, this.ackTimeout.longestWait));
       this.afterClose = 'shrink';
-      void this.restart();
+      void this.renew();
     });
   }
 

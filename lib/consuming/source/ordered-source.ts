@@ -49,7 +49,8 @@ export class OrderedSource extends Source {
   protected accepts(message: ReceivedMessage): boolean {
     const { size, receivedAt, channel } = message;
     const hasRoom =
-      this.host.workload.reader.hasRoomFor(message) || (channel.unsettledCount - 1) * size < this.byteShare;
+      this.host.workload.reader.hasRoomFor(message) ||
+      (channel.unsettledCount - 1) * size < this.host.workload.reader.share;
     if (this.overflows.has(channel)) return false;
     if (hasRoom || this.endsWithConsumer) return true;
     this.overflows.set(channel, receivedAt);

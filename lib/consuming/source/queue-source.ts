@@ -62,7 +62,7 @@ export class QueueSource extends Source {
     const waiting = this.host.workload.waitingOf(this);
     const averageSize = waiting.reduce((bytes, each) => bytes + each.size, size) / (waiting.length + 1);
     this.prefetch.limit(
-      Math.min(this.byteShare / averageSize, this.prefetchSize - 1),
+      Math.min(this.host.workload.reader.share / averageSize, this.prefetchSize - 1),
       receivedAt + CONSUMING.byteLimitHolds,
     );
     void this.restart();

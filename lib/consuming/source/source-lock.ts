@@ -7,7 +7,8 @@ import { asCount } from '../../message/headers.js';
 import { PERSISTENT } from '../../message/message.js';
 import { Header } from '../../message/stored-format.js';
 import type { ReceivedMessage } from '../../receiving/received-message.js';
-import { Subscription } from '../../receiving/subscription.js';
+import { ConsumerCancelled, Subscription } from '../../receiving/subscription.js';
+import { isMissing } from '../../topology/reconcile/declarer.js';
 import type { Timer } from '../../util/clock.js';
 import { DEFAULTS, LARGEST_PREFETCH } from '../../util/defaults.js';
 import { planExclusiveReading } from '../journal.js';
@@ -24,6 +25,12 @@ export interface LockHolder {
 const prefetchIn = ({ wireHeaders }: ReceivedMessage): number =>
   Math.min(LARGEST_PREFETCH, asCount(wireHeaders[Header.lockPrefetch]) ?? 0);
 
+/** It is forbidden, missing where the application may not declare it, or has too long a name. */
+function isNotAllowed(error: unknown, queue: string): boolean {
+  const { cause } = Object(error) as Error;
+  return hasReplyCode(cause, ReplyCode.accessRefused) || isMissing(cause) || Buffer.byteLength(queue) > 255;
+}
+
 /**
  * Decides which instance consumes an ordered queue, and tells that instance the prefetch that the last one used.
  *
@@ -37,6 +44,9 @@ export class SourceLock {
   private readonly ackTimeout: AckTimeout;
   private token?: ReceivedMessage;
   private recording?: { id: string; done(isRecorded: boolean): void };
+  /** What its token said when it lost the lock. If the lock's queue was deleted, no other token says it. */
+  private lostPrefetch = 0;
+  private wasCancelledInLine = false;
   private timer?: Timer;
   private isWanted = false;
 
@@ -52,12 +62,15 @@ export class SourceLock {
       queue: this.queue,
       name: queue,
       prefetch: DEFAULTS.prefetch,
-      started: () => this.renew(),
+      // After a deletion, the last holder's token must come first.
+      started: () => (this.wasCancelledInLine ? this.renewIn(DEFAULTS.closeGrace) : this.renew()),
       receive: (token) => this.receive(token),
       repair: () => services.topology.ensure({ queues: [planExclusiveReading(this.queue)] }),
       lost: (cause) => {
         const { token, isHeld } = this;
         if (token) this.ackTimeout.suspect(cause, services.connector.clock.now() - token.receivedAt);
+        this.lostPrefetch = token ? prefetchIn(token) : this.lostPrefetch;
+        this.wasCancelledInLine = !token && cause instanceof ConsumerCancelled;
         this.forget();
         if (isHeld) holder.lost();
       },
@@ -66,15 +79,15 @@ export class SourceLock {
 
   /** Resolves when it stands in line, or has tried to. */
   async join(): Promise<void> {
-    const { topology, connector } = this.services;
+    const { topology } = this.services;
     const { subscription, queue } = this;
     if (this.isWanted) return;
     this.isWanted = true;
-    const { pair } = connector;
     try {
       await topology.use(queue, () => ({ queues: [planExclusiveReading(queue)] }));
     } catch (error) {
-      if (pair?.isOpen) return this.holder.refused(error);
+      // The subscription tries again after any other failure. Consuming without the lock beside its holder could reorder a key.
+      if (isNotAllowed(error, queue)) return this.holder.refused(error);
     }
     if (!this.isWanted) return;
     await subscription.start();
@@ -106,7 +119,9 @@ export class SourceLock {
   /** A token must be replaced within the ack timeout. One that waits in line sends another, in case a policy dropped the last. */
   private renew(): void {
     if (this.token && !this.recording) void this.record(prefetchIn(this.token));
-    else this.publish(this.usualPrefetch, randomUUID());
+    else this.publish(Math.max(this.usualPrefetch, this.lostPrefetch), randomUUID());
+    this.lostPrefetch = 0;
+    this.wasCancelledInLine = false;
     this.renewIn(this.ackTimeout.longestWait);
   }
 

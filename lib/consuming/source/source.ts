@@ -38,10 +38,10 @@ export interface BlockingKey {
 
 /** The part of a `Workload` that sources use. */
 export interface HeldMessages {
-  readonly reader: Pick<Reader, 'hasRoomFor' | 'budget' | 'isFull'>;
+  readonly reader: Pick<Reader, 'hasRoomFor' | 'budget' | 'share' | 'isFullFor'>;
   readonly isBusy: boolean;
   waitingOf(source: Source): ReceivedMessage[];
-  runnableCount(source: Source): number;
+  runnableKeys(source: Source): number;
   busySince(source: Source): number;
   blockingKeys(source: Source): BlockingKey[];
   withdraw(source: Source): ReceivedMessage[];
@@ -82,6 +82,7 @@ export abstract class Source {
   protected runningJobs = 0;
   private released = Promise.resolve();
   private timer?: Timer;
+  private nextLookAt = Infinity;
   /** True from the loss of a channel until the next fresh message. */
   private hasJustLost = false;
   private readonly lostChannels = new WeakSet<ConsumerChannel>();
@@ -194,11 +195,13 @@ export abstract class Source {
     if (this.prefetch.size !== this.prefetchSize) this.resize();
   }
 
-  /** Call it when one of its messages may have begun to wait. */
-  watch(): void {
-    if (this.timer || this.isClosed) return;
+  /** Call it when a message that arrived at that time may have begun to wait. */
+  watch(receivedAt: number): void {
+    const { longestWait } = this.ackTimeout;
+    if (this.isClosed || receivedAt + longestWait >= this.nextLookAt) return;
     const { least, most } = this.prefetch.range;
-    this.lookIn(Math.min(least < most ? CONSUMING.slotWait : Infinity, this.ackTimeout.longestWait));
+    const left = receivedAt + longestWait - this.services.connector.clock.now();
+    this.lookIn(Math.max(0, Math.min(least < most ? CONSUMING.slotWait : Infinity, left)));
   }
 
   /** Whether `lookFurther` does anything. */
@@ -268,11 +271,6 @@ export abstract class Source {
     return CONSUMING.slotWait;
   }
 
-  /** The bytes that may wait for each source when they all have a backlog. */
-  protected get byteShare(): number {
-    return this.host.workload.reader.budget / this.host.sources.size;
-  }
-
   /** The broker deletes such a queue when its consumer is replaced. */
   protected get endsWithConsumer(): boolean {
     return this.services.topology.queue(this.name)?.autoDelete === true;
@@ -299,19 +297,21 @@ export abstract class Source {
     this.hasJustLost &&= message.delivery.redelivered;
     message.isSuspect = isSuspect(message, this.hasJustLost);
     if (this.ackTimeout.isConfirmedBy(message)) this.lookIn(this.ackTimeout.longestWait);
-    this.watch();
+    this.watch(message.receivedAt);
     if (this.state === 'consuming' && this.accepts(message)) this.host.receive(message);
     else this.requeue([message]);
   }
 
   private lookIn(delay: number): void {
     this.timer?.cancel();
-    this.timer = this.services.connector.clock.setTimer(Math.ceil(delay), () => this.look());
+    const { clock } = this.services.connector;
+    this.nextLookAt = clock.now() + delay;
+    this.timer = clock.setTimer(Math.ceil(delay), () => this.look());
   }
 
   /** RabbitMQ ends a consumer that holds a message for too long, so a message that has waited half that time goes back. */
   private look(): void {
-    this.timer = undefined;
+    this.nextLookAt = Infinity;
     const { prefetch, slotWait } = this;
     const { longestWait } = this.ackTimeout;
     const waited = this.services.connector.clock.now() - this.waitingSince();
