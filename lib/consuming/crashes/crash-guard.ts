@@ -19,6 +19,8 @@ interface Session {
   written: Promise<void>;
   /** The messages that are being watched, each with its score so far. */
   scores: Map<string, number>;
+  /** The suspects that have yet to run to their end. While there is one, the deaths are not explained. */
+  untried: Set<string>;
 }
 
 const STEPS = ['decoding', 'handling'] as const;
@@ -65,11 +67,13 @@ export class CrashGuard {
     let session = this.sessions.get(channel);
     if (!session || found > session.deaths) {
       const written = this.board.write(queueEntry, found, 1);
-      session = { queueEntry, deaths: found, written, scores: session?.scores ?? new Map<string, number>() };
+      session = { scores: new Map(), untried: new Set(), ...session, queueEntry, deaths: found, written };
       this.sessions.set(channel, session);
     }
-    if (session.deaths > 0)
+    if (session.deaths > 0) {
       message.crashScore = Math.max(...STEPS.map((step) => scores.get(entryOf(step, message)) ?? 0));
+      session.untried.add(entryOf('handling', message));
+    }
     await session.written;
   }
 
@@ -113,7 +117,8 @@ export class CrashGuard {
     const { board } = this;
     const added = isLost ? CRASHES.weights.lostChannel : 0;
     const writes = Array.from(session.scores, ([entry, score]) => board.write(entry, score + added));
-    await Promise.all([...writes, board.write(session.queueEntry, isLost ? 1 : 0)]);
+    const deaths = Math.max(Number(isLost), session.untried.size > 0 ? session.deaths : 0);
+    await Promise.all([...writes, board.write(session.queueEntry, deaths)]);
   }
 
   /** Waits for the messages' turn, if they need one, and notes them. Returns the function that ends that turn. */
@@ -154,6 +159,7 @@ export class CrashGuard {
     const session = this.sessions.get(message.channel);
     const entry = entryOf(step, message);
     session?.scores.delete(entry);
+    session?.untried.delete(entry);
     if (session) await this.board.write(entry, 0);
   }
 }
