@@ -242,7 +242,7 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
     source.watch(job.first.receivedAt);
     this.keyLimits?.setConcurrency(job);
     if (job.holdsKey && job.key !== undefined) this.keyLimits?.hold(job.key, job.notBefore);
-    if (source.holds(job.first)) this.dispatcher.add(job);
+    if (source.holds(job.first)) this.workload.add(job);
     else source.requeue(this.workload.discard(job));
   }
 

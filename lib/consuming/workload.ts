@@ -13,6 +13,8 @@ import type { BlockingKey, HeldMessages, Source } from './source/source.js';
 /** All that a consumer holds, source by source: messages that wait to be decoded, part batches, and jobs that wait or run. */
 export class Workload implements HeldMessages {
   readonly requeued = new RequeuedJobs();
+  /** For each source, the turns of the keys that were ready when it last requeued its messages. */
+  private readonly turns = new WeakMap<Source, Map<string, number>>();
 
   constructor(
     readonly reader: Reader,
@@ -72,11 +74,24 @@ export class Workload implements HeldMessages {
     return source.unsettledCount > held.filter(({ outcome }) => outcome === undefined).length;
   }
 
+  /** A key whose messages were requeued keeps its turn. Otherwise the keys at the front of a queue would always win. */
+  add(job: Job): void {
+    const turns = this.turns.get(job.source);
+    if (turns?.size && job.key !== undefined) {
+      job.turn = turns.get(job.key) ?? 0;
+      turns.delete(job.key);
+    }
+    this.dispatcher.add(job);
+  }
+
   /** Takes out the source's messages that have not started. */
   withdraw(source: Source): ReceivedMessage[] {
     const undecoded = this.reader.take(source.name);
     const batched = this.batches.take(source.name);
-    const scheduled = this.dispatcher.withdraw((job) => job.source === source).flatMap((job) => this.discard(job));
+    const jobs = this.dispatcher.withdraw((job) => job.source === source);
+    const turns = jobs.flatMap(({ key, turn }) => (turn && key !== undefined ? [[key, turn] as const] : []));
+    this.turns.set(source, new Map(turns));
+    const scheduled = jobs.flatMap((job) => this.discard(job));
     this.reader.release(batched);
     return [...scheduled, ...batched, ...undecoded];
   }

@@ -90,6 +90,26 @@ export const REGRESSIONS = {
     ],
   },
 
+  'key-keeps-its-turn-across-a-requeue': {
+    queue: { partitions: 1 },
+    consumer: { rateLimit: { max: 1, per: '1h' } },
+    handler: quick,
+    events: [publish(12, { keys: 1 }), publish(2, { keys: 2 })],
+  },
+
+  'crash-behind-an-hourly-rate-limit': {
+    broker: '3.10',
+    queue: { partitions: 4 },
+    consumer: { rateLimit: { max: 3, per: '1h' }, timeout: '2m', ack: 'manual' },
+    handler: { takes: '1s' },
+    events: [
+      publish(3, { after: '1s', keys: 5 }),
+      publish(15, { after: '1s', keys: 5 }),
+      publish(1, { after: '1s', keys: 1, fault: 'crashes' }),
+      { after: '1s', do: 'disconnect', instance: 1, times: 6, every: '30s' },
+    ],
+  },
+
   'failed-batch-keeps-its-order': {
     queue: { partitions: 1 },
     consumer: { batch: { size: 2, wait: '10ms' } },

@@ -52,11 +52,14 @@ async function supplyGoodMessages(world) {
   const count = 2 * Math.max(scenario.queue?.partitions ?? 1, world.fleet.slots.length);
   const pause = Math.max(ms(scenario.consumer.breaker.coolDown), 2 * count * timePerCall(scenario));
   while (world.overdue.length === 0 && history.unfinished().some(looksLikeOutage)) {
-    history.note(`${count} good messages arrive`);
-    await publish(
-      world,
-      Array.from({ length: count }, (_, index) => `new${history.messages.size + index}`),
-    );
+    // Late polls slow a rate limit down, and the supply must not outrun it.
+    if (history.unfinished().filter(({ key }) => key?.startsWith('new')).length <= count) {
+      history.note(`${count} good messages arrive`);
+      await publish(
+        world,
+        Array.from({ length: count }, (_, index) => `new${history.messages.size + index}`),
+      );
+    }
     await time.sleep(pause);
   }
 }

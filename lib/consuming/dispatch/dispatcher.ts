@@ -12,6 +12,8 @@ export interface Dispatchable<Job> extends Linked<Job> {
   readonly sequence: number;
   /** It keeps its place, but does not start before this time. */
   readonly notBefore: number;
+  /** Its place among the ready jobs. A job that is added with one goes back to that place. */
+  turn: number;
   start(): void;
 }
 
@@ -49,6 +51,7 @@ export class Dispatcher<Job extends Dispatchable<Job>> {
   private readonly delayed = new Map<Job, Timer>();
   private readonly lanes = new Map<string, Lane<Job>>();
   private waitingCount = 0;
+  private lastTurn = 0;
   private isStarting = false;
 
   constructor(
@@ -140,11 +143,18 @@ export class Dispatcher<Job extends Dispatchable<Job>> {
 
   private makeReady(job: Job, goesBefore?: (other: Job) => boolean): void {
     const wait = job.notBefore && job.notBefore - this.clock.now();
-    if (wait > 0) this.delay(job, wait);
-    else this.ready.insert(job, goesBefore && this.ready.find(goesBefore));
+    const { ready } = this;
+    if (wait > 0) return this.delay(job, wait);
+    if (goesBefore || !job.turn) {
+      job.turn = ++this.lastTurn;
+      return ready.insert(job, goesBefore && ready.find(goesBefore));
+    }
+    const previous = ready.findLast((other) => other.turn < job.turn);
+    ready.insert(job, previous ? previous.behind : ready.first);
   }
 
   private delay(job: Job, wait: number): void {
+    job.turn = 0;
     const timer = this.clock.setTimer(wait, () => {
       this.delayed.delete(job);
       this.makeReady(job);

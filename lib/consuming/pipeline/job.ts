@@ -78,6 +78,7 @@ export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, Conte
   notBefore = 0;
   before?: Job;
   behind?: Job;
+  turn = 0;
   permit?: Permit;
   keyPermit?: KeyPermit;
   keyConcurrency = 1;
