@@ -54,7 +54,7 @@ function restrictImports(...patterns) {
 }
 
 export default defineConfig(
-  globalIgnores(['**/dist', '**/coverage', '**/.cache']),
+  globalIgnores(['**/dist', '**/coverage', '**/.cache', '.prisma']),
   js.configs.recommended,
   tseslint.configs.recommended,
   {

@@ -48,11 +48,12 @@ describeKeyedQueues('a large look-ahead', (world, open) => {
       const handle = ({ key, n }: Job, context) => key.startsWith('hot') && n >= limit && context.defer(200);
       const end = (instance) => (ending === 'crash' ? queue.crash(instance) : instance.close());
       const first = await queue.start(handle);
-      for (const _ of range(10)) for (const key of ['hot a', 'quick', 'hot b']) await queue.publish(key, 200);
+      for (let round = 0; round < 10; round++)
+        for (const key of ['hot a', 'quick', 'hot b']) await queue.publish(key, 200);
       await queue.expectOthersToRun(PATIENCE);
       await end(first);
 
-      for (const _ of range(3)) {
+      for (let round = 0; round < 3; round++) {
         limit += 10;
         const next = await queue.start(handle);
         await world.until(() => queue.numbersOf('hot a').includes(limit), PATIENCE);
