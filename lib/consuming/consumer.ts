@@ -330,8 +330,10 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
 
   /** A handler that has outlasted the ack timeout has failed, but its message can be settled only when it comes again. */
   private failWhenRedelivered(job: EventJob, timeout: number): void {
-    const error = job.source.ackTimeout.errorFor(job.handler.name, timeout);
-    const ended = job.timeOut(error);
-    this.workload.requeued.remember(job, () => ended.then(() => Promise.reject(error)));
+    const { ackTimeout } = job.source;
+    const { name } = job.handler;
+    const ended = job.timeOut(ackTimeout.errorFor(name, timeout));
+    // The note stays if another instance gets the message. It keeps no error, whose stack would keep the closed channel alive.
+    this.workload.requeued.remember(job, () => ended.then(() => Promise.reject(ackTimeout.errorFor(name, timeout))));
   }
 }

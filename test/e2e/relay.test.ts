@@ -168,6 +168,8 @@ describeOnBrokers('the relay', (world) => {
 
   test('large messages come a few at a time, and all arrive', async () => {
     tune('bytesInHand', 100_000);
+    // After a tick, health also counts the messages that are still in the due queue.
+    tune('tick', 600_000);
     await world.declareQueue('q');
     const job = await publisher();
     await Promise.all(range(50).map(() => job.client.publish('q', Buffer.alloc(30_000), { delay: '1s' })));
