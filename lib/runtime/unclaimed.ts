@@ -24,8 +24,8 @@ export class Unclaimed {
   private readonly warnings: ThrottledLog;
   /** When each address was first and last met, since the last quiet spell. */
   private readonly sightings = new RecentMap<string, { since: number; last: number }>(CONSUMING.remembered);
-  /** By source. */
-  private readonly madeWayAt = new Map<string, number>();
+  /** By source: the messages that it has lately made way for, and whether one of them has come back. */
+  private readonly madeWay = new Map<string, { since: number; identities: Set<string>; wasInVain: boolean }>();
   private readonly reminders = new Map<string, Timer>();
   private count?: { consumers: Promise<number>; at: number };
 
@@ -76,17 +76,22 @@ export class Unclaimed {
 
   /**
    * No other instance gets a message while this is the single active consumer, and a quorum queue does not tell whether
-   * any waits. Making way holds up the other messages, so it is tried rarely. Returns whether it has made way.
+   * any waits. Making way holds up the other messages, so it is tried rarely once it has been in vain. Returns whether it
+   * has made way.
    */
   private makeWay(message: ReceivedMessage): boolean {
     const { consumer } = this;
     const source = consumer.sourceOf(message);
     if (!hasSingleActiveConsumer(this.services.topology.queue(source.name))) return false;
     const now = consumer.clock.now();
-    if (now - (this.madeWayAt.get(source.name) ?? -Infinity) < UNCLAIMED.makeWayEvery) return false;
+    let lately = this.madeWay.get(source.name);
+    if (!lately || now - lately.since >= UNCLAIMED.makeWayEvery)
+      lately = { since: now, identities: new Set(), wasInVain: false };
+    if ((lately.wasInVain ||= lately.identities.has(message.identity))) return false;
     if ([message, ...consumer.workload.waitingOf(source)].some((each) => source.deliveryLimit.isNearFor(each)))
       return false;
-    this.madeWayAt.set(source.name, now);
+    lately.identities.add(message.identity);
+    this.madeWay.set(source.name, lately);
     consumer.handOver(source);
     return true;
   }

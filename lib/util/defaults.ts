@@ -364,7 +364,7 @@ export const UNCLAIMED = {
   longestPause: 50,
   /** How long a count of the queue's consumers is believed. */
   countAge: 5000,
-  /** How often a single active consumer makes way at most. */
+  /** How often a single active consumer makes way at most, when no other instance takes the message. */
   makeWayEvery: 30_000,
 } as const;
 

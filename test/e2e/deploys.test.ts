@@ -54,6 +54,19 @@ describeOnBrokers('two versions on one queue', (world) => {
     },
   );
 
+  test('an instance makes way again at once, when its last time has helped', async () => {
+    const decorator = (own) => QueueConsumer({ ...own, queue: { name: 'q', partitions: 1 } });
+    const handle = recorder();
+    const { client } = await version(decorator, { old: handle });
+
+    for (const index of range(2)) {
+      const newer = await version(decorator, { old: handle, added: handle });
+      await client.publish('added', index, { exchange: 'e', partitionKey: 'k' });
+      await world.until(() => expect(handle.payloads()).toEqual(range(index + 1)));
+      await newer.close();
+    }
+  });
+
   test('a partition makes way for an instance that starts while it holds such an event', async () => {
     const decorator = (own) => QueueConsumer({ ...own, queue: { name: 'q', partitions: 2 } });
     const handle = recorder();
