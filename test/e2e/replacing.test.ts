@@ -1,5 +1,6 @@
-import { beforeEach, expect, test } from '@jest/globals';
+import { beforeEach, expect, jest, test } from '@jest/globals';
 import { DeadLetter, QueueConsumer, RabbitHealthIndicator, RpcHandler } from 'nestjs-warren';
+import { DEFAULTS } from '../../lib/util/defaults.js';
 import { controllerOf, controllerWith, fail, range, recorder } from '../support/handlers.js';
 import { deferred } from '../support/waiting.js';
 import { describeOnBrokers } from '../support/world.js';
@@ -184,6 +185,11 @@ describeOnBrokers('a queue that replaces another', (world) => {
   });
 
   test('that keeps order gets its turn although the old name is published to all the time', async () => {
+    // Each clearance opens and closes a consumer, which takes up to a second on a busy broker.
+    if (!world.memory) {
+      const replaced = jest.replaceProperty(DEFAULTS, 'handoverClearances', 3 as never);
+      world.onClose(() => replaced.restore());
+    }
     const { client } = await world.start({ options: { queues: ['old'] } });
     const sent: Promise<void>[] = [client.publish('old', 'by name')];
     const traffic = setInterval(() => sent.push(client.publish('old', 'by name')), 5);

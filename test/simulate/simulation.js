@@ -1,4 +1,5 @@
 // Runs one scenario in virtual time, and returns what the checks find.
+import { randomStringGenerator } from '@nestjs/common/utils/random-string-generator.util.js';
 import { MemoryBroker } from 'nestjs-warren/testing';
 import { judge } from './checks/index.js';
 import { timePerCall, timeToFinish } from './deadlines.js';
@@ -92,6 +93,7 @@ async function play(world) {
 /** Resolves to a list of `{ check, text }`, which is empty if all is well. `print` gets the lines of the trace. */
 export async function simulate(scenario, print) {
   time.reset();
+  time.renewBuffer(randomStringGenerator);
   const world = new World(scenario, print);
   const { history, fleet } = world;
   const onException = (error) => history.abort('exception', error?.stack ?? String(error));

@@ -5,6 +5,7 @@ import timers from 'node:timers';
 import { Heap } from '../../lib/broker/memory/heap.js';
 
 const EPOCH = Date.UTC(2030, 0, 1);
+const BUFFER_SEED = 123_456_789;
 const realSetImmediate = timers.setImmediate;
 
 /**
@@ -62,6 +63,16 @@ class VirtualTime {
     this.#timersSet = 0;
     this.#lastActivity = 0;
     this.#randomState = 1;
+  }
+
+  /**
+   * Nest cuts its module ids from a buffer of random text, which outlives a scenario. The next scenario draws the same
+   * numbers, so it could draw the same buffer and get an id twice. This leaves a buffer made from other numbers.
+   */
+  renewBuffer(nextId) {
+    const state = this.#randomState;
+    for (this.#randomState = BUFFER_SEED; this.#randomState === BUFFER_SEED;) nextId();
+    this.#randomState = state;
   }
 
   /** The `Clock` of the broker port. */
