@@ -25,7 +25,7 @@ export function shieldsOf({ queues }: Topology, names: GeneratedNames, targets: 
     definition: { overflow: 'reject-publish' },
   });
   return [
-    shield(names.namespace, `^${escaped(names.namespace)}\\.(parked$|v\\d+\\.(delay\\.|due|crashes$|rate\\.))`),
+    shield(names.namespace, `^${escaped(names.namespace)}\\.(parked$|v\\d+\\.(delay\\.|due|crashes$|(rate|waits|lock)\\.))`),
     ...queues
       .filter((queue) => queue.name !== names.parked && holdsDeadLetters(queue, targets))
       .map(({ name }) => shield(name, `^${escaped(name)}$`)),

@@ -6,6 +6,7 @@ import { asCount, asText } from '../message/headers.js';
 import { PERSISTENT, type FieldTable } from '../message/message.js';
 import { Header } from '../message/stored-format.js';
 import { generatedQueue, type PlannedQueue } from '../topology/plan/topology.js';
+import { detached } from '../util/async-context.js';
 import { JOURNAL, LARGEST_PREFETCH } from '../util/defaults.js';
 import { formatDuration } from '../util/duration.js';
 import { messageOf, printable, quote, UnroutableError } from '../util/errors.js';
@@ -72,8 +73,11 @@ export class Journal {
   }
 
   private append(headers: FieldTable): Promise<unknown> {
-    if (--this.writesUntilRead === 0) void this.read();
-    return (this.lastWrite = this.attempt(() => this.publish(headers)));
+    // A promise that is kept would keep the context of the handler that made it, and with that a closed connection.
+    return detached(() => {
+      if (--this.writesUntilRead === 0) void this.read();
+      return (this.lastWrite = this.attempt(() => this.publish(headers)));
+    });
   }
 
   private async attempt<T>(step: () => Promise<T>): Promise<T | undefined> {

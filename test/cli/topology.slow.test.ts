@@ -120,7 +120,7 @@ test('the definitions hold the queues that count crashes and a rate limit, and s
   });
   const shielded = namesIn(queues).filter((name) => policies.some(({ pattern }) => new RegExp(pattern).test(name)));
 
-  expect(shielded).toEqual(expect.arrayContaining([names.journal, names.rateQueue('q', 5, 1000)]));
+  expect(shielded).toEqual(expect.arrayContaining([names.crashes, names.rateQueue('q', 5, 1000)]));
   expect(shielded).not.toContain('q');
 });
 
