@@ -231,7 +231,11 @@ export class LookAheadSource extends OrderedSource {
     this.isResizing = false;
   }
 
-  private reportFull(): void {
+  private async reportFull(): Promise<void> {
+    if (this.isFull) return;
+    const hasNoRoom = this.isPrefetchExhausted || this.host.workload.reader.isFullFor(this.name);
+    // A look-ahead that is only nearly full holds up nobody, unless messages wait in the queue.
+    if (!hasNoRoom && !(await this.subscription.status())?.messages) return;
     if (this.isFull || this.unsettledCount === 0) return;
     this.isFull = true;
     const keys = this.host.workload
