@@ -92,7 +92,8 @@ async function play(scene, options) {
     ...ledger.figures(),
     recoveryMs: Object.fromEntries(recoveries.map(({ kind }) => [kind, recoveryOf(kind)])),
     vitals,
-    violations: [...ledger.violations(), ...healthViolations(vitals, ledger.warnings)],
+    // A run that has lost messages never comes to rest, so its second reading cannot be compared with the first.
+    violations: [...ledger.violations(), ...healthViolations(isComplete ? vitals : [], ledger.warnings)],
   };
 }
 
