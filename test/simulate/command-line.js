@@ -58,8 +58,9 @@ async function search(flags) {
     const violations = (await simulate(scenarioOf(seed))).filter(({ check }) => check === (flags.only ?? check));
     if (violations.length > 0) failed++;
     for (const { check, text } of violations) {
-      if (!seedsByCheck.has(check)) console.log(`Seed ${seed} fails ${check}: ${text}`);
-      seedsByCheck.set(check, [...(seedsByCheck.get(check) ?? []), seed]);
+      const earlier = seedsByCheck.get(check) ?? [];
+      if (earlier.length < SEEDS_SHOWN) console.log(`Seed ${seed} fails ${check}: ${text}`);
+      seedsByCheck.set(check, [...earlier, seed]);
     }
     const done = seed - first + 1;
     if (done % 1000 === 0 && done < runs) console.log(`${done} scenarios so far, of which ${failed} failed.`);

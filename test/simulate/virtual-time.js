@@ -17,6 +17,9 @@ const POLLS = { shortest: 100, longest: 5000, exactFor: 3000, latest: 120_000 };
 /** No scenario needs nearly so many turns of the event loop, unless the library is in a loop. */
 const MOST_TURNS = { atOneMoment: 20_000, inAll: 1_000_000 };
 
+/** How late a poll may fire when nothing has happened for that long. */
+export const pollLateness = (quiet) => (quiet < POLLS.exactFor ? 0 : Math.min(quiet, POLLS.latest));
+
 export class BusyLoopError extends Error {}
 
 const byDueTime = (a, b) => a.due - b.due || a.sequence - b.sequence;
@@ -146,8 +149,7 @@ class VirtualTime {
     const timer = exact && poll ? (byDueTime(exact, poll) < 0 ? exact : poll) : (exact ?? poll);
     if (!timer) return;
     if (timer.due > this.now) {
-      const quiet = this.now - this.#lastActivity;
-      const leastStep = quiet < POLLS.exactFor ? 0 : Math.min(quiet, POLLS.latest);
+      const leastStep = pollLateness(this.now - this.#lastActivity);
       this.now = Math.min(exact?.due ?? Infinity, Math.max(timer.due, this.now + leastStep));
     }
     timer.cancel();

@@ -2,6 +2,7 @@
 import { timePerTurn } from '../deadlines.js';
 import { formatTime } from '../history.js';
 import { isFair, limitOfKey, longestWindow, ms } from '../scenario.js';
+import { pollLateness } from '../virtual-time.js';
 
 /** Time for the look-ahead to grow. */
 const SLACK = ms('15s');
@@ -25,7 +26,9 @@ function allowedWait({ scenario, history }) {
   const keys = new Set([...history.messages.values()].map(({ key }) => key));
   // A handover waits for the running handlers, and so costs a turn even where slots are plenty.
   const turns = 2 + (concurrency || prefetch || rateLimit ? keys.size : 0);
-  return SLACK + WINDOW_MARGIN * (turns * timePerTurn(scenario) + ms(rateLimit?.per));
+  // A rate limit polls for the end of each window, and the simulation makes that poll late.
+  const lateness = rateLimit ? Math.ceil(turns / rateLimit.max) * pollLateness(ms(rateLimit.per)) : 0;
+  return SLACK + WINDOW_MARGIN * (turns * timePerTurn(scenario) + ms(rateLimit?.per)) + lateness;
 }
 
 /** The longest part of this time that lies outside all trouble. */
