@@ -11,7 +11,7 @@ const SEEDS_SHOWN = 8;
 
 const FLAGS = {
   seed: { type: 'string', default: '1' },
-  runs: { type: 'string', default: '1000' },
+  runs: { type: 'string' },
   only: { type: 'string' },
   'no-shrink': { type: 'boolean' },
   regressions: { type: 'boolean' },
@@ -50,7 +50,7 @@ async function shrink(seed, check) {
 
 async function search(flags) {
   const first = wholeNumber(flags.seed, 'seed');
-  const runs = wholeNumber(flags.runs, 'runs');
+  const runs = wholeNumber(flags.runs ?? '1000', 'runs');
   const began = process.uptime();
   const seedsByCheck = new Map();
   let failed = 0;
@@ -109,10 +109,13 @@ async function runSabotaged() {
   return missed;
 }
 
-function run(flags) {
+async function run(flags) {
   if (flags.replay) return replay(flags.replay);
-  if (flags.regressions) return runRegressions();
-  return flags.sabotaged ? runSabotaged() : search(flags);
+  let failed = 0;
+  if (flags.regressions) failed += await runRegressions();
+  if (flags.sabotaged) failed += await runSabotaged();
+  if (flags.runs || !(flags.regressions || flags.sabotaged)) failed += await search(flags);
+  return failed;
 }
 
 /** Resolves to the exit code. */

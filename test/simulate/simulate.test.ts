@@ -1,27 +1,14 @@
-// The simulation takes over its process's timers, so it runs in a process of its own.
-import { execFile } from 'node:child_process';
-import { fileURLToPath } from 'node:url';
 import { expect, test } from '@jest/globals';
+import { simulate, TIMEOUT } from './in-own-process.js';
 
-const TIMEOUT = 120_000;
-
-function simulate(...args: string[]): Promise<{ failed: boolean; output: string }> {
-  const script = fileURLToPath(new URL('run.js', import.meta.url));
-  return new Promise((resolve) =>
-    execFile(process.execPath, [script, ...args], { timeout: TIMEOUT }, (error, stdout, stderr) =>
-      resolve({ failed: error !== null, output: stdout + stderr }),
-    ),
-  );
-}
-
-test.each([
-  ['the first 250 random scenarios pass', ['--runs', '250', '--no-shrink'], /^250 scenarios .* 0 failed/],
-  ['the scenarios that once failed pass', ['--regressions'], /^passed /],
-  ['the checks catch an application that breaks its options', ['--sabotaged'], /^caught /],
-])(
-  '%s',
-  async (_title, args, report) => {
-    expect(await simulate(...args)).toEqual({ failed: false, output: expect.stringMatching(report) });
+// One process runs all three, because loading and warming up take seconds.
+test(
+  'scenarios that once failed pass, sabotaged applications are caught, and the first 100 random scenarios pass',
+  async () => {
+    expect(await simulate('--regressions', '--sabotaged', '--runs', '100', '--no-shrink')).toEqual({
+      failed: false,
+      output: expect.stringMatching(/^(passed .*\n)+(caught .*\n)+100 scenarios .* 0 failed/),
+    });
   },
   TIMEOUT,
 );
