@@ -15,7 +15,7 @@ import { KeyLimits, type KeyRules } from './dispatch/key-limits.js';
 import { RateLimit } from './dispatch/rate-limit.js';
 import { RateQueue, type SharedRateRule } from './dispatch/rate-queue.js';
 import type { Mover } from './outcome/mover.js';
-import type { DeadLetter, RunAgain } from './outcome/outcome.js';
+import type { Outcome } from './outcome/outcome.js';
 import { EventJob } from './pipeline/event-job.js';
 import type { Job, JobHost } from './pipeline/job.js';
 import { Reader, type Read } from './pipeline/reader.js';
@@ -251,7 +251,7 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
   }
 
   /** The caller has claimed the message. Its bytes count against the budget until its copy is safe. */
-  async move(message: ReceivedMessage, outcome: RunAgain | DeadLetter, after?: Promise<void>): Promise<void> {
+  async move(message: ReceivedMessage, outcome: Outcome, after?: Promise<void>): Promise<void> {
     this.workload.reader.charge(message);
     await this.mover.move(message, outcome, after);
     this.workload.reader.release([message]);

@@ -116,13 +116,7 @@ export class Forwarder {
   }
 
   private async move(message: ReceivedMessage): Promise<boolean> {
-    let hasArrived = false;
-    if (this.isStopped) return false;
-    await this.services.republisher.move(message, async (terms) => {
-      await this.settings.send(message, terms);
-      hasArrived = true;
-    });
-    return hasArrived;
+    return !this.isStopped && this.services.republisher.move(message, (terms) => this.settings.send(message, terms));
   }
 }
 

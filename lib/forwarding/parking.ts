@@ -45,7 +45,7 @@ export class Parking {
   }
 
   /** The caller has claimed the message, and logs why. Resolves once it is parked, or the broker has it back. */
-  park(message: ReceivedMessage, error: unknown, reason: DeadLetterInfo['reason'] = 'rejected'): Promise<void> {
+  async park(message: ReceivedMessage, error: unknown, reason: DeadLetterInfo['reason'] = 'rejected'): Promise<void> {
     const { queue, exchange, routingKey, attempt: attempts, death: earlier } = message;
     const history = earlier && {
       [Header.deadBefore]: deathHeaders(earlier),
@@ -56,9 +56,8 @@ export class Parking {
     // One that was acked early outlasts its connection, and the next may have less room for headers.
     const copy = message.isAckedEarly ? undefined : newCopy();
     // The broker can move headers that are too large for us to write.
-    if (copy && !isWhole(copy, message) && this.isBackedByBroker)
-      return Promise.resolve(message.channel.reject(message.delivery.tag));
-    return this.services.republisher.move(message, (terms) => this.send(message, routingKey, copy ?? newCopy(), terms));
+    if (copy && !isWhole(copy, message) && this.isBackedByBroker) return message.channel.reject(message.delivery.tag);
+    await this.services.republisher.move(message, (terms) => this.send(message, routingKey, copy ?? newCopy(), terms));
   }
 
   /**

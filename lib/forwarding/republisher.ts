@@ -114,19 +114,19 @@ export class Republisher {
 
   /**
    * While `send` fails the message stays unacked, so the broker keeps it and no handler runs again.
-   * By default it is tried for as long as its channel is open.
+   * By default it is tried for as long as its channel is open. Resolves to whether the message was moved.
    */
   async move(
     message: ReceivedMessage,
     send: Send,
     recover: Recovery = (error, failures) => this.recover(message, error, failures),
-  ): Promise<void> {
+  ): Promise<boolean> {
     const isWanted = (): boolean => isOurs(message);
     const terms = { mandatory: true, isWanted, onUnsaved: () => void this.unsaved.add(message) };
     const acknowledge = (): void => message.channel.ack(message.delivery.tag);
     this.moving.add(message);
     try {
-      await forward({ isWanted, send: () => send(terms), acknowledge, recover });
+      return await forward({ isWanted, send: () => send(terms), acknowledge, recover });
     } finally {
       this.moving.delete(message);
       this.unsaved.delete(message);

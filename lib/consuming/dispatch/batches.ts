@@ -8,11 +8,12 @@ export interface BatchRule {
   wait: number;
 }
 
-export type BatchRunner = (messages: ReceivedMessage[], payloads: unknown[]) => void;
+type BatchRunner = (messages: ReceivedMessage[], payloads: unknown[]) => void;
 
 interface Batch {
   id: string;
   rule: BatchRule;
+  source: string;
   messages: ReceivedMessage[];
   payloads: unknown[];
   timer: Timer;
@@ -37,7 +38,7 @@ export class Batches {
     let batch = this.open.get(id);
     if (!batch) {
       const timer = this.clock.setTimer(rule.wait, () => this.run(batch!));
-      this.open.set(id, (batch = { id, rule, messages: [], payloads: [], run, timer }));
+      this.open.set(id, (batch = { id, rule, source: message.source, messages: [], payloads: [], run, timer }));
     }
     batch.payloads.push(payload);
     if (batch.messages.push(message) >= rule.size) this.run(batch);
@@ -45,9 +46,8 @@ export class Batches {
 
   /** Runs them all, or those of one source but for one rule's. */
   flush(source?: string, except?: BatchRule): void {
-    for (const batch of this.open.values()) {
-      if (batch.rule !== except && (source === undefined || batch.messages[0]!.source === source)) this.run(batch);
-    }
+    for (const batch of this.open.values())
+      if (batch.rule !== except && (source === undefined || batch.source === source)) this.run(batch);
   }
 
   /** Empties those of one source without running them. */
@@ -60,7 +60,7 @@ export class Batches {
   }
 
   private of(source: string): Batch[] {
-    return [...this.open.values()].filter(({ messages }) => messages[0]!.source === source);
+    return [...this.open.values()].filter((batch) => batch.source === source);
   }
 
   private run(batch: Batch): void {

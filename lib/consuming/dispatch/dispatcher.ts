@@ -50,7 +50,6 @@ export class Dispatcher<Job extends Dispatchable<Job>> {
   /** The jobs that wait for their `notBefore`. */
   private readonly delayed = new Map<Job, Timer>();
   private readonly lanes = new Map<string, Lane<Job>>();
-  private waitingCount = 0;
   private lastTurn = 0;
   private isStarting = false;
 
@@ -64,7 +63,7 @@ export class Dispatcher<Job extends Dispatchable<Job>> {
   }
 
   get hasWaiting(): boolean {
-    return this.waitingCount > 0;
+    return this.ready.size + this.delayed.size > 0 || [...this.lanes.values()].some((lane) => lane.size > 0);
   }
 
   /** The jobs that have not started. */
@@ -74,7 +73,6 @@ export class Dispatcher<Job extends Dispatchable<Job>> {
 
   add(job: Job): void {
     const { key, sequence } = job;
-    this.waitingCount++;
     if (key !== undefined) {
       const lane = this.lanes.get(key) ?? new Lane<Job>();
       if (lane.first || lane.active >= job.keyConcurrency) {
@@ -123,7 +121,6 @@ export class Dispatcher<Job extends Dispatchable<Job>> {
       this.delayed.delete(job);
       this.passKey(job);
     }
-    this.waitingCount -= firsts.length + behind.length;
     this.wake();
     return [...firsts, ...behind];
   }
@@ -187,7 +184,6 @@ export class Dispatcher<Job extends Dispatchable<Job>> {
     for (let job; this.hasFreeSlot && (job = this.nextReady()) && this.isAdmitted(job);) {
       this.ready.remove(job);
       this.running.insert(job);
-      this.waitingCount--;
       for (const gate of this.rules.gates) gate.started?.(job);
       // Each job gets its own async scope, or what one handler sets with `enterWith` would reach the next.
       const scope = new AsyncResource('nestjs-warren', MANUAL_DESTROY);

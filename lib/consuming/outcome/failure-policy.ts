@@ -7,7 +7,7 @@ import { NonRetryableError } from '../../util/errors.js';
 import { framesOf, type Log } from '../../util/logger.js';
 import type { Settlement } from '../context.js';
 import type { Breaker, Run } from '../dispatch/breaker.js';
-import { ACK, rejection, type Outcome, type RunAgain } from './outcome.js';
+import { rejection, type Outcome, type RunAgain } from './outcome.js';
 import type { RetrySchedule } from './retry-schedule.js';
 
 export interface FailureRules {
@@ -51,15 +51,16 @@ export class FailurePolicy {
 
   /** For an error that is retryable. */
   afterFailure(run: Run, message: Attempt, error: unknown): Outcome {
-    const { schedule, breaker } = this.rules;
+    const { schedule, breaker, keepsOrder, canHoldFailures } = this.rules;
     const delay = message.isAckedEarly ? undefined : schedule.delayAfter(message.attempt);
-    if (breaker?.countsAsAttempt(run, error) === false) return this.duringOutage(breaker.delayAfterFailure(delay));
+    // A queue can fill up during an outage, and would then refuse a copy.
+    if (breaker?.countsAsAttempt(run, error) === false)
+      return { kind: 'deferred', delay: breaker.delayAfterFailure(delay), isInPlace: keepsOrder || canHoldFailures };
     return delay === undefined ? { kind: 'dead-lettered', error } : this.runAgain('retried', delay);
   }
 
   /** For what a handler asks through its context. Throws for a delay that is not valid. */
-  afterSettlement(run: Run, message: Attempt, settlement: Settlement): Outcome {
-    if (settlement.kind === 'ack') return ACK;
+  afterSettlement(run: Run, message: Attempt, settlement: Exclude<Settlement, { kind: 'ack' }>): Outcome {
     if (settlement.kind === 'reject') return rejection(settlement.reason ?? 'The handler gave no reason.');
     if (message.isAckedEarly) return ONE_ATTEMPT;
     if (settlement.kind === 'defer')
@@ -76,10 +77,5 @@ export class FailurePolicy {
 
   private runAgain(kind: 'retried' | 'deferred', delay: number): RunAgain {
     return { kind, delay, isInPlace: this.rules.keepsOrder };
-  }
-
-  /** A queue can fill up during an outage, and would then refuse a copy. */
-  private duringOutage(delay: number): Outcome {
-    return { kind: 'deferred', delay, isInPlace: this.rules.keepsOrder || this.rules.canHoldFailures };
   }
 }

@@ -6,7 +6,7 @@ import { describeMessage } from '../../message/describe.js';
 import type { SendTerms } from '../../publishing/publisher.js';
 import type { ReceivedMessage } from '../../receiving/received-message.js';
 import { formatDuration } from '../../util/duration.js';
-import { rejection, type DeadLetter, type RunAgain } from './outcome.js';
+import { rejection, type Outcome } from './outcome.js';
 
 const TOO_LARGE = 'A retry could not carry all its headers and properties.';
 
@@ -18,7 +18,7 @@ export class Mover {
   ) {}
 
   /** The caller has claimed the message. A retry does not leave before `after`. */
-  async move(message: ReceivedMessage, outcome: RunAgain | DeadLetter, after?: Promise<void>): Promise<void> {
+  async move(message: ReceivedMessage, outcome: Outcome, after?: Promise<void>): Promise<void> {
     if (outcome.kind === 'dead-lettered') return this.parking.park(message, outcome.error, outcome.reason);
     const { republisher, delayer, connector, logger } = this.services;
     const { delay, kind, headers } = outcome;
@@ -38,7 +38,7 @@ export class Mover {
       return delayer.send(copy, left, terms);
     };
     if (after) await after;
-    return republisher.move(message, send);
+    await republisher.move(message, send);
   }
 
   /** What happens to a message that has just been retried or dead-lettered, for a log line. */

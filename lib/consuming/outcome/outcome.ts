@@ -19,10 +19,8 @@ export interface DeadLetter {
   reason?: DeadLetterInfo['reason'];
 }
 
-/** What is to happen to a message. */
-export type Outcome = { kind: 'acked' } | RunAgain | DeadLetter;
-
-export const ACK: Outcome = { kind: 'acked' };
+/** What is to happen to a message that is not acked. */
+export type Outcome = RunAgain | DeadLetter;
 
 /** A reason that is given as text has no place in the code, so it has no stack. */
 export const rejection = (reason: unknown): DeadLetter => ({

@@ -155,7 +155,6 @@ export class EventJob extends Job {
   private apply(message: ReceivedMessage, outcome: Outcome): string {
     const { host } = this;
     message.claim(outcome.kind);
-    if (outcome.kind === 'acked') return 'acked';
     if (outcome.kind !== 'dead-lettered' && outcome.isInPlace) this.repeat(message, outcome);
     else (this.moves ??= []).push(host.move(message, outcome, this.released));
     return host.mover.describe(message, 'delay' in outcome ? outcome.delay : 0);
