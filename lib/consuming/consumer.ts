@@ -283,6 +283,17 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
     }
   }
 
+  renewed(source: Source, time: number): void {
+    const { ackTimeout } = source;
+    const running = this.workload.runningOf(source);
+    for (const message of [...this.workload.waitingOf(source), ...running.flatMap((job) => job.messages)])
+      message.receivedAt = time;
+    // The broker can no longer tell that a handler hangs.
+    for (const job of running)
+      if (job instanceof EventJob && job.awaitsAck && time - job.startedAt >= ackTimeout.value)
+        void job.timeOut(ackTimeout.errorFor(job.handler.name, ackTimeout.value));
+  }
+
   canHandOver(source: Source): boolean {
     const { deliveryLimit } = source;
     if (this.settings.isManual && this.workload.awaitsManualAck(source)) return false;

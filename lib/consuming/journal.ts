@@ -43,6 +43,11 @@ export class Journal {
     this.warnings = new ThrottledLog(services.logger);
   }
 
+  /** Whether the broker blocks publishes, so that writes do nothing. */
+  get isBlocked(): boolean {
+    return this.services.connector.status === 'blocked';
+  }
+
   /** The entries as they are at some moment after the call. Calls that come together share one read. */
   read(): Promise<Entries> {
     return (this.nextRead ??= this.reads.run(async () => {
@@ -75,6 +80,8 @@ export class Journal {
   private append(headers: FieldTable): Promise<unknown> {
     // A promise that is kept would keep the context of the handler that made it, and with that a closed connection.
     return detached(() => {
+      // A broker that blocks publishes still delivers, and its consumers must be able to relieve it.
+      if (this.isBlocked) return Promise.resolve();
       if (--this.writesUntilRead === 0) void this.read();
       return (this.lastWrite = this.attempt(() => this.publish(headers)));
     });
@@ -83,8 +90,7 @@ export class Journal {
   private async attempt<T>(step: () => Promise<T>): Promise<T | undefined> {
     const { connector, topology } = this.services;
     const { clock } = connector;
-    // A broker that blocks publishes still delivers, and its consumers must be able to relieve it.
-    if (connector.status === 'blocked' || connector.isClosed || clock.now() < this.unusableUntil) return undefined;
+    if (connector.isClosed || clock.now() < this.unusableUntil) return undefined;
     const declared = topology.use(this.queue, () => ({ queues: [planExclusiveReading(this.queue)] }));
     const done = Promise.resolve(declared).then(step);
     const { pair } = connector;
@@ -92,7 +98,7 @@ export class Journal {
       if (await settlesWithin(JOURNAL.patience, done, clock)) return await done;
       throw new Error(`RabbitMQ did not answer within ${formatDuration(JOURNAL.patience)}.`);
     } catch (error) {
-      if (!pair?.isOpen || connector.isClosed) return undefined;
+      if (!pair?.isOpen || connector.isClosed || this.isBlocked) return undefined;
       this.unusableUntil = clock.now() + JOURNAL.patience;
       this.warnings.report(`Cannot use ${quote(this.queue)}, so ${this.consequence}. ${printable(messageOf(error))}`);
       void topology.repair();
@@ -111,18 +117,24 @@ export class Journal {
     });
   }
 
-  /** AMQP does not say when a queue has delivered everything, so it reads up to a marker of its own. */
+  /**
+   * AMQP does not say when a queue has delivered everything, so it reads up to a marker of its own. While the broker blocks
+   * that marker, it reads until the queue is empty and has been silent for a moment.
+   */
   private readAll(): Promise<Entries> {
     const { connector } = this.services;
+    const { clock } = connector;
     const marker = randomUUID();
     const progress = new Condition();
     const latest = new Map<string, Delivery>();
     let isComplete = false;
+    let count = 0;
     const receive = (channel: BrokerChannel, delivery: Delivery): void => {
       const { headers = {} } = delivery.properties;
       const name = asText(headers[Header.journalName]);
       if (isComplete) return;
-      if (name !== undefined) return fold(channel, latest, name, delivery, connector.clock.now());
+      count++;
+      if (name !== undefined) return fold(channel, latest, name, delivery, clock.now());
       if (headers[Header.journalMarker] !== marker) return;
       isComplete = true;
       channel.ack(delivery.tag, false);
@@ -131,8 +143,17 @@ export class Journal {
     const read = async (channel: BrokerChannel): Promise<Entries> => {
       await channel.setPrefetch(LARGEST_PREFETCH);
       await channel.consume(this.queue, {}, (delivery) => receive(channel, delivery));
-      this.publish({ [Header.journalMarker]: marker }, JOURNAL.patience).catch(ignore);
-      await progress.until(() => isComplete || !channel.isOpen, JOURNAL.patience, connector.clock);
+      const hasMarker = !this.isBlocked;
+      if (hasMarker) this.publish({ [Header.journalMarker]: marker }, JOURNAL.patience).catch(ignore);
+      const deadline = clock.now() + JOURNAL.patience;
+      const hasEnded = (): boolean => isComplete || !channel.isOpen;
+      let countWhenEmpty: number | undefined;
+      while (!(await progress.until(hasEnded, JOURNAL.silence, clock)) && clock.now() < deadline) {
+        if (hasMarker && !this.isBlocked) continue;
+        isComplete = count === countWhenEmpty;
+        const { messages, consumers } = await channel.checkQueue(this.queue);
+        countWhenEmpty = messages === 0 && consumers === 1 ? count : undefined;
+      }
       if (!isComplete) throw new Error('The queue did not deliver all its entries.');
       return new Map(Array.from(latest, ([name, { properties }]) => [name, properties.headers ?? {}]));
     };

@@ -31,6 +31,10 @@ export class SavedWaits implements StartStore {
     this.journal = new Journal(services, services.topology.names.waits(queue), consequence);
   }
 
+  get isBlocked(): boolean {
+    return this.journal.isBlocked;
+  }
+
   /** Reads what `retryOf` needs, and gives `limits` the earlier starts of its source. Returns nothing if there is no need to look. */
   restore(message: ReceivedMessage, limits?: KeyLimits): Promise<void> | undefined {
     const { channel, delivery, source } = message;

@@ -123,7 +123,7 @@ export class Puller {
   ): Promise<PulledMessage<T> | undefined> {
     const { codecs } = this.services;
     for (let delivery; (delivery = await next());) {
-      channel.received(delivery.tag);
+      channel.received(delivery);
       const message = Object.assign(new ReceivedMessage(source, delivery, channel), { queue });
       try {
         const payload =

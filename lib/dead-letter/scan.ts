@@ -15,7 +15,7 @@ async function takePage(channel: ConsumerChannel, queue: string, size: number): 
   const arrivals = new Condition();
   await channel.setPrefetch(size);
   const consumerTag = await port.consume(queue, {}, (delivery) => {
-    channel.received(delivery.tag);
+    channel.received(delivery);
     page.push(new ReceivedMessage(queue, delivery, channel));
     arrivals.changed();
   });

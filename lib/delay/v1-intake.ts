@@ -76,7 +76,7 @@ export class V1Intake {
       const channel = (this.channel ??= await this.open(pair));
       if (this.isStopped) return channel.close();
       const tag = await channel.port.consume(queue, {}, (delivery) => {
-        channel.received(delivery.tag);
+        channel.received(delivery);
         this.receive(new ReceivedMessage(queue, delivery, channel), exchange);
       });
       this.seen.set(exchange, tag);

@@ -1,14 +1,21 @@
-import type { BrokerChannel } from '../broker/port.js';
+import type { BrokerChannel, Delivery } from '../broker/port.js';
 import type { Clock } from '../util/clock.js';
 import { CONSUMING } from '../util/defaults.js';
-import { Condition } from '../util/waiting.js';
+import { Condition, ignore } from '../util/waiting.js';
+import { Redeliveries } from './redeliveries.js';
 
 /** The deliveries of one channel. A tag means nothing on another, so each is settled here or not at all. */
 export class ConsumerChannel {
   /** Changes whenever `unsettledCount` falls. */
   readonly settled = new Condition();
+  /** Set while `renew` is at work. It never rejects. */
+  renewal?: Promise<unknown>;
   /** In delivery order, which is tag order. */
-  private readonly unsettled = new Set<number>();
+  private readonly unsettled = new Map<number, Delivery>();
+  /** Those of the unsettled that nobody will settle. The broker takes them back when the channel closes. */
+  private readonly abandoned = new Set<number>();
+  private awaited?: Redeliveries;
+  private isBetweenPorts = false;
   private acks: number[] = [];
   private flush: 'none' | 'delayed' | 'next-turn' = 'none';
   private hasTimer = false;
@@ -16,17 +23,27 @@ export class ConsumerChannel {
   private roundTrip?: Promise<void>;
 
   constructor(
-    readonly port: BrokerChannel,
+    public port: BrokerChannel,
     private prefetch: number,
     private readonly clock: Clock,
   ) {}
 
   get isOpen(): boolean {
-    return this.port.isOpen;
+    return this.port.isOpen || this.isBetweenPorts;
   }
 
   get unsettledCount(): number {
-    return this.unsettled.size;
+    return this.unsettled.size + (this.awaited?.unsettledCount ?? 0);
+  }
+
+  /** Whether it holds nothing but abandoned deliveries. */
+  get isSettled(): boolean {
+    return this.unsettledCount === this.abandoned.size;
+  }
+
+  /** False for a port that `renew` has closed. */
+  uses(port: BrokerChannel): boolean {
+    return port === this.port && !this.isBetweenPorts;
   }
 
   /** The deliveries that the broker surely still counts against the prefetch. */
@@ -47,13 +64,20 @@ export class ConsumerChannel {
     return this.port.setPrefetch((this.prefetch = count));
   }
 
-  received(tag: number): void {
-    this.unsettled.add(tag);
+  /** Returns false if the delivery repeats one that was held through `renew`. */
+  received(delivery: Delivery): boolean {
+    const repeated = this.awaited?.match(delivery);
+    this.unsettled.set(delivery.tag, repeated?.held ?? delivery);
     if (this.flush === 'delayed') this.scheduleFlush();
+    if (!repeated) return true;
+    repeated.settle?.(delivery.tag);
+    if (this.awaited?.size === 0) this.awaited = undefined;
+    this.settled.changed();
+    return false;
   }
 
   ack(tag: number): void {
-    if (!this.unsettled.delete(tag)) return;
+    if (!this.unsettled.delete(tag)) return this.settleOnArrival(tag, (next) => this.ack(next));
     if (this.acks.push(tag) >= CONSUMING.acksTogether) this.flushAcks();
     else if (this.flush !== 'next-turn') this.scheduleFlush();
     this.settled.changed();
@@ -65,6 +89,7 @@ export class ConsumerChannel {
    */
   requeue(tags: readonly number[]): number {
     this.flushAcks();
+    if (this.awaited) for (const tag of tags) this.settleOnArrival(tag, (next) => this.requeue([next]));
     const held = tags.filter((tag) => this.unsettled.delete(tag)).sort((a, b) => a - b);
     const highest = held.at(-1);
     if (highest !== undefined && highest < this.oldestUnsettled) this.port.nack(highest, true, true);
@@ -75,34 +100,89 @@ export class ConsumerChannel {
 
   /** Leaves it to the queue's own dead-letter exchange. */
   reject(tag: number): void {
-    if (this.unsettled.delete(tag)) this.port.reject(tag, false);
+    if (!this.unsettled.delete(tag)) return this.settleOnArrival(tag, (next) => this.reject(next));
+    this.port.reject(tag, false);
     this.settled.changed();
+  }
+
+  /** Leaves it unacked until the channel closes, which is the only way to requeue in order. */
+  abandon(tag: number): void {
+    if (this.unsettled.has(tag)) this.abandoned.add(tag);
+    else this.settleOnArrival(tag, (next) => this.abandon(next));
+  }
+
+  /**
+   * Gives every delivery back to the broker and receives it again, while its handler runs on or its job keeps waiting.
+   * That restarts the broker's ack timeout, and lets a new consumer have another prefetch. `consume` starts that consumer
+   * on the port that `open` gives. Resolves to false if a delivery did not come again, as when it has expired.
+   */
+  renew(open: () => Promise<BrokerChannel>, consume: () => Promise<unknown>): Promise<boolean> {
+    const done = this.replacePort(open)
+      .then(consume)
+      .then(() => this.untilRedelivered())
+      .finally(() => (this.renewal = undefined));
+    this.renewal = done.catch(ignore);
+    return done;
   }
 
   /** Resolves once the broker has read every settlement so far: a channel's methods are handled in order. */
   confirmSettlements(): Promise<void> {
-    return (this.roundTrip ??= new Promise<void>((resolve) => this.clock.defer(resolve)).then(() => {
+    const ask = (): Promise<void> => {
+      if (this.renewal) return this.renewal.then(ask);
       this.roundTrip = undefined;
       this.isHolding = false;
       this.flushAcks();
       return this.port.setPrefetch(this.prefetch);
-    }));
+    };
+    return (this.roundTrip ??= new Promise<void>((resolve) => this.clock.defer(resolve)).then(ask));
   }
 
   close(): Promise<void> {
+    const closed = this.closePort();
+    this.awaited = undefined;
+    this.isBetweenPorts = false;
+    this.settled.changed();
+    return closed;
+  }
+
+  private closePort(): Promise<void> {
     this.isHolding = false;
     this.flushAcks();
     this.unsettled.clear();
-    this.settled.changed();
+    this.abandoned.clear();
     return this.port.close();
   }
 
+  private async replacePort(open: () => Promise<BrokerChannel>): Promise<void> {
+    // Closing would fail the round trips that are under way, so it waits behind them.
+    await this.port.setPrefetch(this.prefetch);
+    const held = [...this.unsettled.values()].filter(({ tag }) => !this.abandoned.has(tag));
+    this.awaited = held.length > 0 ? new Redeliveries(held) : undefined;
+    this.isBetweenPorts = true;
+    await this.closePort();
+    this.port = await open();
+    this.isBetweenPorts = false;
+  }
+
+  private async untilRedelivered(): Promise<boolean> {
+    for (let left; (left = this.awaited?.size);) {
+      await this.settled.until(() => !this.awaited, CONSUMING.redeliveryPause, this.clock);
+      if (this.awaited?.size === left) return false;
+    }
+    return true;
+  }
+
+  private settleOnArrival(tag: number, settle: (tag: number) => void): void {
+    this.awaited?.settleOnArrival(tag, settle);
+    this.settled.changed();
+  }
+
   private get oldestUnsettled(): number {
-    return this.unsettled.values().next().value ?? Infinity;
+    return this.unsettled.keys().next().value ?? Infinity;
   }
 
   private scheduleFlush(): void {
-    if ((this.acks.length + this.unsettled.size) * 2 >= this.prefetch) {
+    if ((this.acks.length + this.unsettledCount) * 2 >= this.prefetch) {
       this.flush = 'next-turn';
       this.clock.defer(this.flushAcks);
     } else if (this.flush === 'none') {

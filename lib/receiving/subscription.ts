@@ -1,5 +1,5 @@
 import { BrokerError, hasReplyCode, ReplyCode } from '../broker/broker-error.js';
-import type { ConsumeOptions, Delivery, QueueStatus } from '../broker/port.js';
+import type { BrokerChannel, ConsumeOptions, Delivery, QueueStatus } from '../broker/port.js';
 import type { Connector } from '../connection/connector.js';
 import type { ConnectionPair } from '../connection/connection-pair.js';
 import { systemClock, type Timer } from '../util/clock.js';
@@ -115,8 +115,30 @@ export class Subscription {
   /** Stops by closing the channel, so that the broker takes back its messages and ends the consumer in one step. */
   leave(): Promise<void> {
     this.isWanted = false;
-    const closed = this.dropChannel();
+    const closed = this.closeChannel();
     return this.steps.run(() => closed);
+  }
+
+  /**
+   * Replaces the consumer and its channel, and goes on holding their messages. No other consumer may be waiting for the
+   * queue. `choosePrefetch` is called between the two. Resolves to false if some of the messages did not come again.
+   */
+  renew(choosePrefetch: (port: BrokerChannel) => Promise<number>): Promise<boolean> {
+    return this.steps.run(async () => {
+      const { channel } = this;
+      const { pair } = this.services.connector;
+      if (!channel || !pair || !this.isConsuming) return true;
+      const consume = async (): Promise<void> => {
+        this.prefetch = await choosePrefetch(channel.port);
+        await this.consumeOn(channel);
+      };
+      return channel
+        .renew(() => this.openPort(pair, () => channel), consume)
+        .catch((error: Error) => {
+          this.interrupted(channel, pair.isOpen ? error : undefined);
+          return true;
+        });
+    });
   }
 
   /** Nothing, unless it is consuming. */
@@ -135,7 +157,12 @@ export class Subscription {
     this.isWanted = false;
     this.retry?.cancel();
     for (const cleanUp of this.cleanUps) cleanUp();
-    await this.dropChannel();
+    await this.closeChannel();
+  }
+
+  /** During a renewal, acks wait for their deliveries to come again. */
+  private closeChannel(): Promise<void> | undefined {
+    return this.channel?.renewal?.then(() => this.dropChannel()) ?? this.dropChannel();
   }
 
   private dropChannel(): Promise<void> | undefined {
@@ -169,17 +196,7 @@ export class Subscription {
     if (this.needsRepair) await repair();
     const obstacle = this.services.topology.objectionTo(queue) ?? this.services.topology.outageOf(queue);
     if (obstacle) throw obstacle;
-    const channel = this.channel ?? (await this.openChannel(pair));
-    await channel.setPrefetch((this.consumerPrefetch = this.prefetch));
-    this.hasDelivered = false;
-    const consumerTag = await channel.port.consume(queue, this.settings.options?.() ?? {}, (delivery: Delivery) => {
-      this.hasDelivered = true;
-      channel.received(delivery.tag);
-      // A channel that is closing may still deliver, and the broker takes those back.
-      if (channel === this.channel) this.settings.receive(new ReceivedMessage(queue, delivery, channel));
-    });
-    if (channel !== this.channel) return;
-    this.consumerTag = consumerTag;
+    if (!(await this.consumeOn(this.channel ?? (await this.openChannel(pair))))) return;
     this.consumingSince = realNow();
     this.needsRepair = false;
     this.problem = undefined;
@@ -188,12 +205,34 @@ export class Subscription {
     this.settings.started?.();
   }
 
-  private async openChannel(pair: ConnectionPair): Promise<ConsumerChannel> {
-    const port = await pair.consuming.openChannel({
-      closed: (error) => this.interrupted(channel, error),
-      // RabbitMQ 4.3 keeps a timed-out consumer half alive, so the channel is replaced too.
-      cancelled: () => this.interrupted(channel, new ConsumerCancelled()),
+  /** Resolves to false if the channel has been dropped meanwhile. */
+  private async consumeOn(channel: ConsumerChannel): Promise<boolean> {
+    const { queue } = this.settings;
+    const { port } = channel;
+    await channel.setPrefetch((this.consumerPrefetch = this.prefetch));
+    this.hasDelivered = false;
+    const consumerTag = await port.consume(queue, this.settings.options?.() ?? {}, (delivery: Delivery) => {
+      // A channel that is closing may still deliver, and the broker takes those back.
+      if (channel !== this.channel || !channel.uses(port)) return;
+      this.hasDelivered = true;
+      if (channel.received(delivery)) this.settings.receive(new ReceivedMessage(queue, delivery, channel));
     });
+    if (channel === this.channel) this.consumerTag = consumerTag;
+    return channel === this.channel;
+  }
+
+  private async openPort(pair: ConnectionPair, channel: () => ConsumerChannel): Promise<BrokerChannel> {
+    const interrupt = (cause?: Error): void => void (channel().uses(port) && this.interrupted(channel(), cause));
+    const port: BrokerChannel = await pair.consuming.openChannel({
+      closed: interrupt,
+      // RabbitMQ 4.3 keeps a timed-out consumer half alive, so the channel is replaced too.
+      cancelled: () => interrupt(new ConsumerCancelled()),
+    });
+    return port;
+  }
+
+  private async openChannel(pair: ConnectionPair): Promise<ConsumerChannel> {
+    const port = await this.openPort(pair, () => channel);
     const { clock } = this.services.connector;
     const channel: ConsumerChannel = new ConsumerChannel(port, this.prefetch, clock);
     if (this.isWanted) return (this.channel = channel);

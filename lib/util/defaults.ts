@@ -265,6 +265,8 @@ export const CONSUMING = {
   requestOvertime: 10_000,
   /** How long a channel stays open for the copies of its failed messages. */
   moveWait: 5000,
+  /** When a consumer is renewed, a pause this long in the redeliveries means that the rest will not come. */
+  redeliveryPause: 2000,
   /** The longest window of a rate limit, and cool-down of a breaker. */
   longestGateWait: 3_600_000,
   /** A copy that the broker does not take is tried again, and the topology is repaired after every so many failures. */
@@ -305,6 +307,8 @@ export const CRASHES = {
 export const JOURNAL = {
   /** How long a journal has to answer. */
   patience: 10_000,
+  /** While publishes are blocked, how long an empty journal must deliver nothing before a read ends. */
+  silence: 250,
   /** How long it keeps a crash score, and a retry past its due time. */
   kept: 7 * 86_400_000,
   /** Only a read deletes replaced entries. It follows as many writes as the last read found entries, within these bounds. */
@@ -328,8 +332,6 @@ export const LOOK_AHEAD = {
   /** The shares of `consumerBytes` for look-ahead: one that each partition is sure of its part of, and one for whichever needs it. */
   ownShare: 0.25,
   commonShare: 0.6,
-  /** How long the other keys go on while a restart waits for slow handlers. */
-  waitForSlowJobs: 60_000,
   shrinkAfter: 60_000,
   keysNamed: 5,
 } as const;
@@ -340,6 +342,8 @@ export const PER_KEY = {
   shortWindow: 1000,
   /** A start is saved as happening this much later, which leaves it time to reach its method. */
   savedAhead: 250,
+  /** While the broker blocks publishes, how often a key whose starts must be saved checks again. */
+  blockedWait: 1000,
   /** Past this many starts in a window, those that are close together are counted as one group. */
   exactStarts: 32,
   /** How often idle keys are forgotten. */

@@ -2,7 +2,7 @@
 import { expect, test } from '@jest/globals';
 import { DeadLetter, QueueConsumer } from 'nestjs-warren';
 import { controllerWith, fail, range, recorder } from '../support/handlers.js';
-import { sleep } from '../support/waiting.js';
+import { deferred, sleep } from '../support/waiting.js';
 import { describeOnBrokers } from '../support/world.js';
 
 function appsOn(world) {
@@ -36,6 +36,55 @@ describeOnBrokers('the look-ahead', (world) => {
 
     await world.until(() => isReached);
     expect(handle.payloads().indexOf('small')).toBeLessThan(1000);
+  });
+
+  test('grows while a handler runs, and neither waits for it nor runs it twice', async () => {
+    const gate = deferred();
+    const handle = recorder((payload) => payload === 0 && gate.promise);
+    const { client, close } = await start({}, handle);
+    await publish(client, 'slow', range(700));
+    await publish(client, 'other', ['behind']);
+    await world.until(() => expect(handle.payloads()).toEqual([0, 'behind']));
+    expect(handle.calls[0].context.signal.aborted).toBe(false);
+
+    gate.resolve();
+
+    await world.until(() => expect(handle.payloads()).toEqual([0, 'behind', ...range(700).slice(1)]));
+    await close();
+    expect(await world.depth('q.v1.part.0-of-1')).toBe(0);
+  });
+
+  test('grows under a key that keeps settling, and runs each of its identical messages once', async () => {
+    let count = 0;
+    const handle = recorder((payload) => (payload === 'same' ? sleep(1).then(() => count++) : undefined));
+    const { client, server, close } = await start({}, handle);
+    await server.pause('q');
+    await publish(client, 'busy', Array(1500).fill('same'), { messageId: 'same' });
+    await publish(client, 'other', ['behind']);
+    await server.resume('q');
+
+    await world.until(() => expect(count).toBeGreaterThanOrEqual(1500), 25_000);
+    await close();
+
+    expect([count, handle.calls.length]).toEqual([1500, 1501]);
+    expect(await world.depth('q.v1.part.0-of-1')).toBe(0);
+  });
+
+  test('keeps the order of a key when one of its waiting messages expires on the way', async () => {
+    const gate = deferred();
+    const handle = recorder((payload) => payload === 'first' && gate.promise);
+    const { client } = await start({}, handle);
+    await publish(client, 'a', ['first']);
+    await publish(client, 'a', ['expires'], { ttl: 1000 });
+    await sleep(1100);
+    await publish(client, 'a', range(300));
+    await publish(client, 'b', ['behind']);
+    await world.until(() => expect(handle.payloads()).toContain('behind'));
+
+    gate.resolve();
+
+    await world.until(() => expect(handle.payloads()).toContain(299));
+    expect(handle.payloads().filter((payload) => payload !== 'expires')).toEqual(['first', 'behind', ...range(300)]);
   });
 
   test('keeps the order of a key when its lock is deleted', async () => {
@@ -110,6 +159,61 @@ describeOnBrokers(
 
       expect(attempts(handle, 'a')).toEqual([1, 2]);
       expect(world.logger.text).not.toContain('ended the consumer');
+    });
+
+    test('is alone in waiting for its handler, which fails once it has outlasted the ack timeout', async () => {
+      const handle = recorder((payload) => payload === 'hangs' && new Promise(() => undefined));
+      const { client } = await start({ timeout: '2h' }, handle);
+      await publish(client, 'a', ['hangs', 'next']);
+      for (const minutes of [16, 4, 4]) {
+        await world.pass(minutes * 60_000);
+        await publish(client, 'b', [minutes]);
+        await world.pass(100);
+      }
+      expect(handle.payloads()).toEqual(['hangs', 16, 4, 4]);
+
+      await world.pass(25 * 60_000);
+
+      expect(handle.payloads().slice(4)).toEqual(['next']);
+      expect(world.logger.text).toContain("outlasted RabbitMQ's ack timeout");
+      expect(world.logger.text).not.toContain('ended the consumer');
+    });
+
+    test('keeps its retry and its rate limit through a deploy during a memory alarm', async () => {
+      const handle = recorder((_payload, { partitionKey }) => partitionKey === 'dead' && fail());
+      const consumer = { perKey: { rateLimit: (key) => (key === 'limited' ? { max: 1, per: '1h' } : undefined) } };
+      const first = await start(consumer, handle, ['1h']);
+      await start(consumer, handle, ['1h']);
+      await publish(first.client, 'dead', [0]);
+      await publish(first.client, 'limited', [0, 1]);
+      await world.pass(1000);
+      world.memory!.block();
+      await first.close();
+      await world.pass(60_000);
+      world.memory!.unblock();
+
+      await world.pass(3_500_000);
+      expect([attempts(handle, 'dead'), attempts(handle, 'limited')]).toEqual([[1], [1]]);
+      await world.pass(100_000);
+      expect([attempts(handle, 'dead'), attempts(handle, 'limited')]).toEqual([
+        [1, 2],
+        [1, 1],
+      ]);
+    });
+
+    test('starts nothing during a memory alarm that its successor could not know of', async () => {
+      const handle = recorder();
+      const { client } = await start({ perKey: { rateLimit: { max: 1, per: '1m' } } }, handle);
+      await publish(client, 'a', [0, 1]);
+      await world.pass(1000);
+      world.memory!.block();
+      await world.pass(600_000);
+      expect(handle.payloads()).toEqual([0]);
+
+      world.memory!.unblock();
+      await world.pass(2000);
+
+      expect(handle.calls.map(({ context }) => context.attempt)).toEqual([1, 1]);
     });
 
     test('keeps its retry through a deploy, although the record of it was deleted', async () => {

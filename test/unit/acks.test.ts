@@ -24,7 +24,7 @@ test('in any order of finishing, each finished delivery is acked once at the nex
       if (step === 'deliver') {
         atBroker.add(++lastTag);
         running.push(lastTag);
-        channel.received(lastTag);
+        channel.received({ tag: lastTag } as never);
       } else if (step === 'turn') {
         for (const task of tasks.splice(0)) task();
         expect([...atBroker]).toEqual(running);
@@ -42,7 +42,7 @@ test('fifty acks go at once as one, and those behind an unfinished delivery do n
   const sent = [];
   const port = { ack: (tag, multiple) => sent.push([tag, multiple]) };
   const channel = new ConsumerChannel(port as never, 200, { defer() {} } as never);
-  for (let tag = 1; tag <= 101; tag++) channel.received(tag);
+  for (let tag = 1; tag <= 101; tag++) channel.received({ tag } as never);
 
   for (let tag = 1; tag <= 50; tag++) channel.ack(tag);
   expect(sent.splice(0)).toEqual([[50, true]]);

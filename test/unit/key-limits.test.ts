@@ -11,7 +11,7 @@ const jobOf = (key: string, takenOverAt = -Infinity): any => ({ key, source: { n
 function run(limits: KeyLimits, job) {
   expect(limits.delayOf(job)).toBe(0);
   limits.started(job);
-  limits.entered(job);
+  limits.enter(job, () => undefined);
 }
 
 test('a start log never allows more than its limit in a window, and stays small', () => {
@@ -40,7 +40,7 @@ test('a start counts from the moment that its method is entered, and holds its p
   limits.started(slow);
   clock.pass(500);
   expect([limits.delayOf(jobOf('a')), limits.delayOf(jobOf('b'))]).toEqual([101, 0]);
-  limits.entered(slow);
+  limits.enter(slow, () => undefined);
   clock.pass(60);
   expect(limits.delayOf(jobOf('a'))).toBe(41);
 });

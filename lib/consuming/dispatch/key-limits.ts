@@ -11,6 +11,8 @@ export interface KeyRules {
 }
 
 export interface StartStore {
+  /** Whether it can save nothing for now. */
+  readonly isBlocked: boolean;
   saveStarts(source: string, key: string, groups: readonly StartGroup[], per: number): Promise<unknown>;
 }
 
@@ -83,6 +85,7 @@ export class KeyLimits implements Gate<KeyedJob> {
     if (held > 0) return held;
     const { rule } = (job.keyPermit ??= this.permitFor(job, key));
     if (!rule) return 0;
+    if (rule.per > PER_KEY.shortWindow && this.store?.isBlocked) return PER_KEY.blockedWait;
     const unknown = rule.per > PER_KEY.shortWindow ? 0 : job.source.takenOverAt + rule.per + 1 - now;
     const log = this.logs.get(key);
     if (log) log.per = rule.per;
@@ -104,6 +107,11 @@ export class KeyLimits implements Gate<KeyedJob> {
     permit.saved = this.save(job, permit.log, permit.savedFor);
   }
 
+  /** Whether the job's start had to be saved, and may not have been. */
+  isUnsaved(job: KeyedJob): boolean {
+    return job.keyPermit?.saved !== undefined && this.store?.isBlocked === true;
+  }
+
   /** Saves the job's start again, if it has been held up past the time that was saved. */
   saveAgainIfLate(job: KeyedJob): Promise<unknown> | undefined {
     const permit = job.keyPermit;
@@ -122,15 +130,22 @@ export class KeyLimits implements Gate<KeyedJob> {
     void this.save(job, log, this.clock.now() + PER_KEY.savedAhead);
   }
 
-  /** The job enters its method. Further calls do nothing. */
-  entered(job: KeyedJob): void {
+  /**
+   * Calls the job's method, and counts the first such call. The time is read afterwards, because the process may be held
+   * up between any earlier reading and the method's first line.
+   */
+  enter(job: KeyedJob, method: () => unknown): unknown {
     const { log, savedFor = 0 } = job.keyPermit ?? {};
-    if (!log) return;
-    const now = this.clock.now();
+    if (!log) return method();
     job.keyPermit = {};
-    log.pending--;
-    log.add(now);
-    if (now > savedFor) void this.save(job, log, now + PER_KEY.savedAhead);
+    try {
+      return method();
+    } finally {
+      const now = this.clock.now();
+      log.pending--;
+      log.add(now);
+      if (now > savedFor) void this.save(job, log, now + PER_KEY.savedAhead);
+    }
   }
 
   /** Takes over the starts that another instance has counted. */

@@ -28,7 +28,7 @@ export interface EventHandler extends Callable {
   reload(message: ReceivedMessage): Promise<unknown>;
 }
 
-/** For a handler that gave up because `context.stopping` had aborted. */
+/** For a handler that gave up because `context.stopping` had aborted, or that could not start. */
 const RUN_LATER: Outcome = { kind: 'deferred', delay: 0, isInPlace: true };
 
 /** Runs a handler for an event or a batch of them, and finds the outcome of each. */
@@ -120,6 +120,11 @@ export class EventJob extends Job {
       },
       (error: unknown) => this.end(failure(error)),
     );
+  }
+
+  protected override postpone(): void {
+    for (const message of this.messages) this.apply(message, RUN_LATER);
+    this.finish();
   }
 
   protected override pauseTimeout(): void {

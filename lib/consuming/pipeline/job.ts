@@ -43,7 +43,7 @@ export interface JobHost {
   readonly middleware: readonly { receive?(context: RabbitContext, next: Next): Promise<void> }[];
   readonly logger: Log;
   readonly workload: { readonly reader: Pick<Reader, 'charge'> };
-  readonly keyLimits?: Pick<KeyLimits, 'entered' | 'ended' | 'hold' | 'saveAgainIfLate'>;
+  readonly keyLimits?: Pick<KeyLimits, 'enter' | 'ended' | 'hold' | 'saveAgainIfLate' | 'isUnsaved'>;
   readonly savedWaits?: Pick<SavedWaits, 'saveRetry' | 'clearRetry'>;
   readonly mover: Pick<Mover, 'describe'>;
   readonly crashGuard: Pick<CrashGuard, 'watch'>;
@@ -186,11 +186,9 @@ export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, Conte
 
   /** Calls the user's method, after waiting for a new permit if that of the rate limit has lapsed. */
   enterMethod(method: () => unknown): unknown {
-    const { rateLimit } = this.host;
-    if (!rateLimit || !this.permit || rateLimit.isValid(this.permit)) {
-      this.host.keyLimits?.entered(this);
-      return method();
-    }
+    const { rateLimit, keyLimits } = this.host;
+    if (!rateLimit || !this.permit || rateLimit.isValid(this.permit))
+      return keyLimits ? keyLimits.enter(this, method) : method();
     this.pauseTimeout();
     this.waitKind = 'waiting';
     const renewed = new Promise<Permit>((resolve, reject) => {
@@ -296,6 +294,9 @@ export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, Conte
     return false;
   }
 
+  /** Ends it unrun, and schedules its messages again. Only events have limits for each key, which ask for that. */
+  protected postpone(): void {}
+
   /** Time that is not the handler's begins. */
   protected pauseTimeout(): void {}
 
@@ -363,14 +364,13 @@ export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, Conte
     const watched = this.messages.filter(isWatched);
     this.waitKind = 'running-to-deadline';
     await this.keyPermit?.saved;
-    if (watched.length > 0) {
-      this.endWatch = await this.host.crashGuard.watch(watched, !this.isRequest);
-      // A suspect may have waited for its turn, and may crash the process before a later correction is sent.
-      await this.host.keyLimits?.saveAgainIfLate(this);
-    }
+    if (watched.length > 0) this.endWatch = await this.host.crashGuard.watch(watched, !this.isRequest);
+    // It may have waited for the broker or for its turn, and the process may end before a later correction is sent.
+    await this.host.keyLimits?.saveAgainIfLate(this);
     this.waitKind = undefined;
     this.startedAt = this.host.clock.now();
-    if (!this.isDone && this.host.mayStart(this)) return this.begin();
+    if (!this.isDone && this.host.mayStart(this))
+      return this.host.keyLimits?.isUnsaved(this) ? this.postpone() : this.begin();
     this.source.requeue(this.messages);
     this.finish('handed-back');
   }

@@ -17,10 +17,14 @@ export class AckTimeout {
 
   constructor(private readonly queue: () => PlannedQueue | undefined) {}
 
+  get value(): number {
+    this.stated ??= asCount(this.queue()?.arguments['x-consumer-timeout']) ?? 0;
+    return this.stated || (this.learned ?? CONSUMING.ackTimeout);
+  }
+
   /** How long a message may wait here, and still leave its handler as long again. */
   get longestWait(): number {
-    this.stated ??= asCount(this.queue()?.arguments['x-consumer-timeout']) ?? 0;
-    return (this.stated || (this.learned ?? CONSUMING.ackTimeout)) / 2;
+    return this.value / 2;
   }
 
   /** Returns the timeout, if that may be why the broker ended a consumer whose oldest message had been here for `held`. */

@@ -1,11 +1,10 @@
+import type { BrokerChannel } from '../../broker/port.js';
 import type { ConsumerChannel } from '../../receiving/consumer-channel.js';
 import type { ReceivedMessage } from '../../receiving/received-message.js';
 import type { Timer } from '../../util/clock.js';
 import { LARGEST_PREFETCH, LOOK_AHEAD } from '../../util/defaults.js';
-import { formatDuration } from '../../util/duration.js';
 import { messageOf, printable, quote } from '../../util/errors.js';
 import { ThrottledLog } from '../../util/logger.js';
-import { ignore } from '../../util/waiting.js';
 import { OrderedSource } from './ordered-source.js';
 import { SourceLock } from './source-lock.js';
 import type { SourceHost, SourceServices, SourceSettings } from './source.js';
@@ -30,7 +29,7 @@ export class LookAheadSource extends OrderedSource {
   private averageSize = 0;
   private isResizing = false;
   private isFull = false;
-  private afterClose?: 'hand-over' | 'shrink';
+  private isHandingOver = false;
 
   constructor(services: SourceServices, host: SourceHost, settings: SourceSettings) {
     super(services, host, settings);
@@ -88,7 +87,7 @@ export class LookAheadSource extends OrderedSource {
   }
 
   override handOver(): void {
-    this.afterClose = 'hand-over';
+    this.isHandingOver = true;
     super.handOver();
   }
 
@@ -118,25 +117,14 @@ export class LookAheadSource extends OrderedSource {
 
   protected override async giveBack(): Promise<void> {
     await super.giveBack();
-    if (this.afterClose === 'shrink') await this.shrink().catch(ignore);
-    if (this.afterClose === 'hand-over') await this.lock?.leave();
-    this.afterClose = undefined;
+    if (this.isHandingOver) await this.lock?.leave();
+    this.isHandingOver = false;
   }
 
-  /** Restarting holds up every key until the running handlers have ended. So slow ones first get time to end while others go on. */
+  /** A message that was left for a manual ack must come again at some time, so that ends its hold. */
   protected override async renew(): Promise<void> {
-    const { clock } = this.services.connector;
-    const { channel } = this.subscription;
-    const since = clock.now();
-    const patience = Math.min(LOOK_AHEAD.waitForSlowJobs, this.ackTimeout.longestWait / 10);
-    const haveEnded = (): boolean => this.host.workload.busySince(this) >= since || this.state !== 'consuming';
-    const isInTime = await this.progress.until(haveEnded, patience, clock);
-    if (channel !== this.subscription.channel || this.state !== 'consuming') return;
-    if (!isInTime)
-      this.warnings.report(
-        `${quote(this.name)} must requeue its waiting messages, and starts no handler until one that has run for over ${formatDuration(Math.ceil(patience))} has ended. If a handler can hang, give it a timeout.`,
-      );
-    await this.restart();
+    const isAckOwed = this.settings.isManual && this.host.workload.awaitsManualAck(this);
+    if (isAckOwed || !(await this.reconsume())) await this.restart();
   }
 
   protected override arrived(message: ReceivedMessage): void {
@@ -149,7 +137,7 @@ export class LookAheadSource extends OrderedSource {
 
   protected override firstArrived(time: number): void {
     if (!this.lock) super.firstArrived(time);
-    if (this.prefetchSize > this.prefetch.range.most) this.shrinkLater();
+    this.shrinkLater();
   }
 
   protected override lost(cause: Error, channel: ConsumerChannel): void {
@@ -226,7 +214,7 @@ export class LookAheadSource extends OrderedSource {
     );
     if (await lock.record(size)) {
       this.prefetch.lookAheadTo(size);
-      await this.renew();
+      if (!(await this.reconsume())) await this.restart();
     }
     this.isResizing = false;
   }
@@ -250,27 +238,48 @@ export class LookAheadSource extends OrderedSource {
     );
   }
 
+  /** Consumes again while every job runs on or keeps its place. Resolves to false if only a restart will do. */
+  private async reconsume(beforeConsuming?: (port: BrokerChannel) => Promise<void>): Promise<boolean> {
+    const { subscription, host } = this;
+    const { channel } = subscription;
+    // A consumer that does without the lock would be next in the queue's own line.
+    const isAlone = this.lock?.isHeld === true && (await subscription.status())?.consumers === 1;
+    if (!channel || channel !== subscription.channel || this.state !== 'consuming') return true;
+    if (!isAlone) return false;
+    return subscription.renew(async (port) => {
+      const now = this.services.connector.clock.now();
+      this.overflows.delete(channel);
+      host.renewed(this, now);
+      this.watch(now);
+      await beforeConsuming?.(port);
+      this.shrinkLater();
+      return (this.prefetchSize = this.prefetch.size);
+    });
+  }
+
   private shrinkLater(wait: number = LOOK_AHEAD.shrinkAfter): void {
+    const { most } = this.prefetch.range;
     this.shrinkTimer?.cancel();
+    if (this.prefetch.size <= most || !this.isWanted) return;
     this.shrinkTimer = this.services.connector.clock.setTimer(wait, () => {
-      if (this.state !== 'consuming' || this.prefetchSize <= this.prefetch.range.most) return;
-      const isNeeded = this.isResizing || this.unsettledCount * 2 > this.prefetch.range.most;
-      if (isNeeded) return this.shrinkLater(Math.min(2 * wait, this.ackTimeout.longestWait));
-      this.afterClose = 'shrink';
-      void this.renew();
+      if (this.state !== 'consuming') return;
+      this.shrinkLater(Math.min(2 * wait, this.ackTimeout.longestWait));
+      if (!this.isResizing && this.unsettledCount * 2 <= most) void this.shrink();
     });
   }
 
   /** That is safe only if no more messages were requeued than the usual prefetch takes. A burst may just have arrived. */
   private async shrink(): Promise<void> {
     const { most } = this.prefetch.range;
-    const { messages, consumers } = await this.services.connector.withChannel(
-      `count the messages of ${quote(this.name)}`,
-      (channel) => channel.checkQueue(this.name),
-    );
-    if (consumers > 0 || messages > most) return this.shrinkLater();
-    this.prefetch.lookAheadTo(0);
-    void this.lock?.record(most);
+    this.isResizing = true;
+    const isWhole = await this.reconsume(async (port) => {
+      const { messages, consumers } = await port.checkQueue(this.name);
+      if (consumers > 0 || messages > most) return;
+      this.prefetch.lookAheadTo(0);
+      void this.lock?.record(most);
+    });
+    if (!isWhole) await this.restart();
+    this.isResizing = false;
   }
 
   private goOnWithoutLock(reason: unknown): void {

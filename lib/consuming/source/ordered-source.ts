@@ -12,10 +12,8 @@ import { Source } from './source.js';
  * messages behind those that were requeued before, so a consumer must take them all before it gives any back.
  */
 export class OrderedSource extends Source {
-  /** How many deliveries stay unacked only until their channel closes. */
-  private readonly leavingCounts = new WeakMap<ConsumerChannel, number>();
   /** When a channel's first delivery came that there was no room for. It and all later ones come again on the next channel. */
-  private readonly overflows = new WeakMap<ConsumerChannel, number>();
+  protected readonly overflows = new WeakMap<ConsumerChannel, number>();
 
   /** It does not wait for running handlers, so that one of them may await it. */
   override async stop(): Promise<void> {
@@ -25,7 +23,7 @@ export class OrderedSource extends Source {
 
   requeue(messages: readonly ReceivedMessage[]): void {
     const leaving = messages.filter((message) => !message.isAckedEarly && message.claim('handed-back'));
-    for (const { channel } of leaving) this.leavingCounts.set(channel, this.leavingOn(channel) + 1);
+    for (const { channel, delivery } of leaving) channel.abandon(delivery.tag);
     this.deliveryLimit.beforeRequeue(leaving);
   }
 
@@ -65,13 +63,9 @@ export class OrderedSource extends Source {
     return Math.min(super.waitingSince(), (channel && this.overflows.get(channel)) ?? Infinity);
   }
 
-  private leavingOn(channel: ConsumerChannel): number {
-    return this.leavingCounts.get(channel) ?? 0;
-  }
-
   private async untilOthersAreSettled(channel: ConsumerChannel, timeout?: number): Promise<void> {
     // The caller may be about to give one more to `requeue`.
     await Promise.resolve();
-    await channel.settled.until(() => channel.unsettledCount <= this.leavingOn(channel), timeout);
+    await channel.settled.until(() => channel.isSettled, timeout);
   }
 }

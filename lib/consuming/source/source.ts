@@ -42,7 +42,7 @@ export interface HeldMessages {
   readonly isBusy: boolean;
   waitingOf(source: Source): ReceivedMessage[];
   runnableKeys(source: Source): number;
-  busySince(source: Source): number;
+  awaitsManualAck(source: Source): boolean;
   blockingKeys(source: Source): BlockingKey[];
   withdraw(source: Source): ReceivedMessage[];
 }
@@ -55,6 +55,8 @@ export interface SourceHost {
   receive(message: ReceivedMessage): void;
   /** The broker has taken back all of the source's messages. */
   lost(source: Source, cause: Error): void;
+  /** The source's messages stay here, but for the broker's ack timeout they count as received at that time. */
+  renewed(source: Source, time: number): void;
 }
 
 /**
@@ -251,7 +253,7 @@ export abstract class Source {
   /** Whether there is room for the message. If not, the source makes sure that it comes again. */
   protected abstract accepts(message: ReceivedMessage): boolean;
 
-  /** Restarts, because messages have waited too long. */
+  /** Has the broker deliver the waiting messages again, because they have waited too long. */
   protected renew(): Promise<void> {
     return this.restart();
   }
