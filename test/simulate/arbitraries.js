@@ -105,6 +105,13 @@ const anyEvent = fc.oneof(
   event(5, 'outage', { for: oneOf(...brief, ...brief, '10m', '1h', '7h', '2d') }),
 );
 
+/** One key's handler runs for minutes. More of its messages queue up behind it, and then other keys' messages come. */
+const longJob = fc.tuple(
+  event(1, 'publish', { takes: oneOf('3m', '10m') }).arbitrary,
+  event(1, 'publish', { count: oneOf(1, 12, 120) }).arbitrary,
+  event(1, 'publish', { count: oneOf(2, 15), keys: oneOf(2, 20) }).arbitrary,
+);
+
 const atLeast = (duration, least) => (ms(duration) >= least ? duration : `${Math.ceil(least / 1000)}s`);
 const atMost = (duration, most) => (ms(duration) <= ms(most) ? duration : most);
 
@@ -122,6 +129,9 @@ const RULES = [
   },
   function perKeyNeedsOneOwner(scenario) {
     if (!isFair(scenario)) delete scenario.consumer.perKey;
+  },
+  function longJobsHaveKeysAndTime(scenario) {
+    if (!isFair(scenario) || scenario.consumer.timeout) for (const event of scenario.events) delete event.takes;
   },
   function keepOrderHasAnOrderToKeep(scenario) {
     const { consumer, deadLetter } = scenario;
@@ -187,6 +197,7 @@ export const scenarios = record({
   handler,
   // A body has about 25 bytes.
   limits: sometimes(10, record({ consumerBytes: oneOf(2000, 300, 60) })),
-}).map(({ events, backlog, place, ...options }) =>
-  applyRules({ ...options, events: backlog ? events.toSpliced(place, 0, backlog) : events }),
+  longJob: sometimes(15, longJob),
+}).map(({ events, backlog, longJob = [], place, ...options }) =>
+  applyRules({ ...options, events: events.toSpliced(place, 0, ...longJob, ...(backlog ? [backlog] : [])) }),
 );

@@ -1,6 +1,6 @@
 // How soon after the trouble everything must be done. The bounds assume the worst: that all work runs one by one.
 import { RESTART_DELAY } from './fleet.js';
-import { keyRateLimits, longestWindow, looksLikeOutage, ms, retryDelays, sum } from './scenario.js';
+import { keyRateLimits, longestWindow, longJobTime, looksLikeOutage, ms, retryDelays, sum } from './scenario.js';
 
 /** For reconnects, handovers and late polls. It is well below an ack timeout, which must not be what ends a stall. */
 const GRACE = ms('5m');
@@ -34,7 +34,7 @@ export function timeToFinish(scenario, messages) {
     if (looksLikeOutage(message)) return sum(retries) + (retries.length + 2) * 2 * (call + coolDown);
     return message.fault === 'failsOnce' ? sum(retries) + 2 * call + coolDown : call;
   };
-  const waitsUnderWay = Math.max(0, ...retries) + ms(handler.defersFor) + window;
+  const waitsUnderWay = Math.max(0, ...retries) + ms(handler.defersFor) + window + longJobTime(scenario);
   return (
     GRACE + COOL_DOWNS_TO_RECOVER * (coolDown && coolDown + call) + 2 * (waitsUnderWay + sum(messages.map(timeFor)))
   );

@@ -27,26 +27,26 @@ async function brokerTrouble(world, event, begin, end) {
 }
 
 /** The producer keeps its messages, in order, while the broker takes none. */
-export function publish(world, keys, fault) {
-  world.unpublished.push(...keys.map((key) => ({ key, fault })));
+export function publish(world, keys, traits) {
+  world.unpublished.push(...keys.map((key) => ({ key, ...traits })));
   return world.brokerTrouble.current === 0 ? publishWaiting(world) : undefined;
 }
 
 function publishWaiting({ broker, history, unpublished }) {
   return Promise.all(
-    unpublished.splice(0).map(({ key, fault }) => {
-      const { id } = history.addMessage(key, fault);
+    unpublished.splice(0).map((message) => {
+      const { id, key } = history.addMessage(message);
       return broker.publish('job', { id, key }, { exchange: EXCHANGE, messageId: id, partitionKey: key });
     }),
   );
 }
 
 export const EVENTS = {
-  publish: (world, { count = 1, keys = 1, fault }) =>
+  publish: (world, { count = 1, keys = 1, fault, takes }) =>
     publish(
       world,
       Array.from({ length: count }, (_, index) => `k${index % keys}`),
-      fault,
+      { fault, takes },
     ),
 
   deploy: ({ fleet }, event) => repeat(event, () => fleet.deploy(event.stopsFirst)),

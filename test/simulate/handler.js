@@ -31,6 +31,9 @@ export async function handle(world, instance, payload, context) {
     // In a batch, the others are done before the one that hangs.
     settleEach((outcome) => outcome === 'handled' || outcome === 'deferred');
     if (!context.signal.aborted) await once(context.signal, 'abort');
+  } else if (messages[0].takes && outcomes[0] === 'handled') {
+    call.busyUntil = time.now + ms(messages[0].takes);
+    await time.sleep(ms(messages[0].takes));
   } else if (!has('crashesAtOnce')) {
     await time.sleep(durationOf(messages[0], handler.takes));
   }

@@ -17,6 +17,8 @@ class Call {
   startedAt = time.now;
   /** When it returned, or when a fault took its messages away from it. */
   endedAt = Infinity;
+  /** When a long job returns. It runs on even if its message is taken away. */
+  busyUntil;
   /** By message: `handled`, `failed`, `unavailable`, `deferred`, `refused` or `crashed`. */
   outcomes = [];
   /** `kill`, `crash`, `disconnect` or `shutdown`. */
@@ -83,9 +85,9 @@ export class History {
     this.#print = undefined;
   }
 
-  addMessage(key, fault) {
+  addMessage(fields) {
     const number = this.messages.size + 1;
-    const message = { id: `m${number}`, number, key, fault, publishedAt: time.now, calls: [], deadLetter: undefined };
+    const message = { id: `m${number}`, number, ...fields, publishedAt: time.now, calls: [], deadLetter: undefined };
     this.messages.set(message.id, message);
     this.#unfinished.add(message);
     return message;

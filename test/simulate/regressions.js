@@ -97,6 +97,12 @@ export const REGRESSIONS = {
     events: [publish(12, { keys: 1 }), publish(2, { keys: 2 })],
   },
 
+  'long-job-with-a-backlog-behind-it': {
+    queue: { partitions: 1 },
+    handler: quick,
+    events: [publish(1, { takes: '10m' }), publish(120), publish(2, { after: '1m', keys: 2 })],
+  },
+
   'crash-behind-an-hourly-rate-limit': {
     broker: '3.10',
     queue: { partitions: 4 },

@@ -34,6 +34,14 @@ export const keyRateLimits = ({ consumer }) => [consumer?.perKey?.rateLimit].fla
 export const longestWindow = (scenario) =>
   ms(scenario.consumer?.rateLimit?.per) + Math.max(0, ...keyRateLimits(scenario).map(({ per }) => ms(per)));
 
+/** How long the scenario's long job runs, if it has one. */
+export const longJobTime = ({ events }) => Math.max(0, ...events.map(({ takes }) => ms(takes)));
+
+/** How many handlers one instance may run at once. An ack on delivery frees the prefetch, but no slot. */
+export function slotCount({ consumer, queue }) {
+  return consumer?.concurrency ?? (consumer?.prefetch ? consumer.prefetch * (queue?.partitions ?? 1) : 100);
+}
+
 /** The key whose limits and order apply to the message, if there is one. */
 export function orderingKey(scenario, message) {
   if (ordersWholeQueue(scenario)) return 'the whole queue';

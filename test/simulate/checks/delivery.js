@@ -1,7 +1,7 @@
 // Nothing is lost, and everything is handled soon after the trouble ends.
 import { COOL_DOWNS_TO_RECOVER, timePerCall } from '../deadlines.js';
 import { countOf, formatTime, idsOf } from '../history.js';
-import { isFair, longestWindow, looksLikeOutage, ms, retryDelays } from '../scenario.js';
+import { isFair, longestWindow, longJobTime, looksLikeOutage, ms, retryDelays } from '../scenario.js';
 
 /** A message that waits for a retry is in one of the library's own queues. */
 function idsInBroker({ broker }) {
@@ -32,7 +32,7 @@ export const deliveryChecks = {
   *'stopped-by-slow-confirms'({ scenario, history }) {
     if (!scenario.events.every((event) => event.do === 'slowConfirms' || (event.do === 'publish' && !event.fault)))
       return;
-    const allowed = ms('1m') + 2 * (longestWindow(scenario) + timePerCall(scenario));
+    const allowed = ms('1m') + longJobTime(scenario) + 2 * (longestWindow(scenario) + timePerCall(scenario));
     for (const { from, to } of history.spellsOf('slowConfirms')) {
       const waiting = [...history.messages.values()].find(({ calls }) => !(calls[0]?.startedAt < to));
       const lastStart = history.calls.findLast(({ startedAt }) => startedAt < to)?.startedAt ?? 0;
@@ -63,7 +63,7 @@ export const deliveryChecks = {
     const allowed =
       COOL_DOWNS_TO_RECOVER * ms(breaker.coolDown) + (COOL_DOWNS_TO_RECOVER + queuedCalls) * timePerCall(scenario);
     // Reconnects and late polls come on top.
-    if (success && success.startedAt - calm.since > allowed + ms('10s'))
+    if (success && success.startedAt - calm.since > allowed + longJobTime(scenario) + ms('10s'))
       yield `No good message ran for ${formatTime(success.startedAt - calm.since)} after the trouble ended.`;
   },
 };

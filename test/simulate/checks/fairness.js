@@ -1,7 +1,7 @@
 // A message waits for its own key, and for one turn of each other key. It never waits for another key's backlog.
 import { timePerTurn } from '../deadlines.js';
 import { formatTime } from '../history.js';
-import { isFair, limitOfKey, longestWindow, ms } from '../scenario.js';
+import { isFair, limitOfKey, longestWindow, ms, slotCount } from '../scenario.js';
 import { pollLateness } from '../virtual-time.js';
 
 /** Time for the look-ahead to grow. */
@@ -31,13 +31,26 @@ function allowedWait({ scenario, history }) {
   return SLACK + WINDOW_MARGIN * (turns * timePerTurn(scenario) + ms(rateLimit?.per)) + lateness;
 }
 
+/** The spans of time in which all keys may have to wait, by their start. */
+function troublesOf({ scenario, history, fleet }) {
+  const recovery = RECOVERY + WINDOW_MARGIN * longestWindow(scenario);
+  const troubles = history.spells
+    .filter(({ event }) => event.do !== 'publish' && event.do !== 'outage')
+    .map(({ from, to }) => ({ from, to: to + recovery }));
+  // A long job stops other keys only if it has the only slot, or if a handover or a pause has to wait for it.
+  const mayBeAwaited = slotCount(scenario) === 1 || (fleet.hasOverlapped && scenario.queue.partitions > 1);
+  const longJobs = history.calls
+    .flatMap(({ startedAt, busyUntil }) => (busyUntil ? { from: startedAt, to: busyUntil } : []))
+    .filter((job) => mayBeAwaited || troubles.some(({ from, to }) => from <= job.to && job.from <= to));
+  return [...troubles, ...longJobs].sort((a, b) => a.from - b.from);
+}
+
 /** The longest part of this time that lies outside all trouble. */
-function longestCalm(from, to, { scenario, history }) {
-  const troubles = history.spells.filter(({ event }) => event.do !== 'publish' && event.do !== 'outage');
+function longestCalm(from, to, troubles) {
   let longest = 0;
   for (const trouble of troubles) {
     longest = Math.max(longest, Math.min(trouble.from, to) - from);
-    from = Math.max(from, trouble.to + RECOVERY + WINDOW_MARGIN * longestWindow(scenario));
+    from = Math.max(from, trouble.to);
   }
   return Math.max(longest, to - from);
 }
@@ -47,12 +60,13 @@ export const fairnessChecks = {
     const { scenario, history } = world;
     if (!isFair(scenario) || mayStopAllKeys(world)) return;
     const allowed = allowedWait(world);
+    const troubles = troublesOf(world);
     const keysFreeAt = new Map();
     for (const call of history.calls) {
       const [message] = call.messages;
       const keyFreeAt = keysFreeAt.get(message.key) ?? 0;
       const readyAt = Math.max(message.publishedAt, keyFreeAt);
-      if (call === message.calls[0] && longestCalm(readyAt, call.startedAt, world) > allowed)
+      if (call === message.calls[0] && longestCalm(readyAt, call.startedAt, troubles) > allowed)
         yield `${message.id} (${message.key}) could have run at ${formatTime(readyAt)}, but waited until ${formatTime(call.startedAt)}.`;
       const window = WINDOW_MARGIN * ms(limitOfKey(scenario, 'rateLimit', message.key)?.per);
       const deferral = call.outcomes[0] === 'deferred' ? ms(scenario.handler.defersFor) : 0;

@@ -1,6 +1,6 @@
 // No limit is exceeded. Every limit is counted where the user sees it: at the entry of the method.
 import { formatTime, idsOf } from '../history.js';
-import { keyConcurrency, limitOfKey, ms, orderingKey } from '../scenario.js';
+import { keyConcurrency, limitOfKey, ms, orderingKey, slotCount } from '../scenario.js';
 
 /** What one instance's open breaker may let through in a cool-down. */
 const PROBES_PER_COOL_DOWN = 5;
@@ -47,9 +47,7 @@ function openingTime(scenario, calls, outage) {
 
 export const limitChecks = {
   *concurrency({ scenario, history }) {
-    const { concurrency, prefetch } = scenario.consumer ?? {};
-    // An ack on delivery frees the prefetch, but no slot.
-    const limit = concurrency ?? (prefetch ? prefetch * (scenario.queue?.partitions ?? 1) : 100);
+    const limit = slotCount(scenario);
     for (const calls of groupBy(history.calls, ({ instance }) => instance)) {
       const excess = firstOverlap(calls, limit);
       if (excess) yield `${excess.instance.name} ran more than ${limit} handlers at ${formatTime(excess.startedAt)}.`;
