@@ -18,21 +18,13 @@ function couldBeRecorded({ instance, endedAt, interruptedBy }, history) {
   return !history.cuts.some((cut) => cut.instance === instance && cut.at >= endedAt && cut.at <= recordedAt);
 }
 
-/** Reading what another instance has recorded takes a publish too. */
-function couldBeRead(previous, call, history) {
-  const isBetween = ({ from, to }) => from <= call.startedAt && to >= previous.endedAt;
-  return previous.instance === call.instance || !history.spellsOf('memoryAlarm').some(isBetween);
-}
-
 /** Each call of each message, with what its earlier calls demand of it: a due time, and a range for its attempt. */
 function* expectations({ scenario, history }) {
   if (!retriesInPlace(scenario)) return;
   const delays = retryDelays(scenario);
   for (const message of history.messages.values()) {
     const expected = { dueAt: 0, least: 1, most: 1 };
-    for (const [index, call] of message.calls.entries()) {
-      if (index > 0 && !couldBeRead(message.calls[index - 1], call, history))
-        Object.assign(expected, { dueAt: 0, least: 1 });
+    for (const call of message.calls) {
       const [attempt, outcome] = [call.attemptOf(message), call.outcomeOf(message)];
       yield { message, call, attempt, ...expected };
       const hasFailed = outcome === 'failed' || outcome === 'unavailable';
