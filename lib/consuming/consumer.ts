@@ -277,7 +277,7 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
       cause,
     });
     for (const job of running) {
-      const hasCausedIt = timeout !== undefined && now - job.startedAt >= timeout * CONSUMING.shareOfAckTimeout;
+      const hasCausedIt = timeout !== undefined && job.runningFor >= timeout * CONSUMING.shareOfAckTimeout;
       if (hasCausedIt && job instanceof EventJob && job.awaitsAck) this.failWhenRedelivered(job, timeout);
       else job.abort(error);
     }
@@ -290,7 +290,7 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
       message.receivedAt = time;
     // The broker can no longer tell that a handler hangs.
     for (const job of running)
-      if (job instanceof EventJob && job.awaitsAck && time - job.startedAt >= ackTimeout.value)
+      if (job instanceof EventJob && job.awaitsAck && job.runningFor >= ackTimeout.value)
         void job.timeOut(ackTimeout.errorFor(job.handler.name, ackTimeout.value));
   }
 

@@ -103,6 +103,17 @@ export const REGRESSIONS = {
     events: [publish(1, { takes: '10m' }), publish(120), publish(2, { after: '1m', keys: 2 })],
   },
 
+  'wait-for-a-permit-is-no-hanging-handler': {
+    queue: { type: 'classic', partitions: 2 },
+    consumer: {
+      concurrency: 5,
+      rateLimit: { max: 10, per: '1h' },
+      perKey: { rateLimit: { max: 10, per: '1h' } },
+    },
+    handler: quick,
+    events: [publish(8, { after: '300ms', keys: 2 }), { after: '1ms', do: 'slowConfirms', by: '5s', for: '10m' }],
+  },
+
   'crash-behind-an-hourly-rate-limit': {
     broker: '3.10',
     queue: { partitions: 4 },

@@ -166,6 +166,11 @@ export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, Conte
     return this.waitKind ?? (this.timer ? 'running-to-deadline' : 'running');
   }
 
+  /** How long its handler has been running. A wait for the crash guard or the rate limit is not the handler's time. */
+  get runningFor(): number {
+    return this.waitKind ? 0 : this.host.clock.now() - this.startedAt;
+  }
+
   /** Whether it runs even though the application is closing. */
   get outlastsDrain(): boolean {
     return false;
