@@ -11,6 +11,9 @@ import { time } from './virtual-time.js';
 
 export const RESTART_DELAY = 1000;
 
+/** Nothing can end a crash loop during a memory alarm, and thousands of starts would take long to simulate. */
+const BACK_OFF = { afterStarts: 100, delay: 60_000 };
+
 /** The default `drainTimeout`, and time to close. */
 const LONGEST_SHUTDOWN = 60_000;
 
@@ -182,7 +185,8 @@ export class Fleet {
   }
 
   replaceLater(instance) {
-    time.after(RESTART_DELAY, () => {
+    const backsOff = this.#world.ongoing.memoryAlarm > 0 && this.#all.length > BACK_OFF.afterStarts;
+    time.after(backsOff ? BACK_OFF.delay : RESTART_DELAY, () => {
       const slot = this.slots.indexOf(instance);
       if (slot >= 0) this.slots[slot] = this.#launch();
     });
