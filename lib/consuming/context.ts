@@ -4,6 +4,7 @@ import type { PublishOptions } from '../message/compose.js';
 import { omitHeaders } from '../message/headers.js';
 import { refuse } from '../util/checks.js';
 import type { Duration } from '../util/duration.js';
+import { addHiddenField } from '../util/hidden-fields.js';
 import type { FieldTable, MessageProperties } from '../message/message.js';
 import type { DeadLetterInfo } from '../receiving/death-record.js';
 import type { ReceivedMessage } from '../receiving/received-message.js';
@@ -66,27 +67,29 @@ export type AroundHandler = (context: RabbitContext, next: () => Promise<void>, 
 
 /** A message as its publisher sent it, whatever retries, delays and dead-letter queues it has been through. */
 export class MessageView {
-  readonly #message: StoredMessage;
-  #properties?: MessageProperties & { headers: FieldTable };
+  declare private readonly view: {
+    readonly message: StoredMessage;
+    properties?: MessageProperties & { headers: FieldTable };
+  };
 
   /** @internal */
   constructor(message: StoredMessage) {
-    this.#message = message;
+    addHiddenField(this, 'view', { message, properties: undefined });
   }
 
   /** The queue that it came from. */
   get queue(): string {
-    return this.#message.queue;
+    return this.view.message.queue;
   }
 
   /** The exchange that it was published to; empty for the default exchange. */
   get exchange(): string {
-    return (this.#message.death ?? this.#message).exchange;
+    return (this.view.message.death ?? this.view.message).exchange;
   }
 
   /** The key that it was published with. */
   get routingKey(): string {
-    return (this.#message.death ?? this.#message).routingKey;
+    return (this.view.message.death ?? this.view.message).routingKey;
   }
 
   /** Its headers, without the library's own. */
@@ -96,69 +99,66 @@ export class MessageView {
 
   /** Its AMQP properties. */
   get properties(): MessageProperties & { headers: FieldTable } {
-    return (this.#properties ??= this.#message.originalProperties());
+    return (this.view.properties ??= this.view.message.originalProperties());
   }
 
   /** The `partitionKey` that it was published with. */
   get partitionKey(): string | undefined {
-    return this.#message.partitionKey;
+    return this.view.message.partitionKey;
   }
 
   /** The body's bytes. */
   get content(): Buffer {
-    return this.#message.delivery.content;
+    return this.view.message.delivery.content;
   }
 
   /** 1 at first, and one more with each retry. */
   get attempt(): number {
-    return this.#message.attempt;
+    return this.view.message.attempt;
   }
 
   /** The broker delivered it before and got no answer, so it may have been handled already. */
   get redelivered(): boolean {
-    return this.#message.delivery.redelivered;
+    return this.view.message.delivery.redelivered;
   }
 
   /** Why it is a dead letter, if it is one. */
   get deadLetter(): DeadLetterInfo | undefined {
-    return this.#message.death;
+    return this.view.message.death;
   }
 }
 
 /** @internal */
-export let jobOf: (context: unknown) => ContextJob | undefined;
+export const jobOf = (context: unknown): ContextJob | undefined =>
+  context instanceof RabbitContext ? context['run'].job : undefined;
 
 /** What `@Ctx()` gives a handler. The first settlement of a message wins; later ones do nothing. */
 export class RabbitContext<Transaction = unknown> extends MessageView {
-  static {
-    jobOf = (context) =>
-      typeof context === 'object' && context !== null && #job in context ? context.#job : undefined;
-  }
-
-  readonly #job: ContextJob;
-  readonly #messages: readonly ReceivedMessage[];
-  #contexts?: RabbitContext[];
-  #shared?: MessageProperties & { headers: FieldTable };
+  declare private readonly run: {
+    readonly job: ContextJob;
+    readonly messages: readonly ReceivedMessage[];
+    contexts?: RabbitContext[];
+    shared?: MessageProperties & { headers: FieldTable };
+  };
 
   /** @internal */
   constructor(job: ContextJob, messages: readonly ReceivedMessage[]) {
     super(messages[0]!);
-    this.#job = job;
-    this.#messages = messages;
+    addHiddenField(this, 'run', { job, messages });
   }
 
   /** Its AMQP properties. Those of a batch are its first message's, with only the headers that all its messages share. */
   override get properties(): MessageProperties & { headers: FieldTable } {
     const first = super.properties;
-    if (this.#messages.length === 1) return first;
+    if (this.run.messages.length === 1) return first;
     const differs = (name: string): boolean =>
       this.messages.some(({ headers }) => !isDeepStrictEqual(headers[name], first.headers[name]));
-    return (this.#shared ??= { ...first, headers: omitHeaders(first.headers, differs) });
+    return (this.run.shared ??= { ...first, headers: omitHeaders(first.headers, differs) });
   }
 
   /** Aborts at the `timeout` or the request's deadline, when the channel is lost, and when shutdown stops waiting. */
   get signal(): AbortSignal {
-    return this.#job.signal;
+    return this.run.job.signal;
   }
 
   /**
@@ -166,19 +166,19 @@ export class RabbitContext<Transaction = unknown> extends MessageView {
    * then calls `throwIfAborted()` has its message requeued, with no attempt used. One that returns has it acked.
    */
   get stopping(): AbortSignal {
-    return this.#job.stopping;
+    return this.run.job.stopping;
   }
 
   /** The database transaction of an `@Inbox` handler, as its library gives it. Throws anywhere else. */
   get transaction(): Transaction {
-    const { scope } = this.#job;
+    const { scope } = this.run.job;
     return (scope ?? refuse('context.transaction is there only while an @Inbox handler runs.'))
       .transaction as Transaction;
   }
 
   /** In a batch, one context per payload, to settle it alone. The batch's own context describes the first and settles all. */
   get messages(): readonly RabbitContext[] {
-    return (this.#contexts ??= this.#messages.map((message) => new RabbitContext(this.#job, [message])));
+    return (this.run.contexts ??= this.run.messages.map((message) => new RabbitContext(this.run.job, [message])));
   }
 
   /** Publishes an event by its contract. In an `@Inbox` handler, it commits or rolls back with that handler. */
@@ -193,32 +193,32 @@ export class RabbitContext<Transaction = unknown> extends MessageView {
    */
   publish(routingKey: string, payload: unknown, options?: PublishOptions): Promise<void>;
   publish(to: string | EventContract, payload: unknown, options?: PublishOptions): Promise<void> {
-    return this.#job.outbound.publishFor(this.#job, to, payload, options);
+    return this.run.job.outbound.publishFor(this.run.job, to, payload, options);
   }
 
   /** The message is handled. */
   ack(): void {
-    this.#settle({ kind: 'ack' });
+    this.settle({ kind: 'ack' });
   }
 
   /** Tries again after `delay`, or after the next delay of `@DeadLetter`. With no attempt left, it is dead-lettered. */
   retry(delay?: Duration): void {
-    this.#settle({ kind: 'retry', delay });
+    this.settle({ kind: 'retry', delay });
   }
 
   /** Comes back after `delay`, and uses up no attempt. */
   defer(delay: Duration): void {
-    this.#settle({ kind: 'defer', delay });
+    this.settle({ kind: 'defer', delay });
   }
 
   /** Dead-letters the message at once, recording the reason. */
   reject(reason?: unknown): void {
-    this.#settle({ kind: 'reject', reason });
+    this.settle({ kind: 'reject', reason });
   }
 
-  #settle(settlement: Settlement): void {
-    const job = this.#job;
-    const settle = (): void => this.#messages.forEach((message) => job.settle(message, settlement));
+  private settle(settlement: Settlement): void {
+    const job = this.run.job;
+    const settle = (): void => this.run.messages.forEach((message) => job.settle(message, settlement));
     if (job.scope) job.scope.hold(settlement.kind, settle);
     else settle();
   }

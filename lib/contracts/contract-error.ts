@@ -1,4 +1,5 @@
 import { printable, RabbitError } from '../util/errors.js';
+import { hideFields } from '../util/hidden-fields.js';
 
 /** One thing that is wrong with a payload. */
 export interface ContractIssue {
@@ -27,21 +28,18 @@ export function listPaths(issues: readonly ContractIssue[]): string {
 export class ContractError extends RabbitError {
   override readonly name = 'ContractError';
   readonly code = 'CONTRACT';
-  readonly #issues: readonly ContractIssue[];
+  /** What the schema found. Logging the error does not print them, since some schemas quote values. */
+  readonly issues: readonly ContractIssue[];
 
   constructor(message: string, issues: readonly ContractIssue[]) {
     super(message);
-    this.#issues = issues;
-  }
-
-  /** What the schema found. Logging the error does not print them, since some schemas quote values. */
-  get issues(): readonly ContractIssue[] {
-    return this.#issues;
+    this.issues = issues;
+    hideFields(this, 'name', 'code');
   }
 
   /** The error as a caller gets it: with the issues' paths alone. */
   toJSON(): { code: 'CONTRACT'; message: string; issues: Pick<ContractIssue, 'path'>[] } {
-    const issues = this.#issues.slice(0, PATHS_NAMED).map(({ path }) => ({ path }));
+    const issues = this.issues.slice(0, PATHS_NAMED).map(({ path }) => ({ path }));
     return { code: this.code, message: this.message, issues };
   }
 }

@@ -7,6 +7,7 @@ import { aBoolean, aFunction, anInteger, isRecord, oneOf, options, when } from '
 import type { Codecs } from '../message/codecs.js';
 import { DEAD_LETTERS, DEFAULTS } from '../util/defaults.js';
 import { TopologyError, UnroutableError } from '../util/errors.js';
+import { hideFields } from '../util/hidden-fields.js';
 import { asTexts, omitHeaders } from '../message/headers.js';
 import type { WireMessage } from '../message/message.js';
 import { deadLetterQueueOf, Header, isDeadHeader, isWayStation } from '../message/stored-format.js';
@@ -18,18 +19,19 @@ import type { Turns } from './turns.js';
 
 /** A message in a dead-letter queue. */
 export class DeadLetterMessage<T = unknown> extends MessageView {
-  readonly #decode: () => unknown;
-  #decoded?: { payload: unknown };
+  private readonly decode: () => unknown;
+  private decoded?: { payload: unknown };
 
   /** @internal */
   constructor(message: ReceivedMessage, codecs: Codecs) {
     super(message);
-    this.#decode = () => codecs.decodeOrBytes(message.delivery);
+    this.decode = () => codecs.decodeOrBytes(message.delivery);
+    hideFields(this);
   }
 
   /** The decoded body, or its bytes if it cannot be decoded. */
   get payload(): T {
-    return (this.#decoded ??= { payload: this.#decode() }).payload as T;
+    return (this.decoded ??= { payload: this.decode() }).payload as T;
   }
 }
 
@@ -54,41 +56,42 @@ const checkSelection = options<DeadLetterSelection>({
 
 /** The dead letters of one queue. Each call sees those that are there when it starts. */
 export class DeadLetters<T = unknown> {
-  readonly #services: RelayServices & { codecs: Codecs };
-  readonly #turns: Turns;
+  private readonly services: RelayServices & { codecs: Codecs };
+  private readonly turns: Turns;
   /** Absent for the shared parking queue, whose messages come from anywhere. */
-  readonly #source?: string;
+  private readonly source?: string;
   /** The queue that holds them. */
   readonly queue: string;
 
   /** @internal */
   constructor(services: RelayServices & { codecs: Codecs }, turns: Turns, source: string, queue: string) {
-    this.#turns = turns;
-    this.#services = services;
-    this.#source = source === services.topology.names.parked ? undefined : source;
+    this.turns = turns;
+    this.services = services;
+    this.source = source === services.topology.names.parked ? undefined : source;
     this.queue = queue;
+    hideFields(this, 'queue');
   }
 
   /** How many there are. */
   async count(): Promise<number> {
-    if (this.#isShared) return this.#visit('read', { dryRun: true });
+    if (this.isShared) return this.visit('read', { dryRun: true });
     return (
-      await this.#services.connector.withChannel('count dead letters', (channel) => channel.checkQueue(this.queue))
+      await this.services.connector.withChannel('count dead letters', (channel) => channel.checkQueue(this.queue))
     ).messages;
   }
 
   /** The oldest ones, 10 by default. They stay where they are. */
   async peek(limit: number = DEAD_LETTERS.peek): Promise<DeadLetterMessage<T>[]> {
     const found: DeadLetterMessage<T>[] = [];
-    await this.#visit('read', { limit, dryRun: true, filter: (letter) => found.push(letter) > 0 });
+    await this.visit('read', { limit, dryRun: true, filter: (letter) => found.push(letter) > 0 });
     return found;
   }
 
   /** Sends them back to the queue that they left, with attempts reset. Resolves to how many. */
   replay(selection: DeadLetterSelection<T> = {}): Promise<number> {
-    return this.#visit('replay', selection, async (message) => {
+    return this.visit('replay', selection, async (message) => {
       const terms = { mandatory: true, timeout: DEFAULTS.publishTimeout, isWanted: () => message.channel.isOpen };
-      await this.#services.publisher.send(this.#replayOf(message), terms);
+      await this.services.publisher.send(this.replayOf(message), terms);
       message.ack();
     });
   }
@@ -96,24 +99,24 @@ export class DeadLetters<T = unknown> {
   /** Deletes them for good. Resolves to how many. */
   purge(selection: DeadLetterSelection<T> = {}): Promise<number> {
     const isPartial =
-      this.#isShared || Object.entries(selection).some(([name, value]) => name !== 'onProgress' && value !== undefined);
-    if (isPartial) return this.#visit('purge', selection, (message) => Promise.resolve(message.ack()));
+      this.isShared || Object.entries(selection).some(([name, value]) => name !== 'onProgress' && value !== undefined);
+    if (isPartial) return this.visit('purge', selection, (message) => Promise.resolve(message.ack()));
     // The broker does not purge what a look holds.
-    return this.#turns.take(this.queue, () =>
-      this.#services.connector.withChannel('purge dead letters', (channel) => channel.purgeQueue(this.queue)),
+    return this.turns.take(this.queue, () =>
+      this.services.connector.withChannel('purge dead letters', (channel) => channel.purgeQueue(this.queue)),
     );
   }
 
   /** A queue that is named for no source may hold other sources' messages. */
-  get #isShared(): boolean {
-    return this.#source !== undefined && this.queue !== deadLetterQueueOf(this.#source);
+  private get isShared(): boolean {
+    return this.source !== undefined && this.queue !== deadLetterQueueOf(this.source);
   }
 
-  #replayOf(message: ReceivedMessage): WireMessage {
-    const { republisher, topology } = this.#services;
+  private replayOf(message: ReceivedMessage): WireMessage {
+    const { republisher, topology } = this.services;
     const { death, wireHeaders } = message;
     const { exchange, routingKey } = death ?? message;
-    const queue = this.#source ?? death?.queue ?? '';
+    const queue = this.source ?? death?.queue ?? '';
     // The broker took it out of the due queue, perhaps before its time.
     const delayed = queue === topology.names.dueQueue && unwrap(message);
     if (delayed) {
@@ -135,13 +138,13 @@ export class DeadLetters<T = unknown> {
     return republisher.copy(message, queueAddress(queue), { ...record, ...(death && origin) });
   }
 
-  async #visit(
+  private async visit(
     verb: string,
     selection: DeadLetterSelection<T>,
     act?: (message: ReceivedMessage) => Promise<void>,
   ): Promise<number> {
     checkSelection(selection, '');
-    const { connector, codecs } = this.#services;
+    const { connector, codecs } = this.services;
     const { limit = Infinity, dryRun } = selection;
     const action = `${dryRun ? 'read' : verb} dead letters`;
     let seen = 0;
@@ -150,9 +153,9 @@ export class DeadLetters<T = unknown> {
     let obstacle: UnroutableError | TopologyError | undefined;
     /** It ends the choosing at once, but the scan only when every letter is safely back. */
     let failure: { error: unknown } | undefined;
-    const sources = [this.#source, this.#services.topology.planned.queue(this.#source ?? '')?.replaces];
+    const sources = [this.source, this.services.topology.planned.queue(this.source ?? '')?.replaces];
     const isChosen = async (message: ReceivedMessage): Promise<boolean> =>
-      (!this.#isShared || sources.includes(message.death?.queue ?? '')) &&
+      (!this.isShared || sources.includes(message.death?.queue ?? '')) &&
       (!selection.filter || selection.filter(new DeadLetterMessage<T>(message, codecs)));
     const actOn = async (message: ReceivedMessage): Promise<void> => {
       try {
@@ -173,8 +176,8 @@ export class DeadLetters<T = unknown> {
     };
 
     const look = async (channel: BrokerChannel, pair: ConnectionPair): Promise<void> => {
-      const rotation = new Rotation(this.#services, pair, this.queue);
-      const leavesNone = verb === 'purge' && !dryRun && !selection.filter && !this.#isShared;
+      const rotation = new Rotation(this.services, pair, this.queue);
+      const leavesNone = verb === 'purge' && !dryRun && !selection.filter && !this.isShared;
       if (limit === 0 || (await channel.checkQueue(this.queue)).messages === 0) return;
       if (!leavesNone) await rotation.prepare(action);
 
@@ -197,7 +200,7 @@ export class DeadLetters<T = unknown> {
       await scan(channel, connector.clock, this.queue, wanted, visit, (takeMore) => rotation.finish(takeMore));
       if (failure) throw failure.error;
     };
-    await this.#turns.take(this.queue, () => connector.withChannel(action, look));
+    await this.turns.take(this.queue, () => connector.withChannel(action, look));
     if (!obstacle) return chosen;
     obstacle.message = `${chosen - stranded} were replayed, and ${stranded} stay where they are. ${obstacle.message}`;
     throw obstacle;

@@ -10,6 +10,7 @@ import { isDeadLetterQueue, logicalQueueOf } from '../message/stored-format.js';
 import { DEFAULTS } from '../util/defaults.js';
 import { Mutex } from '../util/mutex.js';
 import { Condition, ignore } from '../util/waiting.js';
+import { hideFields } from '../util/hidden-fields.js';
 import type { RelayServices } from '../delay/relay.js';
 import { partitionsOf } from '../topology/plan/partitions.js';
 import { generatedQueue } from '../topology/plan/topology.js';
@@ -20,9 +21,9 @@ import type { Parking } from '../forwarding/parking.js';
  * Each resolves once the broker has it, and rejects with a `ConnectionError` if the message went back first.
  */
 export class PulledMessage<T = unknown> extends MessageView {
-  readonly #message: ReceivedMessage;
-  readonly #park: (reason: unknown) => Promise<void>;
-  #settlement?: Promise<void>;
+  private readonly message: ReceivedMessage;
+  private readonly park: (reason: unknown) => Promise<void>;
+  private settlement?: Promise<void>;
 
   /** @internal */
   constructor(
@@ -32,37 +33,38 @@ export class PulledMessage<T = unknown> extends MessageView {
     park: (reason: unknown) => Promise<void>,
   ) {
     super(message);
-    this.#message = message;
-    this.#park = park;
+    this.message = message;
+    this.park = park;
+    hideFields(this, 'payload');
   }
 
   /** The message is handled. */
   ack(): Promise<void> {
-    return this.#settle(() => this.#message.ack());
+    return this.settle(() => this.message.ack());
   }
 
   /** Dead-letters the message, recording the reason. */
   reject(reason: unknown = 'The caller gave no reason.'): Promise<void> {
-    return this.#settle(() => this.#park(reason));
+    return this.settle(() => this.park(reason));
   }
 
   /** Puts the message back in its queue. */
   requeue(): Promise<void> {
-    return this.#settle(() => this.#message.requeue());
+    return this.settle(() => this.message.requeue());
   }
 
-  #settle(settle: () => void | Promise<void>): Promise<void> {
-    this.#settlement ??= (async () => {
+  private settle(settle: () => void | Promise<void>): Promise<void> {
+    this.settlement ??= (async () => {
       await settle();
-      await this.#message.channel.confirmSettlements().catch((cause: unknown) => {
+      await this.message.channel.confirmSettlements().catch((cause: unknown) => {
         throw new ConnectionError(`The channel closed first, so the message may be back in ${quote(this.queue)}.`, {
           cause,
         });
       });
     })();
     // Not awaiting a settlement is fine, and must not end the process.
-    this.#settlement.catch(ignore);
-    return this.#settlement;
+    this.settlement.catch(ignore);
+    return this.settlement;
   }
 }
 

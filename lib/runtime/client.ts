@@ -19,6 +19,7 @@ import { readStream } from '../rpc/read-stream.js';
 import { partitionsOf } from '../topology/plan/partitions.js';
 import { inTime } from '../util/in-time.js';
 import { ignore } from '../util/waiting.js';
+import { hideFields } from '../util/hidden-fields.js';
 import { noDatabase } from './database.js';
 import type { Runtime } from './runtime.js';
 import { statusOf } from './status.js';
@@ -55,22 +56,23 @@ const throwRevived = (error: unknown): never => {
 
 /** Publishes, calls and inspects. Every call takes a contract or the routing key first; with no `exchange`, that is a queue's name. */
 export class RabbitClient {
-  readonly #runtime: Runtime;
-  readonly #scans = new Turns();
+  private readonly runtime: Runtime;
+  private readonly scans = new Turns();
 
   /** @internal */
   constructor(runtime: Runtime) {
-    this.#runtime = runtime;
+    this.runtime = runtime;
+    hideFields(this);
   }
 
   /** The state of the connection: the current one at once, then each change. */
   get status(): Observable<RabbitStatus> {
-    return statusOf(this.#runtime.services.connector);
+    return statusOf(this.runtime.services.connector);
   }
 
   /** Listens for connection and consumer events. Returns a function that stops listening. */
   on<Name extends keyof RabbitEvents>(event: Name, listener: RabbitEvents[Name]): () => void {
-    return this.#runtime.services.connector.events.on(event, listener);
+    return this.runtime.services.connector.events.on(event, listener);
   }
 
   /** Publishes an event by its contract. A payload that breaks it rejects with a `ContractError`, and is not sent. */
@@ -82,7 +84,7 @@ export class RabbitClient {
   /** Resolves once the broker has confirmed and routed the message. */
   publish(routingKey: string, payload: unknown, options?: PublishOptions): Promise<void>;
   publish(to: string | EventContract, payload: unknown, options?: PublishOptions): Promise<void> {
-    const { outbound, codecs } = this.#runtime.services;
+    const { outbound, codecs } = this.runtime.services;
     return outbound.publish(draftOf('event', to, payload, options, codecs));
   }
 
@@ -98,10 +100,10 @@ export class RabbitClient {
     let call: Call;
     const reply = new Promise((resolve, reject) => {
       const observer = { result: resolve, error: reject, next: ignore, complete: resolve as () => void };
-      call = this.#call(to, payload, options, ONE_REPLY, observer);
+      call = this.call(to, payload, options, ONE_REPLY, observer);
     });
     if (!isContract(to)) return reply;
-    return reply.then((value) => this.#checkReply(to, value, call, call.deadline), throwRevived);
+    return reply.then((value) => this.checkReply(to, value, call, call.deadline), throwRevived);
   }
 
   /** The replies of a streaming handler, each checked against the contract's `response`. */
@@ -114,11 +116,11 @@ export class RabbitClient {
   stream<T = unknown>(routingKey: string, payload?: unknown, options?: RequestOptions): AsyncIterableIterator<T>;
   stream(to: string | RpcContract, payload?: unknown, options?: RequestOptions): AsyncIterableIterator<unknown> {
     let call: Call;
-    const begin = (observer: CallObserver): Call => (call = this.#call(to, payload, options, STREAM, observer));
+    const begin = (observer: CallObserver): Call => (call = this.call(to, payload, options, STREAM, observer));
     if (!isContract(to)) return readStream(begin);
     return readStream(
       (observer) => begin({ ...observer, error: (error) => observer.error(reviveContractError(error)) }),
-      (item) => this.#checkReply(to, item, call),
+      (item) => this.checkReply(to, item, call),
     );
   }
 
@@ -126,7 +128,7 @@ export class RabbitClient {
   async pull<T = unknown>(queue: string, pullOptions: { raw?: boolean } = {}): Promise<PulledMessage<T> | undefined> {
     aName(queue, 'The queue');
     options({ raw: aBoolean })(pullOptions, '');
-    return this.#runtime.puller.pull(queue, pullOptions.raw ?? false);
+    return this.runtime.puller.pull(queue, pullOptions.raw ?? false);
   }
 
   /** Commits what `work` publishes in one AMQP transaction when it returns; if it throws, nothing is delivered. */
@@ -135,7 +137,7 @@ export class RabbitClient {
     commit: { timeout?: Duration } = {},
   ): Promise<T> {
     options({ timeout: aPositiveDuration })(commit, '');
-    const { outbound, codecs } = this.#runtime.services;
+    const { outbound, codecs } = this.runtime.services;
     return outbound.transaction(
       (add) =>
         work({
@@ -155,7 +157,7 @@ export class RabbitClient {
     else aShortString(target, 'The message id');
     options({ outbox: PUBLISH_CHECKS.outbox })(where, '');
     const { outbox } = where;
-    const { database, services } = this.#runtime;
+    const { database, services } = this.runtime;
     if (!database) throw noDatabase('cancel');
     if (outbox === undefined && services.outbound.isInInbox)
       refuse(
@@ -168,14 +170,14 @@ export class RabbitClient {
   deadLetters<T = unknown>(source: string, where: { queue?: string } = {}): DeadLetters<T> {
     aName(source, 'The queue');
     options({ queue: aName })(where, '');
-    const { services, consumers } = this.#runtime;
-    return new DeadLetters(services, this.#scans, source, where.queue ?? consumers.deadLetterQueueOf(source));
+    const { services, consumers } = this.runtime;
+    return new DeadLetters(services, this.scans, source, where.queue ?? consumers.deadLetterQueueOf(source));
   }
 
   /** How many messages wait in a queue, and how many consumers it has. */
   async stats(queue: string): Promise<QueueStats> {
     aName(queue, 'The queue');
-    const { connector, topology } = this.#runtime.services;
+    const { connector, topology } = this.runtime.services;
     const action = `read the stats of ${quote(queue)}`;
     const count = await connector.withConnection(action, () => topology.findPartitions(queue));
     return connector.withChannel(action, async (channel) => {
@@ -190,10 +192,10 @@ export class RabbitClient {
   }
 
   /** An asynchronous schema has until `deadline`. For an item of a stream there is none, and it has the whole timeout. */
-  #checkReply(contract: RpcContract, reply: unknown, { message }: Call, deadline?: number): unknown {
+  private checkReply(contract: RpcContract, reply: unknown, { message }: Call, deadline?: number): unknown {
     const output = checkReply(contract, reply);
     if (!types.isPromise(output)) return output;
-    const { clock } = this.#runtime.services.connector;
+    const { clock } = this.runtime.services.connector;
     return inTime(output, {
       clock,
       timeout: deadline === undefined ? message.timeout : Math.max(0, deadline - clock.now()),
@@ -207,14 +209,14 @@ export class RabbitClient {
     });
   }
 
-  #call(
+  private call(
     to: string | RpcContract,
     payload: unknown,
     options: RequestOptions | undefined,
     style: CallStyle,
     observer: CallObserver,
   ): Call {
-    const { outbound, codecs } = this.#runtime.services;
+    const { outbound, codecs } = this.runtime.services;
     return outbound.call(draftOf('rpc', to, payload, options, codecs), style, observer);
   }
 }

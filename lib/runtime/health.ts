@@ -2,6 +2,7 @@ import type { RabbitStatus } from '../connection/events.js';
 import type { ConsumerState } from '../consuming/consumer.js';
 import type { BlockingKey } from '../consuming/source/source.js';
 import type { DelayHealth } from '../delay/backlog.js';
+import { hideFields } from '../util/hidden-fields.js';
 import type { Runtime } from './runtime.js';
 
 /** The outbox table as it was last measured, about a second ago. */
@@ -38,19 +39,20 @@ export interface RabbitHealth {
 
 /** For `@nestjs/terminus`. It reads what the connection already knows, so a probe costs the broker nothing. */
 export class RabbitHealthIndicator {
-  readonly #runtime: Runtime;
+  private readonly runtime: Runtime;
 
   /** @internal */
   constructor(runtime: Runtime) {
-    this.#runtime = runtime;
+    this.runtime = runtime;
+    hideFields(this);
   }
 
   /** `health.check([() => rabbit.check('rabbitmq')])` */
   check<Key extends string = 'rabbitmq'>(key: Key = 'rabbitmq' as Key): Record<Key, RabbitHealth> {
-    const { connector, health: checks } = this.#runtime.services;
+    const { connector, health: checks } = this.runtime.services;
     const { status: connection, problem } = connector;
     const findings = checks.findings();
-    const consumers = this.#runtime.consumers.states();
+    const consumers = this.runtime.consumers.states();
     const idle = Object.keys(consumers).filter(
       (queue) => consumers[queue] !== 'consuming' && consumers[queue] !== 'paused',
     );

@@ -28,6 +28,7 @@ import { Composer, type PublishOptions } from '../message/compose.js';
 import { TEST_KIT, DEFAULT_LIMITS } from '../util/defaults.js';
 import { toMilliseconds, type Duration } from '../util/duration.js';
 import { quote, TopologyError } from '../util/errors.js';
+import { hideFields } from '../util/hidden-fields.js';
 import { isDelayQueue, logicalQueueOf } from '../message/stored-format.js';
 import { MemoryServer } from '../broker/memory/memory-server.js';
 import { MEMORY_USER } from '../broker/memory/server-channel.js';
@@ -76,48 +77,49 @@ export class MemoryBroker implements Broker {
   readonly virtualHosts = ['/'];
   /** The login that a `userId` must match. */
   readonly user = MEMORY_USER;
-  readonly #server: MemoryServer;
-  readonly #watch: QuietWatch;
-  readonly #history: History;
-  readonly #codecs: Codecs;
-  readonly #customCodecs?: readonly Codec[];
-  readonly #composer: Composer;
-  readonly #idleTimeout: Duration;
+  private readonly server: MemoryServer;
+  private readonly quiet: QuietWatch;
+  private readonly history: History;
+  private readonly codecs: Codecs;
+  private readonly customCodecs?: readonly Codec[];
+  private readonly composer: Composer;
+  private readonly idleTimeout: Duration;
   /** The ids of the test's own messages, while they are on their way. */
-  readonly #fromOutside = new Set<string | undefined>();
-  readonly #standIns: StandIns;
+  private readonly fromOutside = new Set<string | undefined>();
+  private readonly standIns: StandIns;
 
   constructor(given: MemoryBrokerOptions = {}) {
     checkOptions(given, '');
-    this.#history = new History(given.history ?? TEST_KIT.history);
-    this.#server = new MemoryServer({
+    this.history = new History(given.history ?? TEST_KIT.history);
+    this.server = new MemoryServer({
       version: given.version,
       ackTimeout: given.ackTimeout === undefined ? undefined : toMilliseconds(given.ackTimeout, 'ackTimeout'),
       onPublish: (message) => {
-        if (this.#fromOutside.size === 0 || !this.#fromOutside.delete(message.properties.messageId))
-          this.#history.record(message);
+        if (this.fromOutside.size === 0 || !this.fromOutside.delete(message.properties.messageId))
+          this.history.record(message);
       },
     });
-    this.clock = this.#server.clock;
-    this.#watch = new QuietWatch(this.#server);
-    this.#customCodecs = given.codecs;
-    this.#codecs = new Codecs(given.codecs, OUTSIDE_LIMITS);
-    this.#composer = new Composer({
+    this.clock = this.server.clock;
+    this.quiet = new QuietWatch(this.server);
+    this.customCodecs = given.codecs;
+    this.codecs = new Codecs(given.codecs, OUTSIDE_LIMITS);
+    this.composer = new Composer({
       clock: this.clock,
-      codecs: this.#codecs,
+      codecs: this.codecs,
       limits: OUTSIDE_LIMITS,
       isOutsider: true,
     });
-    this.#idleTimeout = given.idleTimeout ?? TEST_KIT.idleTimeout;
-    this.#standIns = new StandIns({
+    this.idleTimeout = given.idleTimeout ?? TEST_KIT.idleTimeout;
+    this.standIns = new StandIns({
       clock: this.clock,
       addresses: this.addresses,
       virtualHosts: this.virtualHosts,
       user: this.user,
       // A stand-in knows only its exchange's name, and may come before the application that knows the rest.
-      connect: (request, events) => this.#server.connect(request, events, true),
-      watch: (probe) => this.#watch.add(probe),
+      connect: (request, events) => this.server.connect(request, events, true),
+      watch: (probe) => this.quiet.add(probe),
     });
+    hideFields(this, 'clock', 'addresses', 'virtualHosts', 'user');
   }
 
   /** Publishes by a contract, as an outside producer would. To send what breaks it, give the routing key instead. */
@@ -129,16 +131,14 @@ export class MemoryBroker implements Broker {
   /** Publishes as an outside producer would, and resolves at the confirm. It does not show in `published`. */
   publish(routingKey: string, payload: unknown, options?: OutsideOptions): Promise<void>;
   async publish(to: string | EventContract, payload: unknown, given?: OutsideOptions): Promise<void> {
-    const draft = draftOf('event', to, payload, given, this.#codecs);
-    const chosen = this.#composer.options('event', draft.routingKey, draft.options);
-    const message = this.#composer.encode('event', draft.routingKey, payload, chosen);
+    const draft = draftOf('event', to, payload, given, this.codecs);
+    const chosen = this.composer.options('event', draft.routingKey, draft.options);
+    const message = this.composer.encode('event', draft.routingKey, payload, chosen);
     if (draft.check) await draft.check(message);
     if (message.delay > 0)
       refuse('An outside producer has no delays. Publish with RabbitClient, or advance the clock first.');
-    this.#fromOutside.add(message.properties.messageId);
-    await publishFromOutside(this.#server, message).finally(() =>
-      this.#fromOutside.delete(message.properties.messageId),
-    );
+    this.fromOutside.add(message.properties.messageId);
+    await publishFromOutside(this.server, message).finally(() => this.fromOutside.delete(message.properties.messageId));
   }
 
   /** Answers a contract's requests in place of its service, as an `@RpcHandler` would. Resolves to a function that stops it. */
@@ -163,28 +163,28 @@ export class MemoryBroker implements Broker {
     aFunction(answer, 'The answer');
     checkReplyOptions(given, '');
     const { exchange = '', routingKey } = contract ?? { ...given, routingKey: to as string };
-    return this.#standIns.add({
+    return this.standIns.add({
       exchange,
       routingKey,
       contract,
-      codecs: this.#customCodecs,
-      answer: (payload, request) => answer(payload as never, toBrokerMessage(request, this.#codecs)),
+      codecs: this.customCodecs,
+      answer: (payload, request) => answer(payload as never, toBrokerMessage(request, this.codecs)),
     });
   }
 
   /** Resolves when no delivery, handler, publish or call is under way. After `timeout` it rejects, naming what is busy. */
   async idle(options: { timeout?: Duration } = {}): Promise<void> {
-    await this.#watch.idle(this.#timeoutIn(options));
+    await this.quiet.idle(this.timeoutIn(options));
   }
 
   /** Jumps the clock, firing each TTL, retry, delay and deadline in order, and letting handlers finish between them. */
   async advance(duration: Duration, options: { timeout?: Duration } = {}): Promise<void> {
-    const { clock } = this.#server;
+    const { clock } = this.server;
     const stalled = new Set<unknown>();
-    const limit = this.#timeoutIn(options);
+    const limit = this.timeoutIn(options);
     // Only jumps count against the duration. The real time that passes between them comes on top.
     for (let left = toMilliseconds(duration, 'The duration'); ;) {
-      await this.#watch.beforeJump(limit, stalled);
+      await this.quiet.beforeJump(limit, stalled);
       const gap = Math.max(0, (clock.nextDeadline() ?? Infinity) - clock.now());
       if (left === 0 && gap > 0) return;
       clock.jump(Math.min(gap, left));
@@ -200,32 +200,32 @@ export class MemoryBroker implements Broker {
     if (typeof filter === 'function') return this.published<T>().filter(filter);
     if (isContract(filter)) return this.published<T>({ exchange: filter.exchange, routingKey: filter.routingKey });
     checkFilter(filter, 'filter');
-    return this.#history
+    return this.history
       .list()
       .filter(
         ({ exchange, routingKey }) =>
           exchange === (filter.exchange ?? exchange) && routingKey === (filter.routingKey ?? routingKey),
       )
-      .map((message) => toBrokerMessage<T>(message, this.#codecs));
+      .map((message) => toBrokerMessage<T>(message, this.codecs));
   }
 
   /** Forgets what `published` would return. */
   clearPublished(): void {
-    this.#history.clear();
+    this.history.clear();
   }
 
   /** What waits in a queue, in delivery order, or partition by partition. Throws if there is no such queue, so that a misspelt name fails the test. */
   messages<T = unknown>(queue: string): BrokerMessage<T>[] {
-    this.#requireQueue(queue);
+    this.requireQueue(queue);
     const partitions = this.queues().filter((name) => name !== queue && logicalQueueOf(name) === queue);
     return [...partitions, queue]
-      .flatMap((name) => this.#server.peek(name) ?? [])
-      .map((message) => toBrokerMessage<T>(message, this.#codecs, queue));
+      .flatMap((name) => this.server.peek(name) ?? [])
+      .map((message) => toBrokerMessage<T>(message, this.codecs, queue));
   }
 
   /** The names of its queues. */
   queues(): string[] {
-    return this.#server.queueNames();
+    return this.server.queueNames();
   }
 
   /** Stops and starts. Only durable exchanges and queues and persistent messages remain. */
@@ -236,55 +236,55 @@ export class MemoryBroker implements Broker {
 
   /** Closes every connection and refuses new ones. */
   stop(): void {
-    this.#server.stop();
+    this.server.stop();
   }
 
   /** Undoes `stop`. */
   start(): void {
-    this.#server.start();
+    this.server.start();
   }
 
   /** Cuts every connection, as a network failure would. */
   dropConnections(): void {
-    this.#server.dropConnections();
+    this.server.dropConnections();
   }
 
   /** Raises a memory alarm: publishes wait until `unblock`. */
   block(): void {
-    this.#server.block();
+    this.server.block();
   }
 
   /** Clears the alarm. */
   unblock(): void {
-    this.#server.unblock();
+    this.server.unblock();
   }
 
   /** Deletes a queue with its messages, as an operator would. Throws if there is no such queue. */
   deleteQueue(name: string): void {
-    this.#requireQueue(name);
-    this.#server.deleteQueue(name);
+    this.requireQueue(name);
+    this.server.deleteQueue(name);
   }
 
   /** For the library. */
   connect(request: ConnectRequest, events: ConnectionEvents): Promise<BrokerConnection> {
-    return this.#server.connect(request, events);
+    return this.server.connect(request, events);
   }
 
   /** For the library. */
   watch(probe: () => Activity[], lookAround?: () => void): () => void {
-    const unwatch = this.#watch.add(probe, lookAround);
-    this.#standIns.countApplication(1);
+    const unwatch = this.quiet.add(probe, lookAround);
+    this.standIns.countApplication(1);
     return () => {
-      if (unwatch()) this.#standIns.countApplication(-1);
+      if (unwatch()) this.standIns.countApplication(-1);
     };
   }
 
-  #timeoutIn(given: { timeout?: Duration }): number {
+  private timeoutIn(given: { timeout?: Duration }): number {
     checkWaitOptions(given, '');
-    return toMilliseconds(given.timeout ?? this.#idleTimeout, 'timeout');
+    return toMilliseconds(given.timeout ?? this.idleTimeout, 'timeout');
   }
 
-  #requireQueue(queue: string): void {
+  private requireQueue(queue: string): void {
     const names = this.queues();
     if (names.includes(queue)) return;
     const known = names.filter((name) => !isDelayQueue(name) && logicalQueueOf(name) === name);

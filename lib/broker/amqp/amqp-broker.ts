@@ -12,6 +12,7 @@ import { systemClock } from '../../util/clock.js';
 import { deadlineClock } from '../../util/deadline-clock.js';
 import { CONNECTING } from '../../util/defaults.js';
 import { ignore } from '../../util/waiting.js';
+import { hideFields } from '../../util/hidden-fields.js';
 import { AmqpChannel } from './amqp-channel.js';
 import { parseAmqpUrl, type AmqpEndpoint } from './amqp-url.js';
 import { innerConnection, translateError, wasRefusedAtOpen } from './internals.js';
@@ -98,20 +99,20 @@ export class AmqpBroker implements Broker {
   readonly virtualHosts: readonly string[];
   readonly connectTimeouts: readonly (number | undefined)[];
   readonly user?: string;
-  // Truly private, so that logging this object shows no password or key.
-  readonly #endpoints: AmqpEndpoint[];
-  readonly #settings: AmqpSettings;
+  private readonly endpoints: AmqpEndpoint[];
+  private readonly settings: AmqpSettings;
 
   constructor(urls: readonly string[], settings: AmqpSettings = {}) {
-    this.#endpoints = urls.map(parseAmqpUrl);
-    this.#settings = settings;
-    this.addresses = this.#endpoints.map(({ address }) => address);
-    this.virtualHosts = this.#endpoints.map(({ vhost }) => vhost);
-    this.connectTimeouts = this.#endpoints.map(({ connectTimeout }) => connectTimeout || undefined);
+    this.endpoints = urls.map(parseAmqpUrl);
+    this.settings = settings;
+    this.addresses = this.endpoints.map(({ address }) => address);
+    this.virtualHosts = this.endpoints.map(({ vhost }) => vhost);
+    this.connectTimeouts = this.endpoints.map(({ connectTimeout }) => connectTimeout || undefined);
     const users = new Set(
-      this.#endpoints.map(({ username, mechanism }) => (mechanism === 'external' ? undefined : username)),
+      this.endpoints.map(({ username, mechanism }) => (mechanism === 'external' ? undefined : username)),
     );
     if (users.size === 1 && !settings.hasOwnLogins) [this.user] = users;
+    hideFields(this, 'clock', 'addresses', 'virtualHosts', 'connectTimeouts', 'user');
   }
 
   async connect({ address, name, login, signal }: ConnectRequest, events: ConnectionEvents): Promise<BrokerConnection> {
@@ -119,13 +120,13 @@ export class AmqpBroker implements Broker {
     const socket = new AbortController();
     const giveUp = (): void => socket.abort();
     signal?.addEventListener('abort', giveUp);
-    const endpoint = this.#endpoints[address]!;
-    const { host: hostname, port, frameMax, channelMax, heartbeat = this.#settings.heartbeat } = endpoint;
+    const endpoint = this.endpoints[address]!;
+    const { host: hostname, port, frameMax, channelMax, heartbeat = this.settings.heartbeat } = endpoint;
     const sasl = credentials[endpoint.mechanism](
       login?.username ?? endpoint.username,
       login?.password ?? endpoint.password,
     );
-    const socketOptions = { ...this.#settings.tls, signal: socket.signal };
+    const socketOptions = { ...this.settings.tls, signal: socket.signal };
     try {
       const protocol = endpoint.isSecure ? 'amqps' : 'amqp';
       const options = {
