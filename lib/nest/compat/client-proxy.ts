@@ -9,6 +9,7 @@ import type { Duration } from '../../util/duration.js';
 import { messageOf, RpcRemoteError } from '../../util/errors.js';
 import { ThrottledLog } from '../../util/logger.js';
 import { ignore } from '../../util/waiting.js';
+import { hideFields } from '../../util/hidden-fields.js';
 import { NEST_PROTOCOL } from '../../rpc/nest-protocol.js';
 import { NATIVE_PROTOCOL } from '../../rpc/protocol.js';
 import { anExchange, aQueue, optionsOf, type ExchangeOptions, type QueueOptions } from '../../topology/plan/options.js';
@@ -56,33 +57,34 @@ export function checkProxyOptions(given: RabbitClientProxyOptions): void {
 
 /** Nest's `ClientProxy` on the module's connection: `emit` is a confirmed publish, and `send` a stream of replies. */
 export class RabbitClientProxy extends ClientProxy<RabbitEvents, RabbitStatus> {
-  readonly #runtime: Runtime;
-  readonly #failures: ThrottledLog;
-  readonly #exchange?: string;
-  readonly #queue?: string;
-  readonly #hasEnvelope: boolean;
-  readonly #timeout?: Duration;
+  private readonly runtime: Runtime;
+  private readonly failures: ThrottledLog;
+  private readonly exchange?: string;
+  private readonly queue?: string;
+  private readonly hasEnvelope: boolean;
+  private readonly timeout?: Duration;
 
   /** @internal */
   constructor(runtime: Runtime, { name, exchange, queue, envelope, timeout }: RabbitClientProxyOptions) {
     super();
-    this.#runtime = runtime;
-    this.#exchange = queue === undefined ? exchange && optionsOf(exchange).name : '';
-    this.#queue = queue && optionsOf(queue).name;
-    this.#hasEnvelope = envelope !== undefined;
-    this.#timeout = timeout;
-    this.#failures = new ThrottledLog(runtime.services.logger, 'error');
+    this.runtime = runtime;
+    this.exchange = queue === undefined ? exchange && optionsOf(exchange).name : '';
+    this.queue = queue && optionsOf(queue).name;
+    this.hasEnvelope = envelope !== undefined;
+    this.timeout = timeout;
+    this.failures = new ThrottledLog(runtime.services.logger, 'error');
     const queues = queue
-      ? [{ ...optionsOf(queue), name: this.#queue!, role: 'plain', isSharedWithNest: true } as const]
+      ? [{ ...optionsOf(queue), name: this.queue!, role: 'plain', isSharedWithNest: true } as const]
       : [];
     runtime.services.topology.add([
       { origin: `registerClient(${String(name)})`, exchanges: exchange ? [exchange] : [], queues },
     ]);
+    hideFields(this);
   }
 
   /** The state of the connection: the current one at once, then each change. */
   override get status(): Observable<RabbitStatus> {
-    return statusOf(this.#runtime.services.connector);
+    return statusOf(this.runtime.services.connector);
   }
 
   /** Listens for connection and consumer events. */
@@ -90,7 +92,7 @@ export class RabbitClientProxy extends ClientProxy<RabbitEvents, RabbitStatus> {
     event: Name,
     listener: Listener,
   ): void {
-    this.#runtime.services.connector.events.on(event, listener);
+    this.runtime.services.connector.events.on(event, listener);
   }
 
   /** The module connects by itself, and calls wait for it. */
@@ -109,32 +111,32 @@ export class RabbitClientProxy extends ClientProxy<RabbitEvents, RabbitStatus> {
   /** As Nest's, without its wait for `connect`. */
   override send<Result = unknown, Input = unknown>(pattern: unknown, data: Input): Observable<Result> {
     if (pattern == null || data == null) return super.send(pattern, data);
-    return new Observable((observer) => this.publish(this.#packetOf(pattern, data), this.createObserver(observer)));
+    return new Observable((observer) => this.publish(this.packetOf(pattern, data), this.createObserver(observer)));
   }
 
   /** As Nest's: the event is sent at once, whether or not anyone subscribes. */
   override emit<Result = unknown, Input = unknown>(pattern: unknown, data: Input): Observable<Result> {
     if (pattern == null || data == null) return super.emit(pattern, data);
-    const confirmed = this.dispatchEvent<Result>(this.#packetOf(pattern, data));
-    confirmed.catch((error: unknown) => this.#failures.report(`emit failed: ${messageOf(error)}`));
+    const confirmed = this.dispatchEvent<Result>(this.packetOf(pattern, data));
+    confirmed.catch((error: unknown) => this.failures.report(`emit failed: ${messageOf(error)}`));
     return from(confirmed);
   }
 
   protected publish(packet: ReadPacket<unknown>, observer: (packet: WritePacket<unknown>) => void): () => void {
     // An Observable, unlike a promise, would go on in the context of the socket or the timer.
     const callback = keepingContext(observer);
-    const isNest = this.#hasEnvelope;
+    const isNest = this.hasEnvelope;
     // Callers written for Nest's transport expect what the handler sent, with no error around it.
     const error = (cause: unknown): void =>
       callback({ err: isNest && cause instanceof RpcRemoteError ? cause.details : cause });
     try {
       const id = isNest ? randomUUID() : undefined;
-      const draft = this.#draftOf(packet, id);
+      const draft = this.draftOf(packet, id);
       // A request is never persistent, and lives until its deadline.
       const { ttl, persistent: _persistent, mandatory: _mandatory, ...rest } = draft.options;
-      draft.options = { ...rest, timeout: ttl ?? this.#timeout };
+      draft.options = { ...rest, timeout: ttl ?? this.timeout };
       const style = { protocol: isNest ? NEST_PROTOCOL : NATIVE_PROTOCOL, wantsStream: true, correlationId: id };
-      const call = this.#runtime.services.outbound.call(draft, style, {
+      const call = this.runtime.services.outbound.call(draft, style, {
         next: (response) => {
           call.take();
           callback({ response });
@@ -151,24 +153,27 @@ export class RabbitClientProxy extends ClientProxy<RabbitEvents, RabbitStatus> {
   }
 
   protected async dispatchEvent<T>(packet: ReadPacket<unknown>): Promise<T> {
-    return (await this.#runtime.services.outbound.publish(this.#draftOf(packet))) as T;
+    return (await this.runtime.services.outbound.publish(this.draftOf(packet))) as T;
   }
 
   /** Nest 12 lets tracing tools add to each packet; Nest 11 has no such step. */
-  #packetOf(pattern: unknown, data: unknown): ReadPacket<unknown> {
+  private packetOf(pattern: unknown, data: unknown): ReadPacket<unknown> {
     return (this.createPacket as typeof this.createPacket | undefined)?.call(this, pattern, data) ?? { pattern, data };
   }
 
-  #draftOf(packet: ReadPacket<unknown> & { metadata?: object }, id?: string): Draft & { options: PublishOptions } {
+  private draftOf(
+    packet: ReadPacket<unknown> & { metadata?: object },
+    id?: string,
+  ): Draft & { options: PublishOptions } {
     const pattern = packet.pattern as MsPattern;
     const record = packet.data instanceof RmqRecord ? (packet.data as RmqRecord<unknown>) : undefined;
     const data = record ? record.data : packet.data;
     const chosen = layered<PublishOptions>(record?.options && publishOptionsOf(record.options), {
-      exchange: this.#exchange,
+      exchange: this.exchange,
     });
     if (packet.metadata) chosen.headers = { ...packet.metadata, ...chosen.headers };
-    const routingKey = this.#queue ?? this.normalizePattern(pattern);
-    if (!this.#hasEnvelope) return { routingKey, payload: data, options: chosen };
+    const routingKey = this.queue ?? this.normalizePattern(pattern);
+    if (!this.hasEnvelope) return { routingKey, payload: data, options: chosen };
     const envelope = (): Buffer => {
       try {
         return Buffer.from(JSON.stringify({ pattern, data, id }));

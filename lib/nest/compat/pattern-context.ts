@@ -2,6 +2,7 @@ import { RmqContext } from '@nestjs/microservices';
 import type { RabbitContext } from '../../consuming/context.js';
 import type { ReceivedMessage } from '../../receiving/received-message.js';
 import { refuse } from '../../util/checks.js';
+import { addHiddenField } from '../../util/hidden-fields.js';
 import type { MessageProperties } from '../../message/message.js';
 
 interface Held {
@@ -37,7 +38,7 @@ class PatternMessage {
   readonly fields: { deliveryTag: number; redelivered: boolean; exchange: string; routingKey: string };
   readonly properties: MessageProperties;
   readonly content: Buffer;
-  readonly #held: Held;
+  declare private readonly held: Held;
 
   constructor(held: Held) {
     const { exchange, routingKey, redelivered, attempt, properties, content } = held.context;
@@ -45,12 +46,12 @@ class PatternMessage {
     this.fields = { deliveryTag, redelivered: redelivered || attempt > 1, exchange, routingKey };
     this.properties = properties;
     this.content = content;
-    this.#held = held;
+    addHiddenField(this, 'held', held);
   }
 
   static heldBy(message: unknown): Held {
     return message instanceof PatternMessage
-      ? message.#held
+      ? message.held
       : refuse('Pass the channel the message from context.getMessage().');
   }
 }

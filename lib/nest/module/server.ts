@@ -12,6 +12,7 @@ import type { RabbitContext } from '../../consuming/context.js';
 import { isContract, type EventContract, type PayloadOf } from '../../contracts/contract.js';
 import type { Batched, Single, Unrouted } from '../../runtime/contract-options.js';
 import { refuse } from '../../util/checks.js';
+import { hideFields } from '../../util/hidden-fields.js';
 import type { Topology } from '../../topology/plan/topology.js';
 import { isHandler } from '../discovery/declarations.js';
 import type { Discovery } from '../discovery/discovery.js';
@@ -29,23 +30,23 @@ import { RABBIT_TRANSPORT } from './tokens.js';
 
 /** The transport strategy. `rabbitTransport()` hands it to Nest; inject it to control consumers. */
 export class RabbitServer extends Server<RabbitEvents, RabbitStatus> implements CustomTransportStrategy {
-  readonly #runtime: Runtime;
-  readonly #discovery: Discovery;
-  readonly #nest: NestHandlers;
-  readonly #config: ApplicationConfig;
-  #lateEnhancers?: LateEnhancers;
-  #patterns?: PatternTable;
-  #isAttached = false;
+  private readonly runtime: Runtime;
+  private readonly discovery: Discovery;
+  private readonly nest: NestHandlers;
+  private readonly config: ApplicationConfig;
+  private lateEnhancers?: LateEnhancers;
+  private patterns?: PatternTable;
+  private isAttached = false;
 
   /** @internal */
   constructor(runtime: Runtime, config: ApplicationConfig, discovery: Discovery) {
     super();
-    this.#discovery = discovery;
-    this.#runtime = runtime;
-    this.#config = config;
+    this.discovery = discovery;
+    this.runtime = runtime;
+    this.config = config;
     // Nest offers a server with no id every handler, those marked Transport.RMQ among them.
     this.transportId = runtime.options.patterns ? undefined : RABBIT_TRANSPORT;
-    this.#nest = new NestHandlers(
+    this.nest = new NestHandlers(
       {
         start: (context, run) => this.onProcessingStartHook(RABBIT_TRANSPORT, context as BaseRpcContext, run),
         end: () =>
@@ -54,11 +55,12 @@ export class RabbitServer extends Server<RabbitEvents, RabbitStatus> implements 
       },
       () => globalEnhancersOf(config),
     );
+    hideFields(this);
   }
 
   /** The state of the connection: the current one at once, then each change. */
   override get status(): Observable<RabbitStatus> {
-    return statusOf(this.#runtime.services.connector);
+    return statusOf(this.runtime.services.connector);
   }
 
   /** Listens for connection and consumer events. Returns a function that stops listening. */
@@ -66,7 +68,7 @@ export class RabbitServer extends Server<RabbitEvents, RabbitStatus> implements 
     event: Name,
     listener: Listener,
   ): () => void {
-    return this.#runtime.services.connector.events.on(event, listener);
+    return this.runtime.services.connector.events.on(event, listener);
   }
 
   /** The connection's `RabbitServer` itself: connections come and go, so none is handed out. */
@@ -76,12 +78,12 @@ export class RabbitServer extends Server<RabbitEvents, RabbitStatus> implements 
 
   /** Stops taking a queue's messages, and returns those that have not started. Running handlers finish. */
   async pause(queue: string): Promise<void> {
-    await this.#runtime.consumers.get(queue).pause();
+    await this.runtime.consumers.get(queue).pause();
   }
 
   /** Undoes `pause`. */
   async resume(queue: string): Promise<void> {
-    await this.#runtime.consumers.get(queue).resume();
+    await this.runtime.consumers.get(queue).resume();
   }
 
   /** Handles a contract's events with a plain function. */
@@ -104,30 +106,30 @@ export class RabbitServer extends Server<RabbitEvents, RabbitStatus> implements 
   async subscribe(...args: unknown[]): Promise<RabbitSubscription> {
     const contract = isContract(args[0]) ? args[0] : undefined;
     const [queueOrOptions, handler] = args.slice(contract ? 1 : 0);
-    return subscribe(this.#runtime, contract, queueOrOptions, handler as PlainHandler);
+    return subscribe(this.runtime, contract, queueOrOptions, handler as PlainHandler);
   }
 
   /** Every exchange, queue and binding that the application needs, once it has started. */
   topology(): Topology {
-    return this.#runtime.services.topology.plan;
+    return this.runtime.services.topology.plan;
   }
 
   /** Nest calls this. Consumers start when every module has booted. */
   listen(callback: (error?: unknown) => void): void {
-    if (!this.#isAttached)
+    if (!this.isAttached)
       return callback(new Error('Attach the server with rabbitTransport(), not as a strategy of its own.'));
-    this.#runtime.listen(() => this.#checkHandlers()).then(() => callback(), callback);
+    this.runtime.listen(() => this.checkHandlers()).then(() => callback(), callback);
   }
 
-  #checkHandlers(): void {
-    this.#nest.checkPaired();
-    const mayServePatterns = (server: unknown): boolean => !(server instanceof RabbitServer) || !!server.#patterns;
-    if (!this.#discovery.servers().some(mayServePatterns))
-      noteUnserved(this.#discovery.methods(), this.#runtime.services.logger);
+  private checkHandlers(): void {
+    this.nest.checkPaired();
+    const mayServePatterns = (server: unknown): boolean => !(server instanceof RabbitServer) || !!server.patterns;
+    if (!this.discovery.servers().some(mayServePatterns))
+      noteUnserved(this.discovery.methods(), this.runtime.services.logger);
   }
 
-  #checkEnhancers(): void {
-    const names = this.#lateEnhancers!.list().map((enhancer) => enhancer.constructor.name);
+  private checkEnhancers(): void {
+    const names = this.lateEnhancers!.list().map((enhancer) => enhancer.constructor.name);
     if (names.length === 0) return;
     refuse(
       `Handlers would run without the global ${names.join(', ')}, set after Nest had built them. Call useGlobalGuards ` +
@@ -137,7 +139,7 @@ export class RabbitServer extends Server<RabbitEvents, RabbitStatus> implements 
 
   /** Nest calls this. It drains the consumers; the connection stays until every provider is destroyed. */
   close(): Promise<void> {
-    return this.#runtime.drain();
+    return this.runtime.drain();
   }
 
   /** Nest calls this. */
@@ -147,23 +149,23 @@ export class RabbitServer extends Server<RabbitEvents, RabbitStatus> implements 
     isEventHandler?: boolean,
     extras?: Record<string, unknown>,
   ): void {
-    const method = this.#nest.pair(extras, handler);
+    const method = this.nest.pair(extras, handler);
     if (!method) return;
-    this.#lateEnhancers!.handlerBuilt();
+    this.lateEnhancers!.handlerBuilt();
     super.addHandler(pattern, handler, isEventHandler, extras);
-    if (method.patterns.length > 0) this.#patterns!.add(pattern, method);
+    if (method.patterns.length > 0) this.patterns!.add(pattern, method);
   }
 
   /** @internal Runs before Nest builds its handlers. */
   attach(extra?: GlobalEnhancers): void {
-    if (this.#isAttached) refuse('rabbitTransport() is attached twice for one connection. Attach it once.');
-    this.#isAttached = true;
-    this.#lateEnhancers = new LateEnhancers(this.#config);
-    const { options, services } = this.#runtime;
-    const discovery = this.#discovery;
+    if (this.isAttached) refuse('rabbitTransport() is attached twice for one connection. Attach it once.');
+    this.isAttached = true;
+    this.lateEnhancers = new LateEnhancers(this.config);
+    const { options, services } = this.runtime;
+    const discovery = this.discovery;
     const isServed = (method: FoundMethod): boolean =>
       method.declarations.some(isHandler) || (options.patterns !== undefined && method.patterns.length > 0);
-    this.#nest.expect(
+    this.nest.expect(
       discovery.methods().filter((method) => method.isOnController && isServed(method)),
       extra,
     );
@@ -172,12 +174,11 @@ export class RabbitServer extends Server<RabbitEvents, RabbitStatus> implements 
       keyOf: (pattern: unknown) => this.normalizePattern(pattern as MsPattern),
       handlerOf: (pattern: string) => this.getHandlerByPattern(pattern),
     };
-    const table = (this.#patterns =
-      options.patterns && new PatternTable(server, options.patterns, discovery.methods()));
-    this.#runtime.attach({
-      specs: async () => handlerSpecs(await discovery.resolve(), options, this.#nest, table),
-      patternRouting: (plan) => routingByPattern(plan, services.codecs, this.#nest, table!),
-      checkBeforeConsuming: () => this.#checkEnhancers(),
+    const table = (this.patterns = options.patterns && new PatternTable(server, options.patterns, discovery.methods()));
+    this.runtime.attach({
+      specs: async () => handlerSpecs(await discovery.resolve(), options, this.nest, table),
+      patternRouting: (plan) => routingByPattern(plan, services.codecs, this.nest, table!),
+      checkBeforeConsuming: () => this.checkEnhancers(),
     });
   }
 }
