@@ -41,6 +41,18 @@ const amqplib = {
   message: 'Only lib/broker/amqp imports amqplib. Use the port in lib/broker.',
 };
 
+// Tracing tools put providers behind a Proxy, so `this` is the Proxy in one call and the object itself in the next.
+const brokenByProxies = [
+  {
+    selector: 'PrivateIdentifier',
+    message: 'A #private member cannot be read through a Proxy. Use `private`, and lib/util/hidden-fields.ts.',
+  },
+  {
+    selector: 'CallExpression[callee.property.name=/^(get|set|has)$/] > ThisExpression.arguments:first-child',
+    message: 'Behind a Proxy, `this` has two identities, so it cannot be a key. Keep the state in a field.',
+  },
+];
+
 function otherFoldersThan(folder, allowed) {
   const others = Object.keys(allowedImports).filter((name) => name !== folder && !allowed.includes(name));
   return {
@@ -69,8 +81,12 @@ export default defineConfig(
     files: ['lib/**/*.ts'],
     extends: [tseslint.configs.recommendedTypeChecked],
     languageOptions: { parserOptions: { projectService: true, tsconfigRootDir: import.meta.dirname } },
-    // Options declare callbacks as methods, so that a user's function may narrow its parameters. None uses `this`.
-    rules: { ...restrictImports(amqplib), '@typescript-eslint/unbound-method': 'off' },
+    rules: {
+      ...restrictImports(amqplib),
+      // Options declare callbacks as methods, so that a user's function may narrow its parameters. None uses `this`.
+      '@typescript-eslint/unbound-method': 'off',
+      'no-restricted-syntax': ['error', ...brokenByProxies],
+    },
   },
   Object.entries(allowedImports).map(([folder, allowed]) => ({
     files: [`lib/${folder}/**/*.ts`],
