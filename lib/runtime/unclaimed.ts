@@ -19,13 +19,35 @@ import { RecentMap } from '../util/recent-map.js';
 import { ignore, sleep } from '../util/waiting.js';
 import type { Services } from './services.js';
 
+/** The messages that a source has made way for since some time. */
+interface Round {
+  since: number;
+  identities: Set<string>;
+  /** Whether one of them has come back. The source then makes way no more until `pause` after `since`. */
+  wasInVain: boolean;
+  pause: number;
+}
+
+const endOf = ({ since, wasInVain, pause }: Round): number => since + (wasInVain ? pause : UNCLAIMED.makeWayEvery);
+
+/**
+ * A message also comes back when the instance that has its method gives the queue up before it has started the message,
+ * as it does to spread partitions. So the first pause is short.
+ */
+function roundAfter(last: Round | undefined, now: number): Round {
+  const { firstMakeWayPause, makeWayEvery } = UNCLAIMED;
+  const isRepeat = last?.wasInVain && now < endOf(last) + makeWayEvery;
+  const pause = isRepeat ? Math.min(2 * last.pause, makeWayEvery) : firstMakeWayPause;
+  return { since: now, identities: new Set(), wasInVain: false, pause };
+}
+
 /** Deals with messages that no method here takes. During a deploy another version's may, so they are offered again. */
 export class Unclaimed {
   private readonly warnings: ThrottledLog;
   /** When each address was first and last met, since the last quiet spell. */
   private readonly sightings = new RecentMap<string, { since: number; last: number }>(CONSUMING.remembered);
-  /** By source: the messages that it has lately made way for, and whether one of them has come back. */
-  private readonly madeWay = new Map<string, { since: number; identities: Set<string>; wasInVain: boolean }>();
+  /** By source. */
+  private readonly rounds = new Map<string, Round>();
   private readonly reminders = new Map<string, Timer>();
   private count?: { consumers: Promise<number>; at: number };
 
@@ -76,22 +98,22 @@ export class Unclaimed {
 
   /**
    * No other instance gets a message while this is the single active consumer, and a quorum queue does not tell whether
-   * any waits. Making way holds up the other messages, so it is tried rarely once it has been in vain. Returns whether it
-   * has made way.
+   * any waits. Making way holds up the other messages, so it is tried ever more rarely while it is in vain. Returns
+   * whether it has made way.
    */
   private makeWay(message: ReceivedMessage): boolean {
     const { consumer } = this;
     const source = consumer.sourceOf(message);
     if (!hasSingleActiveConsumer(this.services.topology.queue(source.name))) return false;
     const now = consumer.clock.now();
-    let lately = this.madeWay.get(source.name);
-    if (!lately || now - lately.since >= UNCLAIMED.makeWayEvery)
-      lately = { since: now, identities: new Set(), wasInVain: false };
-    if ((lately.wasInVain ||= lately.identities.has(message.identity))) return false;
+    let round = this.rounds.get(source.name);
+    if (round?.identities.has(message.identity)) round.wasInVain = true;
+    if (!round || now >= endOf(round)) round = roundAfter(round, now);
+    if (round.wasInVain) return false;
     if ([message, ...consumer.workload.waitingOf(source)].some((each) => source.deliveryLimit.isNearFor(each)))
       return false;
-    lately.identities.add(message.identity);
-    this.madeWay.set(source.name, lately);
+    round.identities.add(message.identity);
+    this.rounds.set(source.name, round);
     consumer.handOver(source);
     return true;
   }
@@ -113,9 +135,18 @@ export class Unclaimed {
     job.load = reload;
     consumer.workload.reader.charge(message);
     consumer.schedule(job);
+    this.makeWayLater(message);
+  }
+
+  private makeWayLater(message: ReceivedMessage): void {
+    const { clock } = this.consumer;
+    const round = this.rounds.get(message.source);
+    const pauseLeft = round ? Math.ceil(endOf(round) - clock.now()) : 0;
+    const remind = (): void => {
+      if (message.isUnsettled && !this.makeWay(message)) this.makeWayLater(message);
+    };
     this.reminders.get(message.source)?.cancel();
-    const remind = (): void => void (message.isUnsettled && this.makeWay(message));
-    this.reminders.set(message.source, consumer.clock.setTimer(UNCLAIMED.makeWayEvery, remind));
+    this.reminders.set(message.source, clock.setTimer(pauseLeft > 0 ? pauseLeft : UNCLAIMED.makeWayEvery, remind));
   }
 
   private async offerRequest(request: ReceivedMessage, error: Error): Promise<void> {

@@ -368,7 +368,8 @@ export const UNCLAIMED = {
   longestPause: 50,
   /** How long a count of the queue's consumers is believed. */
   countAge: 5000,
-  /** How often a single active consumer makes way at most, when no other instance takes the message. */
+  /** When a message comes back to a single active consumer that made way for it, its pause doubles from the first to the second. */
+  firstMakeWayPause: 1000,
   makeWayEvery: 30_000,
 } as const;
 

@@ -1,5 +1,6 @@
 import { expect, jest, test } from '@jest/globals';
 import { QueueConsumer, RpcHandler, UnroutableError } from 'nestjs-warren';
+import { Consumer } from '../../lib/consuming/consumer.js';
 import { UNCLAIMED } from '../../lib/util/defaults.js';
 import { controllerOf, range, recorder } from '../support/handlers.js';
 import { describeOnBrokers } from '../support/world.js';
@@ -85,6 +86,24 @@ describeOnBrokers('two versions on one queue', (world) => {
 
     await world.until(() => expect(handle.payloads()).toEqual([1, 2]));
   });
+
+  if (!world.node) {
+    test('an instance whose event comes back makes way again soon, and then ever more rarely', async () => {
+      const decorator = (own) => QueueConsumer({ ...own, queue: { name: 'q', partitions: 1 } });
+      const handOver = jest.spyOn(Consumer.prototype, 'handOver');
+      world.onClose(() => handOver.mockRestore());
+      const handle = recorder();
+      await (await version(decorator, { added: handle })).close();
+      const { client } = await version(decorator, { old: handle });
+      await client.publish('added', 1, { exchange: 'e', partitionKey: 'k' });
+
+      // At once, and after 1, 3, 7, 15, 31, 61 and 91 seconds.
+      await world.pass(20_000);
+      expect(handOver.mock.calls.length).toBeGreaterThanOrEqual(5);
+      await world.pass(75_000);
+      expect(handOver).toHaveBeenCalledTimes(8);
+    });
+  }
 
   test('a partition that nobody claims an event of parks it alone, and goes on', async () => {
     const decorator = (own) => QueueConsumer({ ...own, queue: { name: 'q', partitions: 2, deliveryLimit: 4 } });
