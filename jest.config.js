@@ -17,6 +17,8 @@ export default {
     '^(\\.{1,2}/.*)\\.js$': '$1',
   },
   modulePathIgnorePatterns: ['<rootDir>/dist', '<rootDir>/.cache'],
+  testEnvironment: '<rootDir>/test/jest/environment.js',
+  testSequencer: '<rootDir>/test/jest/sequencer.js',
   setupFilesAfterEnv: ['<rootDir>/test/support/save-time.ts'],
   globalSetup: '<rootDir>/test/support/rabbit/global-setup.js',
   globalTeardown: '<rootDir>/test/support/rabbit/global-teardown.js',

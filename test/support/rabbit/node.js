@@ -11,6 +11,7 @@ export * from './management.js';
  * @param {string} [options.version] One of `installedVersions()`; the newest by default.
  * @param {string | string[]} [options.config] More lines for rabbitmq.conf.
  * @param {string} [options.advancedConfig] The text of advanced.config.
+ * @param {string} [options.erlangFlags] More flags for the Erlang VM.
  * @param {string[]} [options.plugins]
  * @param {boolean} [options.management] Needed by `createVhost` and its kin.
  * @param {{ certificates: object, requireClientCertificate?: boolean }} [options.tls] Adds `tlsPort` and `tlsUrl`.

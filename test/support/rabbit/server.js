@@ -50,6 +50,7 @@ export async function createServer(sandbox, name, options) {
     RABBITMQ_DIST_PORT: String(distributionPort),
     // Unbound: by default the first scheduler of every node is pinned to the same core.
     RABBITMQ_SCHEDULER_BIND_TYPE: 'u',
+    ...(options.erlangFlags && { RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS: options.erlangFlags }),
     // Makes the script replace itself with the Erlang VM, so that the child is the broker.
     RUNNING_UNDER_SYSTEMD: 'true',
   };
