@@ -2,6 +2,7 @@
 import { expect } from '@jest/globals';
 import { DeadLetter, QueueConsumer, RabbitHealthIndicator, type RabbitContext } from 'nestjs-warren';
 import { controllerWith, range } from '../support/handlers.js';
+import { sharedNodes } from '../support/rabbit/shared.js';
 import { sleep } from '../support/waiting.js';
 import { describeOnBrokers, type World } from '../support/world.js';
 
@@ -87,15 +88,22 @@ export class KeyedQueue {
   }
 }
 
-/** Defines the suite for each broker and each kind of keyed queue. `open` gives a test its queue, with any further options. */
+/**
+ * Defines the suite for each kind of keyed queue. `open` gives a test its queue, with any further options. To a broker
+ * both kinds are a quorum queue with a single active consumer, so the RabbitMQ versions take one kind each.
+ */
 export function describeKeyedQueues(
   title: string,
   define: (world: World, open: (queueOptions?: object) => KeyedQueue) => void,
-  options?: Parameters<typeof describeOnBrokers>[2],
+  { only = (_world: World): unknown => true } = {},
 ) {
-  for (const [name, kind] of Object.entries(KINDS)) {
+  const nodes = sharedNodes().toReversed();
+  Object.entries(KINDS).forEach(([name, kind], index) => {
     const open = (world: World) => (more?: object) =>
       new KeyedQueue(world, { ...kind, queue: { ...kind.queue, ...more } });
-    describeOnBrokers(`${title}, with ${name},`, (world) => define(world, open(world)), options);
-  }
+    const hasTurn = ({ node }: World) => !node || node.version === nodes[index % nodes.length].version;
+    describeOnBrokers(`${title}, with ${name},`, (world) => define(world, open(world)), {
+      only: (world) => hasTurn(world) && Boolean(only(world)),
+    });
+  });
 }
