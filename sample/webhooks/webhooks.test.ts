@@ -56,7 +56,7 @@ afterAll(() => database.close());
 
 beforeEach(async () => {
   await database.db.delete(endpoints);
-  broker = new MemoryBroker();
+  broker = new MemoryBroker({ idleTimeout: '60s' });
   await deploy();
 });
 afterEach(() => app.close());

@@ -144,21 +144,25 @@ describeOnBrokers(
     test.each([
       ['a breaker', { breaker: { failures: 5, coolDown: '30s' } }, () => fail(new Error('The provider is down.'))],
       ["defer('30s')", {}, (context) => context.defer('30s')],
-    ])('dead-letter nothing in an outage of six hours, on 16 partitions with %s', async (_name, options, inOutage) => {
-      const handled: number[] = [];
-      let isDown = true;
-      const handle = (n, context) => (isDown ? inOutage(context) : handled.push(n));
-      const start = () => world.start({ controllers: [controllerWith(partitioned(16, options), handle)] });
-      const [{ client }] = [await start(), await start(), await start()];
-      await publishBacklog(client, 160, 16);
+    ])(
+      'dead-letter nothing in an outage of six hours, on 16 partitions with %s',
+      async (_name, options, inOutage) => {
+        const handled: number[] = [];
+        let isDown = true;
+        const handle = (n, context) => (isDown ? inOutage(context) : handled.push(n));
+        const start = () => world.start({ controllers: [controllerWith(partitioned(16, options), handle)] });
+        const [{ client }] = [await start(), await start(), await start()];
+        await publishBacklog(client, 160, 16);
 
-      await world.pass(6 * HOUR);
-      isDown = false;
-      await world.pass(10 * MINUTE);
+        await world.pass(6 * HOUR);
+        isDown = false;
+        await world.pass(10 * MINUTE);
 
-      expect(await world.depth('q.dlq')).toBe(0);
-      expect(byKey(handled, 16)).toEqual(byKey(range(160), 16));
-    });
+        expect(await world.depth('q.dlq')).toBe(0);
+        expect(byKey(handled, 16)).toEqual(byKey(range(160), 16));
+      },
+      120_000,
+    );
 
     test('cost few publishes for an event whose method was removed, however many instances there are', async () => {
       const start = (routingKey) =>

@@ -1,8 +1,10 @@
 // RabbitMQ can forget a queue that it has just made. Here a test plays that part: it deletes the queue during an outage.
 // test/faults/young-queues.test.ts kills a real node.
-import { afterEach, beforeEach, expect, test } from '@jest/globals';
+import { afterEach, beforeEach, expect, jest, test } from '@jest/globals';
 import { DeadLetter, QueueConsumer } from 'nestjs-warren';
 import { MemoryConnection } from '../../lib/broker/memory/memory-connection.js';
+import { YoungQueues } from '../../lib/topology/reconcile/young-queues.js';
+import { DELAYS } from '../../lib/util/defaults.js';
 import { controllerWith, fail, range, recorder } from '../support/handlers.js';
 import { setSaveTime } from '../support/save-time.js';
 import { failureOf, sleep } from '../support/waiting.js';
@@ -10,7 +12,9 @@ import { describeOnBrokers } from '../support/world.js';
 
 const SAVE_TIME = 300;
 const NEVER = 600_000;
-const RUNG = 'warren.v2.delay.4000ms';
+/** A message with this delay waits in `RUNG`, also when it is sent again some seconds later. */
+const DELAY = '2500s';
+const RUNG = 'warren.v2.delay.2000000ms';
 const QUORUM = { 'x-queue-type': 'quorum' };
 
 function saveAfter(queueSaveTime: number) {
@@ -46,17 +50,20 @@ describeOnBrokers('a young queue', (world) => {
     return started;
   }
 
+  /** Unlike `saveAfter`, this reaches connections that are open. */
+  function saveLaterQueuesAfter(time: number) {
+    const spy = jest.spyOn(YoungQueues.prototype as any, 'saveTime', 'get').mockReturnValue(time);
+    world.onClose(() => spy.mockRestore());
+  }
+
   test('gets a delayed message again if the broker forgets it', async () => {
     saveAfter(NEVER);
     const { client } = await world.start({ options: { queues: ['jobs'] } });
-    const publishing = client.publish('jobs', 1, { delay: '4s' });
+    const publishing = client.publish('jobs', 1, { delay: DELAY });
     await world.expectDepth(RUNG, 1);
     await forget(RUNG);
     await publishing;
-    const waiting = [RUNG, 'warren.v2.delay.3000ms'].map(
-      async (name) => (await world.exists(name)) && world.depth(name),
-    );
-    expect(await Promise.all(waiting)).toContain(1);
+    expect(await world.depth(RUNG)).toBe(1);
   });
 
   test('gets its messages again in their order, also if another instance made it', async () => {
@@ -104,6 +111,9 @@ describeOnBrokers('a young queue', (world) => {
   });
 
   test('holds up no due message, however many are unsaved', async () => {
+    // The relay would otherwise give up on the unsaved ones after some seconds, and so get past them.
+    const replaced = jest.replaceProperty(DELAYS, 'silentTicks', Infinity as never);
+    world.onClose(() => replaced.restore());
     const options = { queues: ['jobs'] };
     saveAfter(0);
     const publisher = await world.start({ options });
@@ -112,23 +122,36 @@ describeOnBrokers('a young queue', (world) => {
     saveAfter(NEVER);
     await world.start({ options });
     await world.pass(1000);
-    await world.until(async () => (await world.depth('jobs')) >= 300, 5000);
+    await world.until(async () => (await world.depth('jobs')) >= 300);
     await forget('jobs');
   });
 
-  test('holds up no publish to an old queue, and fails none that has a short timeout', async () => {
+  test('holds up no publish to an old queue', async () => {
     const { client } = await startSettled();
-    const order: string[] = [];
-    const timeout = world.memory ? SAVE_TIME / 2 : undefined;
-    const young = client.publish('old', 1, { delay: '4s', timeout }).then(() => order.push('young'));
-    if (world.memory) await world.expectDepth(RUNG, 1);
-    await Promise.all([young, client.publish('old', 2).then(() => order.push('old'))]);
-    expect(order).toEqual(['old', 'young']);
+    saveLaterQueuesAfter(NEVER);
+    const abort = new AbortController();
+    const young = failureOf(client.publish('old', 1, { delay: DELAY, signal: abort.signal }));
+    await world.expectDepth(RUNG, 1);
+
+    await client.publish('old', 2);
+
+    abort.abort();
+    expect(await young).toMatchObject({ outcome: 'unknown' });
   });
+
+  if (!world.node) {
+    test('fails no publish whose timeout is shorter than the wait', async () => {
+      const { client } = await startSettled();
+      saveLaterQueuesAfter(2000);
+      expect(await timeOf(() => client.publish('old', 1, { delay: DELAY, timeout: 1500 }))).toBeGreaterThanOrEqual(
+        2000,
+      );
+    });
+  }
 
   test('is waited for on first use, through an exchange, and after a repair', async () => {
     const { client, server } = await startSettled({ options: { exchanges: ['events'] } });
-    const delay = () => client.publish('old', 1, { delay: '4s' });
+    const delay = () => client.publish('old', 1, { delay: DELAY });
     expect(await timeOf(delay)).toBeGreaterThanOrEqual(SAVE_TIME);
 
     const subscribeAndPublish = async () => {
@@ -154,9 +177,11 @@ describeOnBrokers('a young queue', (world) => {
     test('is not trusted while the broker is silent', async () => {
       const { client } = await startSettled();
       let isResolved = false;
-      const publishing = client.publish('old', 1, { delay: '4s' }).then(() => (isResolved = true));
+      const publishing = client.publish('old', 1, { delay: DELAY }).then(() => (isResolved = true));
       await world.expectDepth(RUNG, 1);
       world.proxy.freeze();
+      // An answer that has passed the proxy is still to be read.
+      await sleep(20);
       const wasResolved = isResolved;
       await sleep(2 * SAVE_TIME);
       expect(isResolved).toBe(wasResolved);

@@ -26,6 +26,9 @@ export interface AppDefinition extends ModuleMetadata {
   configure?(app): void;
 }
 
+/** On a busy machine, the work between two timers can take longer than the default allows. */
+const IDLE_TIMEOUT = '20s';
+
 const quietly = { closed() {}, blocked() {}, unblocked() {} };
 
 export class World {
@@ -50,7 +53,7 @@ export class World {
   async open() {
     this.logger = new RecordingLogger();
     if (!this.node) {
-      this.#port = this.memory = new MemoryBroker();
+      this.#port = this.memory = new MemoryBroker({ idleTimeout: IDLE_TIMEOUT });
       this.connection = { broker: this.memory };
       return;
     }
