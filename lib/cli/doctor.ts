@@ -13,6 +13,7 @@ import { defineCommand, misuse } from './command.js';
 import { deliveryLimitFindings } from './delivery-limits.js';
 import { Exit } from './exit-codes.js';
 import type { Finding } from './finding.js';
+import { migrationFindings } from './format-v1.js';
 import { quotaFindings, refusalOfBody, sizeFinding } from './limits.js';
 import { NotAuthorised, type ListedQueue, type Management } from './management.js';
 import { groupBy, overviewOf, type Overview } from './overview.js';
@@ -161,7 +162,19 @@ const bodySize: Check = async ({ connector, application }) => {
 
 const quotas: Check = ({ management, census, application }) => quotaFindings(management, census, application);
 
-const CHECKS = [policies, unclaimedBindings, idleQueues, relays, classicQueues, deliveryLimits, quotas, bodySize];
+const oldFormats: Check = (scene) => migrationFindings(scene.census, scene);
+
+const CHECKS = [
+  policies,
+  unclaimedBindings,
+  idleQueues,
+  relays,
+  oldFormats,
+  classicQueues,
+  deliveryLimits,
+  quotas,
+  bodySize,
+];
 
 export const doctor = defineCommand({
   name: 'doctor',

@@ -16,16 +16,18 @@ export const ifFound = <T>(asking: Promise<T>): Promise<T | undefined> =>
 export const noSuch = (kind: 'queue' | 'exchange', name: string): TopologyError =>
   new TopologyError(`There is no ${kind} ${quote(name)}.`);
 
-const depthOf = ({ connector }: Services, queue: string): Promise<number | undefined> =>
+export type Connected = Pick<Services, 'connector'>;
+
+const depthOf = ({ connector }: Connected, queue: string): Promise<number | undefined> =>
   connector.withChannel(
     `look at ${quote(queue)}`,
     async (channel) => (await ifFound(channel.checkQueue(queue)))?.messages,
   );
 
-export const hasQueue = async (services: Services, queue: string): Promise<boolean> =>
+export const hasQueue = async (services: Connected, queue: string): Promise<boolean> =>
   (await depthOf(services, queue)) !== undefined;
 
-export const hasExchange = ({ connector }: Services, name: string): Promise<boolean> =>
+export const hasExchange = ({ connector }: Connected, name: string): Promise<boolean> =>
   connector.withChannel(
     `look at ${quote(name)}`,
     async (channel) => (await ifFound(channel.checkExchange(name).then(() => true))) ?? false,

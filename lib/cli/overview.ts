@@ -4,6 +4,7 @@ import {
   isCounterQueue,
   isDeadLetterQueue,
   isDelayQueue,
+  isDueQueue,
   logicalQueueOf,
 } from '../message/stored-format.js';
 import type { Runtime } from '../runtime/runtime.js';
@@ -104,18 +105,20 @@ function queuesOf(census: Census[], application?: Runtime): QueueOverview[] {
 function namespaceOverview(namespace: string, queues: Census[]): NamespaceOverview {
   const kinds = groupBy(queues, ({ name }) => /\.(delay|parked)(\.\d+ms)?$/.exec(name)?.[1] ?? 'due');
   const due = kinds.get('due') ?? [];
-  const isCounted = total(due, 'consumers') !== null;
+  // The broker itself empties a due queue of format v1.
+  const relayed = due.filter(({ name }) => isDueQueue(name));
+  const isCounted = total(relayed, 'consumers') !== null;
   return {
     namespace,
     waiting: total(kinds.get('delay') ?? [], 'ready'),
     due: total(due, 'ready'),
     unrelayed: isCounted
       ? total(
-          due.filter(({ consumers }) => consumers === 0),
+          relayed.filter(({ consumers }) => consumers === 0),
           'ready',
         )
       : null,
-    relays: isCounted ? Math.max(0, ...due.map(({ consumers = 0 }) => consumers)) : null,
+    relays: isCounted ? Math.max(0, ...relayed.map(({ consumers = 0 }) => consumers)) : null,
     parked: total(kinds.get('parked') ?? [], 'ready'),
   };
 }

@@ -6,6 +6,7 @@ import { DLQ_COMMANDS } from './dlq.js';
 import { doctor } from './doctor.js';
 import { Exit, exitCodeOf } from './exit-codes.js';
 import { helpOn, generalHelp } from './help.js';
+import { migrate } from './migrate.js';
 import { QUEUE_COMMANDS } from './queue.js';
 import { relay } from './relay.js';
 import { call, publish } from './send.js';
@@ -14,7 +15,19 @@ import { status } from './status.js';
 import { Terminal, withoutPasswords, type Surroundings } from './terminal.js';
 import { topology } from './topology.js';
 
-const COMMANDS = [status, doctor, ...DLQ_COMMANDS, ...QUEUE_COMMANDS, publish, call, relay, topology, asyncapi, sql];
+const COMMANDS = [
+  status,
+  doctor,
+  ...DLQ_COMMANDS,
+  ...QUEUE_COMMANDS,
+  publish,
+  call,
+  relay,
+  migrate,
+  topology,
+  asyncapi,
+  sql,
+];
 
 /** Enough to find the command's words, wherever its options stand. */
 const EVERY_FLAG = Object.fromEntries(COMMANDS.flatMap(({ flags }) => Object.entries(flags)));

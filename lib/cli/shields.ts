@@ -1,4 +1,4 @@
-import { isDeadLetterQueue, type GeneratedNames } from '../message/stored-format.js';
+import { isDeadLetterQueue, SHARED_QUEUES, type GeneratedNames } from '../message/stored-format.js';
 import type { PlannedQueue, Topology } from '../topology/plan/topology.js';
 
 /** Above any that an operator is likely to have given. */
@@ -25,7 +25,7 @@ export function shieldsOf({ queues }: Topology, names: GeneratedNames, targets: 
     definition: { overflow: 'reject-publish' },
   });
   return [
-    shield(names.namespace, `^${escaped(names.namespace)}\\.(parked$|v\\d+\\.(delay\\.|due|crashes$|(rate|waits|lock)\\.))`),
+    shield(names.namespace, `^${escaped(names.namespace)}\\.${SHARED_QUEUES}`),
     ...queues
       .filter((queue) => queue.name !== names.parked && holdsDeadLetters(queue, targets))
       .map(({ name }) => shield(name, `^${escaped(name)}$`)),

@@ -4,6 +4,7 @@ import { toMilliseconds } from '../util/duration.js';
 import { ConnectionError, messageOf, quote } from '../util/errors.js';
 import { defineCommand, misuse, wholeNumber, type Flags } from './command.js';
 import { Exit } from './exit-codes.js';
+import { migrationFindings } from './format-v1.js';
 import { overviewOf, type Overview } from './overview.js';
 import { Survey, SURVEY_FLAGS, withSources } from './survey.js';
 import { counted, table, type Terminal } from './terminal.js';
@@ -91,8 +92,13 @@ export const status = defineCommand({
     return withSources(invocation, (sources) => {
       const survey = new Survey(sources);
       const look = async (): Promise<number> => {
-        const overview = overviewOf(await survey.take(), sources.application);
-        const problems = problemsOf(overview, most);
+        const census = await survey.take();
+        const overview = overviewOf(census, sources.application);
+        const migrations = await migrationFindings(census, sources);
+        const problems = [
+          ...problemsOf(overview, most),
+          ...migrations.map(({ problem, cure }) => `${problem} ${cure}`),
+        ];
         const result = { time: new Date(), ok: problems.length === 0, problems, ...overview };
         terminal[flags.watch ? 'screen' : 'result'](result, () => linesOf(overview, problems));
         return result.ok ? Exit.ok : Exit.attention;

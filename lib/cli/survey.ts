@@ -4,21 +4,22 @@ import type { BrokerChannel } from '../broker/port.js';
 import type { Connector } from '../connection/connector.js';
 import { planExclusiveReading } from '../consuming/journal.js';
 import { ALL_RUNGS, queuesFor } from '../delay/ladder.js';
+import { GeneratedNames } from '../message/stored-format.js';
 import type { Runtime } from '../runtime/runtime.js';
 import type { PlannedQueue } from '../topology/plan/topology.js';
 import { isOutage } from '../topology/reconcile/declarer.js';
-import { CLI } from '../util/defaults.js';
+import { CLI, DEFAULTS } from '../util/defaults.js';
 import { realNow } from '../util/real-time.js';
-import { ignore } from '../util/waiting.js';
 import type { Flags, Invocation } from './command.js';
 import { brokerOptions, CONNECTION_FLAGS, withClient } from './connect.js';
+import { possibleV1Queues } from './format-v1.js';
 import { MODULE_FLAGS, withApplication } from './load-application.js';
 import { ifFound } from './lookup.js';
 import { Management, MANAGEMENT_FLAGS, type ListedQueue } from './management.js';
 
 export const SURVEY_FLAGS = { ...MANAGEMENT_FLAGS, ...MODULE_FLAGS, ...CONNECTION_FLAGS } satisfies Flags;
 
-/** Where queues and their counts come from. There is always a module or the management API. */
+/** Where queues and their counts come from. There is always a connection or the management API. */
 export interface Sources {
   application?: Runtime;
   management?: Management;
@@ -70,16 +71,15 @@ export function consumerStateOf({ consumers, services }: Runtime): PlannedQueue[
   return (consumers.queues.length > 0 ? [names.crashes, ...own] : []).map(planExclusiveReading);
 }
 
-/** The released format had a queue for each digit, from 1 ms. */
-const V1_WAITS = [1, 10]
-  .flatMap((place) => [1, 2, 3, 4, 5, 6, 7, 8, 9].map((digit) => digit * place))
-  .concat(ALL_RUNGS);
-
 export class Survey {
   /** The broker logs each question about a missing queue as an error, so a watch seldom looks for new delay queues. */
   private lastSearch?: { found: string[]; until: number };
 
-  constructor(private readonly sources: Sources) {}
+  /** Without the management API, the delay queues of `namespace` are looked for by name. */
+  constructor(
+    private readonly sources: Sources,
+    private readonly namespace = sources.application?.options.namespace ?? DEFAULTS.namespace,
+  ) {}
 
   /** Every queue that the management API lists, and those of the module. */
   async take(): Promise<Census[]> {
@@ -87,7 +87,7 @@ export class Survey {
     const listed = new Map((await management?.list<ListedQueue>('queues'))?.map((queue) => [queue.name, queue]));
     const planned = new Set(application && lastingQueuesOf(application));
     const known = realNow() < (this.lastSearch?.until ?? 0) ? this.lastSearch : undefined;
-    const guessed = management ? [] : (known?.found ?? (await this.possibleQueues(application!, connector!)));
+    const guessed = management ? [] : (known?.found ?? (await this.possibleQueues(connector!)));
 
     const census = [...new Set([...planned, ...listed.keys(), ...guessed])].map((name): Census => {
       const queue = listed.get(name);
@@ -128,16 +128,11 @@ export class Survey {
   }
 
   /** The names that the namespace's delay and parking queues would have. */
-  private async possibleQueues({ services: { topology } }: Runtime, connector: Connector): Promise<string[]> {
-    const { names, plan } = topology;
-    const current = queuesFor(names, ALL_RUNGS).map(({ name }) => name);
-    const hasV1 = await connector.withChannel('find delays', (channel) =>
-      channel.checkExchange(names.v1DueQueue('')).then(() => true, ignore),
-    );
-    const v1 = [
-      ...V1_WAITS.map((wait) => `${names.namespace}.v1.delay.${wait}ms`),
-      ...['', ...plan.exchanges.map(({ name }) => name)].map((exchange) => names.v1DueQueue(exchange)),
+  private async possibleQueues(connector: Connector): Promise<string[]> {
+    const exchanges = this.sources.application?.services.topology.plan.exchanges.map(({ name }) => name) ?? [];
+    return [
+      ...queuesFor(new GeneratedNames(this.namespace), ALL_RUNGS).map(({ name }) => name),
+      ...(await possibleV1Queues({ connector }, this.namespace, exchanges)),
     ];
-    return hasV1 ? [...current, ...v1] : current;
   }
 }

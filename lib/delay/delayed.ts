@@ -70,7 +70,10 @@ export function unwrap(stored: StoredMessage): Delayed | undefined {
   return unwrapFor(exchange, routingKey, dueAt, stored);
 }
 
-/** In format v1 a message kept its own key, and was due on reaching the queue of its exchange. */
-export function unwrapV1(stored: StoredMessage, exchange: string, now: number): Delayed {
-  return unwrapFor(exchange, stored.delivery.routingKey, now, stored);
+/** What comes through a binding of `warren migrate` has waited its whole time, under its own routing key. */
+export function unwrapMigrated(stored: StoredMessage, now: number): Delayed | undefined {
+  const { wireHeaders, delivery } = stored;
+  const exchange = asText(wireHeaders[Header.delayTo]);
+  if (exchange === undefined || delivery.exchange === '') return undefined;
+  return unwrapFor(exchange, delivery.routingKey, now, stored);
 }

@@ -72,7 +72,7 @@ export class Delayer {
     }
     const dueAt = clock.after(delay);
     const waiting = wrap({ message, dueAt, mandatory }, '');
-    this.relay.use(message.exchange);
+    this.relay.use();
     let left = delay;
     const prerequisite = (): Promise<void> | undefined => {
       // A short wait to be sent is not worth the further hops that an uneven delay takes.

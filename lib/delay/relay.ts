@@ -8,13 +8,12 @@ import { DELAYS } from '../util/defaults.js';
 import { messageOf, printable, quote, TopologyError } from '../util/errors.js';
 import { backoff, ignore } from '../util/waiting.js';
 import { Backlog, type DelayHealth } from './backlog.js';
-import { unwrap, unwrapV1, type Delayed } from './delayed.js';
+import { unwrap, unwrapMigrated, type Delayed } from './delayed.js';
 import { Hold } from './hold.js';
 import { Hops } from './hops.js';
 import { DUE, queueOf, type Ladder } from './ladder.js';
 import type { LastHops } from './last-hops.js';
 import { isForbidden } from './setbacks.js';
-import { V1Intake } from './v1-intake.js';
 
 export type RelayServices = ForwardingServices;
 
@@ -35,7 +34,6 @@ export class Relay {
   isNeeded = false;
   private readonly queue: string;
   private readonly subscription: Subscription;
-  private readonly intake: V1Intake;
   private readonly hold: Hold<Held>;
   private readonly hops: Hops;
   private readonly backlog: Backlog;
@@ -59,10 +57,6 @@ export class Relay {
     this.backlog = new Backlog(connector.clock);
     this.hops = new Hops(services, ladder, this.backlog, lastHops);
     this.hold = new Hold(connector.clock, ({ received, delayed }) => this.deliver(received, delayed));
-    this.intake = new V1Intake(services, (received, exchange) => {
-      this.count(received, 1);
-      this.deliver(received, unwrapV1(received, exchange, connector.clock.now()));
-    });
     this.subscription = new Subscription(services, {
       queue: this.queue,
       prefetch: this.prefetch,
@@ -87,17 +81,16 @@ export class Relay {
     return `Nobody relays the delayed messages in ${quote(this.queue)}. Let this user read it, or run "warren relay".`;
   }
 
-  /** Resolves to the broker's refusal, if any. Call it again when the application has come to name more exchanges. */
+  /** Resolves to the broker's refusal, if any. */
   start(): Promise<TopologyError | undefined> {
     if (this.state === 'new') this.state = 'started';
     return this.subscribe();
   }
 
   /** The application is sending a delay, perhaps before it has booted. */
-  use(exchange: string): void {
+  use(): void {
     this.isNeeded = true;
     if (this.state === 'new') void this.start();
-    if (this.intake.add(exchange) && this.state === 'started') this.intake.start();
   }
 
   /** What is on its way goes on; the rest goes back for other relays. */
@@ -105,12 +98,11 @@ export class Relay {
     this.state = 'stopped';
     this.retry?.cancel();
     this.watch?.cancel();
-    this.intake.stop();
     void this.subscription.stop().then(() => this.letGo());
   }
 
   async close(): Promise<void> {
-    await Promise.all([this.subscription.close(), this.intake.close(), this.lastHops.close()]);
+    await Promise.all([this.subscription.close(), this.lastHops.close()]);
   }
 
   /** The due queue, if the broker can be asked. */
@@ -129,7 +121,6 @@ export class Relay {
     this.retry?.cancel();
     if (this.state === 'forbidden') await this.askToWrite();
     if (!isWanted()) return;
-    this.intake.start();
     // Only this queue: the others cost nothing until there is a delay.
     const declare = async (): Promise<void> =>
       topology.use('relay', () => ({ queues: [queueOf(topology.names, DUE)] }));
@@ -167,7 +158,7 @@ export class Relay {
     const { count, bytes } = this.inHand;
     if (bytes + sizeOf(received) > DELAYS.bytesInHand && count > 0) return this.turnAway(received);
     this.count(received, 1);
-    const delayed = unwrap(received);
+    const delayed = unwrap(received) ?? unwrapMigrated(received, this.services.connector.clock.now());
     if (!delayed) {
       const error = new Error('It lacks the headers of a delayed message.');
       return this.move(received, (terms) => this.hops.park(received, received.delivery, error, terms));
@@ -203,7 +194,7 @@ export class Relay {
       this.state = 'forbidden';
       this.services.logger.warn(`This application leaves delayed messages to others. ${messageOf(error)}`);
     }
-    await Promise.all([this.subscription.leave(), this.intake.leave()]);
+    await this.subscription.leave();
     this.letGo();
     this.subscribeLater();
   }

@@ -86,12 +86,22 @@ export const partitionNames = (queue: string) => ({
 /** The name that users know a queue by: a partition goes by that of its queue. */
 export const logicalQueueOf = (queue: string): string => queue.replace(/\.v1\.(part\.\d+-of-\d+|instances)$/, '');
 
+// What follows the namespace in the names of generated queues. Policies use these too, so RabbitMQ must read them alike.
+const DELAY_QUEUES = String.raw`v[12]\.(delay\.\d+ms$|due($|\.))`;
+const COUNTER_QUEUES = String.raw`v2\.crashes$|v2\.(waits|lock)\.|v1\.rate\.\d+\.|v2\.rate\.\d+-per-[\d.]+ms\.`;
+/** A pattern for every queue that the applications of a namespace share. */
+export const SHARED_QUEUES = `(parked$|${DELAY_QUEUES}|${COUNTER_QUEUES})`;
+
+const inAnyNamespace = (pattern: string): ((queue: string) => boolean) => {
+  const expression = new RegExp(String.raw`\.(${pattern})`);
+  return (queue) => expression.test(queue);
+};
+
 /** In any namespace and format: another service's delays may end in our queues. */
-export const isDelayQueue = (queue: string): boolean => /\.v[12]\.(delay\.\d+ms$|due($|\.))/.test(queue);
+export const isDelayQueue = inAnyNamespace(DELAY_QUEUES);
 export const isDueQueue = (queue: string): boolean => queue.endsWith('.v2.due');
 /** The queues in which the library keeps its own counts, waits and locks. They hold none of a user's messages. */
-export const isCounterQueue = (queue: string): boolean =>
-  /\.(v2\.crashes$|v2\.(waits|lock)\.|v1\.rate\.\d+\.|v2\.rate\.\d+-per-[\d.]+ms\.)/.test(queue);
+export const isCounterQueue = inAnyNamespace(COUNTER_QUEUES);
 /** What a parked message left if it never reached a queue of its own. */
 export const isWayStation = (queue: string): boolean => isDelayQueue(queue) || queue.endsWith('.v1.outbox');
 
@@ -115,11 +125,6 @@ export class GeneratedNames {
 
   delayQueue(milliseconds: number): string {
     return `${this.namespace}.v2.delay.${milliseconds}ms`;
-  }
-
-  /** That of the default exchange has the name of the exchange that feeds them all. */
-  v1DueQueue(exchange: string): string {
-    return exchange === '' ? `${this.prefix}.due` : `${this.prefix}.due.${exchange}`;
   }
 
   /** Each rule counts in a queue of its own, so that what an earlier rule has counted cannot hold up a later one. */

@@ -59,7 +59,9 @@ export function brokerDeath(headers: FieldTable): Record<string, unknown> | unde
 function deathWhileDue(headers: FieldTable): Record<string, unknown> | undefined {
   const newest = newestDeath(headers);
   if (!newest || !isDueQueue(newest.queue)) return undefined;
-  return { ...newest, exchange: headers[Header.delayTo], 'routing-keys': [headers[Header.delayKey]] };
+  // A migrated delay has no header for its key, and travels under it.
+  const key = headers[Header.delayKey] ?? asTexts(newest['routing-keys'])?.[0];
+  return { ...newest, exchange: headers[Header.delayTo], 'routing-keys': [key] };
 }
 
 function fromBroker(death: Record<string, unknown>, headers: FieldTable): DeadLetterInfo | undefined {

@@ -150,8 +150,6 @@ export const DELAYS = {
   /** What a relay takes from the due queue at once. It holds up to half of each until its time. */
   prefetch: 4000,
   bytesInHand: 64 * MiB,
-  /** For each due queue of format v1. */
-  v1Prefetch: 500,
   /** A message that has waited this long to be sent has its first queue chosen again. */
   notableWait: 500,
   /** For how long a due message is tried before it is parked, by what stands in its way. */

@@ -32,7 +32,7 @@ describeOnNodes('warren status', (world) => {
       await world.send(queue, '1');
     await world.raw((channel) => channel.deleteQueue('payments'));
     await world.declareExchange('warren.v1.due', 'headers');
-    await world.declareQueue('warren.v1.delay.70ms');
+    for (const queue of ['warren.v1.due', 'warren.v1.delay.70ms']) await world.declareQueue(queue);
     await world.send('warren.v1.delay.70ms', '1');
 
     const [planned, both] = await Promise.all([json('status', MODULE), json('status', MODULE, ...managed())]);
@@ -52,6 +52,7 @@ describeOnNodes('warren status', (world) => {
           '"failed" holds 1 dead letter.',
           'Nobody relays 1 due message of "warren".',
           '"warren.parked" holds 1 message.',
+          expect.stringContaining('has delay queues of release 0.1.0, which no application reads. Run: warren migrate'),
         ],
       });
     }

@@ -61,9 +61,18 @@ describeOnBrokers('the stored format', (world) => {
     ['v2', '', 'warren.v2.due', DELAY],
   ])('a due retry of format %s and a dead letter are read', async (_format, exchange, key, delay) => {
     const handle = recorder();
-    await world.declareExchange('warren.v1.due', 'fanout');
-    await world.declareQueue('warren.v1.due', {}, { exchange: 'warren.v1.due' });
     const { client } = await world.start({ controllers: [controllerWith(consumer([20]), handle)] });
+    // As "warren migrate" binds it.
+    await world.declareExchange('warren.v1.due', 'fanout');
+    await world.raw((channel) =>
+      channel.bind({
+        source: 'warren.v1.due',
+        destination: 'warren.v2.due',
+        destinationType: 'queue',
+        routingKey: '',
+        arguments: {},
+      }),
+    );
     await world.send(key, '1', { headers: { ...RETRY, ...SAVED, ...delay } }, exchange);
     await world.send('q.dlq', '2', { headers: { ...DEAD, ...SAVED } });
     const original = {

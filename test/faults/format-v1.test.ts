@@ -1,8 +1,10 @@
-// The released code, which stores format v1, on one broker with this.
+// What release 0.1.0 stored, before and after "warren migrate".
 import { join } from 'node:path';
 import { beforeAll, expect, test } from '@jest/globals';
 import * as current from 'nestjs-warren';
+import { warren } from '../cli/warren.js';
 import { controllerWith, fail, range, recorder } from '../support/handlers.js';
+import { callManagement } from '../support/rabbit/node.js';
 import { describeOnVersions } from '../support/rabbit/suites.js';
 import { buildReleased } from '../support/released.js';
 import { startWith } from './start-with.js';
@@ -16,7 +18,7 @@ describeOnVersions('format v1', (version) => {
   }));
   let released: typeof current;
   beforeAll(async () => {
-    released = await import(join(buildReleased(), 'dist/esm/index.js'));
+    released = await import(join(buildReleased('0.1.0'), 'dist/esm/index.js'));
   }, NODE_START);
 
   function start(library: typeof current, handle?, retry = ['2s']) {
@@ -24,23 +26,48 @@ describeOnVersions('format v1', (version) => {
     return startWith(world, library, handle ? [controllerWith(decorators, handle)] : []);
   }
 
-  test('its delays, retries and dead letters arrive whole', async () => {
-    const old = await start(released, (name) =>
-      fail(name === 'letter' ? new released.NonRetryableError('no') : undefined),
+  async function command(...argv: string[]) {
+    const { code, stdout, stderr } = await warren([...argv, '--json'], { url: world.vhost.url });
+    return { code, ...JSON.parse(stdout || stderr) };
+  }
+  const managed = () => ['--management', `http://127.0.0.1:${world.node.managementPort}`];
+  const consumersOf = async (queue: string) => (await world.raw((channel) => channel.checkQueue(queue))).consumers;
+
+  /** A quorum queue counts a closed consumer for a moment longer. */
+  async function stop(old: { close(): Promise<void> }, ...dueQueues: string[]) {
+    await old.close();
+    for (const queue of dueQueues) await world.until(async () => expect(await consumersOf(queue)).toBe(0));
+  }
+
+  /** Does what the broker will when a wait is over, so that no test races a real one. */
+  async function endWait(wait: number) {
+    const place = String(wait).length - 1;
+    const [{ routingKey, content, properties }] = await world.take(`warren.v1.delay.${wait}ms`);
+    await world.send(routingKey, content, properties, `warren.v1.place.${place - 1}`);
+  }
+
+  test('after the migration, its delays, retries and dead letters arrive whole', async () => {
+    const old = await start(
+      released,
+      (name) => fail(name === 'letter' ? new released.NonRetryableError('no') : undefined),
+      ['800s'],
     );
     await world.declareQueue('blind');
     const options = { exchange: 'e', headers: { tenant: 'x' }, priority: 3, ttl: '1m', type: 't', userId: 'guest' };
     await old.client.publish('k', 'letter', options);
     await old.client.publish('k', 'retry', options);
-    await old.client.publish('k', 'delay', { ...options, delay: 2345 });
-    await old.client.publish('nobody', 'blind', { delay: 2000, headers: { BCC: ['blind'] } });
+    await old.client.publish('k', 'delay', { ...options, delay: 700_345 });
+    await old.client.publish('nobody', 'blind', { delay: 600_000, headers: { BCC: ['blind'] } });
     await old.client.publish('k', 'years', { ...options, delay: 90_000_000_010 });
     await world.until(() => expect(world.logger.text).toContain('retrying in'));
     await world.expectDepth('q.dlq', 1);
-    await old.close();
+    await stop(old, 'warren.v1.due', 'warren.v1.due.e');
 
     const handle = recorder();
     const { client } = await start(current, handle);
+    const done = { code: 0, migrated: ['warren.v1.due', 'warren.v1.due.e'] };
+    expect(await command('migrate', ...managed())).toMatchObject(done);
+    expect(await command('migrate', ...managed())).toMatchObject(done);
     expect(await client.deadLetters('q').peek()).toMatchObject([
       {
         payload: 'letter',
@@ -48,9 +75,7 @@ describeOnVersions('format v1', (version) => {
       },
     ]);
     await client.deadLetters('q').replay();
-    // As the broker will, when its longest wait is over.
-    const [{ routingKey, content, properties }] = await world.take('warren.v1.delay.90000000000ms');
-    await world.send(routingKey, content, properties, 'warren.v1.place.9');
+    for (const wait of [600_000, 700_000, 800_000, 90_000_000_000]) await endWait(wait);
 
     await world.until(() => expect(handle.payloads().sort()).toEqual(['delay', 'letter', 'retry', 'years']));
     for (const { payload, context } of handle.calls) {
@@ -61,15 +86,22 @@ describeOnVersions('format v1', (version) => {
     expect((await world.take('blind'))[0].properties.headers).toEqual({});
   });
 
-  test('its delays keep ttl and BCC on an exchange that the application only delays to', async () => {
+  test('a delay that is migrated while it waits is not early, and keeps its ttl and BCC', async () => {
     await world.declareExchange('foreign', 'direct');
     for (const queue of ['seen', 'blind'])
       await world.declareQueue(queue, {}, { exchange: 'foreign', routingKey: queue });
     const old = await start(released);
-    await old.client.publish('seen', 1, { exchange: 'foreign', delay: 2000, ttl: '1m', headers: { BCC: ['blind'] } });
-    await old.close();
+    const options = { exchange: 'foreign', delay: 902_000, ttl: '1m', headers: { BCC: ['blind'] } };
+    await old.client.publish('seen', 1, options);
+    await stop(old, 'warren.v1.due.foreign');
 
-    await (await start(current)).client.publish('seen', 2, { exchange: 'foreign', delay: '1h' });
+    // No application has made the present due queue yet.
+    expect(await command('migrate', ...managed())).toMatchObject({ code: 0, migrated: ['warren.v1.due.foreign'] });
+    const resumed = Date.now();
+    await endWait(900_000);
+    await world.expectDepth('warren.v2.due', 1);
+    expect(Date.now() - resumed).toBeGreaterThanOrEqual(2000);
+    await start(current);
 
     for (const queue of ['seen', 'blind']) {
       const [{ properties }] = await world.take(queue);
@@ -77,17 +109,19 @@ describeOnVersions('format v1', (version) => {
     }
   });
 
-  test('what one of its due queues is holding stops nothing new, and arrives once it has a route', async () => {
+  test('before the migration, the broker delivers what falls due, and keeps what has no route until it has one', async () => {
     const old = await start(released);
-    await Promise.all(range(40).map((number) => old.client.publish('q', number, { delay: 1000 })));
-    await old.close();
-    await world.expectDepth('warren.v1.due', 40);
-    await world.expectDepth('warren.v1.due', 0);
-
+    await Promise.all(range(40).map((number) => old.client.publish('q', number, { delay: 900_000 })));
+    await stop(old, 'warren.v1.due');
     const job = await start(current);
+    await world.expectDepth('warren.v1.delay.900000ms', 40);
+    for (let left = 40; left > 0; left--) await endWait(900_000);
+    await world.until(async () => expect(await world.node.readLog()).toMatch(/Cannot forward any dead-letter/));
+
     await world.declareQueue('other');
     await job.client.publish('other', 1, { delay: 10 });
     await world.expectDepth('other', 1);
+    expect(await consumersOf('warren.v1.due')).toBe(0);
 
     const handle = recorder();
     await start(current, handle);
@@ -95,34 +129,70 @@ describeOnVersions('format v1', (version) => {
     expect(handle.calls[0].context).toMatchObject({ exchange: '', routingKey: 'q', deadLetter: undefined });
   });
 
-  test.each(['released', 'current'])(
-    'old and new run side by side, where the %s one made the queues',
-    async (first) => {
-      const handled = new Set<number>();
-      const ran = new Set<string>();
-      const handlerOf =
-        (name: string) =>
-        (number, { attempt }) => {
-          ran.add(`${name} ${attempt}`);
-          if (attempt < 3 || number % 10 === 0) fail();
-          handled.add(number);
-        };
-      const libraries = { released, current };
-      const apps: Awaited<ReturnType<typeof start>>[] = [];
-      for (const name of first === 'current' ? ['current', 'released'] : ['released', 'current'])
-        apps.push(await start(libraries[name], handlerOf(name), ['50ms', '1s']));
+  test('status and doctor recommend the migration until it is done, and it waits for the old release to stop', async () => {
+    const old = await start(released);
+    await old.client.publish('q', 1, { delay: '1h' });
+    await world.until(async () => expect(await consumersOf('warren.v1.due')).toBe(1));
+    const advice = async () => [
+      ...(await command('status', ...managed())).problems,
+      ...(await command('doctor', ...managed())).findings
+        .filter(({ check }) => check === 'old-format')
+        .map(({ cure }) => cure),
+    ];
+    expect(await command('migrate')).toMatchObject({ code: 7, migrated: [], inUse: ['warren'] });
+    await stop(old, 'warren.v1.due');
 
-      await Promise.all(range(100).map((n) => apps[n % 2].client.publish('k', n, { exchange: 'e', delay: 10 * n })));
+    expect(await command('migrate', '--dry-run')).toMatchObject({ code: 0, migrated: ['warren.v1.due'] });
+    expect(await advice()).toEqual(Array(2).fill(expect.stringContaining('warren migrate --management')));
+    expect(await command('migrate')).toMatchObject({ code: 0, migrated: ['warren.v1.due'] });
+    expect(await advice()).toEqual([]);
+  }, 60_000);
 
-      await world.until(() => expect(handled.size).toBe(90));
-      await world.expectDepth('q.dlq', 10);
-      expect(ran.size).toBe(6);
-      for (const { client } of apps) {
-        const letters = await client.deadLetters<number>('q').peek();
-        expect(ascending(letters.map(({ payload }) => payload))).toEqual(range(10).map((n) => n * 10));
-        for (const letter of letters) expect(letter).toMatchObject({ routingKey: 'k', deadLetter: { attempts: 3 } });
-      }
-      expect(world.logger.problems.filter((line) => !line.includes('boom'))).toEqual([]);
-    },
-  );
+  test('a migration that was killed between its steps loses nothing, and is finished by the next', async () => {
+    await world.declareQueue('plain');
+    const old = await start(released);
+    await old.client.publish('plain', 1, { delay: 900_000 });
+    await old.client.publish('plain', 2, { delay: 800_000 });
+    await stop(old, 'warren.v1.due');
+    await start(current);
+    await world.until(() => world.exists('warren.v2.due'));
+    const firstStep = {
+      source: 'warren.v1.due',
+      destination: 'warren.v2.due',
+      destinationType: 'queue',
+      routingKey: '',
+    } as const;
+    await world.raw((channel) =>
+      channel.bind({ ...firstStep, arguments: { 'x-match': 'all', 'warren-delay-to': '' } }),
+    );
+
+    await endWait(900_000);
+    await world.expectDepth('plain', 2);
+    await command('migrate');
+    await endWait(800_000);
+
+    await world.expectDepth('plain', 3);
+    const bindings = await callManagement(world.node, 'GET', [
+      'exchanges',
+      world.vhost.name,
+      'warren.v1.due',
+      'bindings',
+      'source',
+    ]);
+    expect(bindings.map(({ destination }) => destination)).toEqual(['warren.v2.due']);
+  });
+
+  test('an application that connects does not ask for it', async () => {
+    const before = (await world.node.readLog()).length;
+    const handle = recorder();
+    const { client, close } = await start(current, handle);
+    await client.publish('k', 1, { exchange: 'e', delay: 10 });
+    await world.until(() => handle.calls.length === 1);
+    await close();
+
+    // The log is written in order, so once this line is there, so are the application's.
+    await world.exists('last-question');
+    await world.until(async () => expect(await world.node.readLog()).toContain('last-question'));
+    expect((await world.node.readLog()).slice(before)).not.toContain('warren.v1');
+  });
 });

@@ -9,7 +9,7 @@ const ROOT = fileURLToPath(new URL('../..', import.meta.url));
 const RELEASES = { '0.1.0': '37c101d', '0.2.0': '05f28c8' };
 
 /** Builds it once, and returns the package's folder. It finds its dependencies in the repository's own. */
-export function buildReleased(version = '0.1.0') {
+export function buildReleased(version) {
   const commit = RELEASES[version];
   const folder = join(ROOT, '.cache', `released-${commit}`);
   const built = join(folder, 'built');
