@@ -39,6 +39,12 @@ const entryPoints = {
   'nestjs-warren/testing': [resolve('lib/testing/index.ts')],
 };
 
+/** A new Nest project has these, under vitest as under jest. */
+examples.set(
+  resolve('docs/test-globals.d.ts'),
+  ['test', 'expect'].map((name) => `declare const ${name}: typeof import('@jest/globals').${name};`).join('\n'),
+);
+
 function compileExamples() {
   const { config } = ts.readConfigFile('tsconfig.json', ts.sys.readFile);
   const { options } = ts.parseJsonConfigFileContent(config, ts.sys, '.');
