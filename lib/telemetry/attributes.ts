@@ -8,6 +8,28 @@ const TEMPLATE = 'messaging.destination.template';
 const INSTANCE_QUEUE = /^(.+\.v\d+\.instance\.)[\da-f-]{36}/;
 const BROKER_NAMED = /^(amq\.gen-|amq\.rabbitmq\.reply-to\.).+/;
 
+/** What version 1.45 of the conventions renamed, by the earlier names. */
+const RENAMED = new Map([
+  ['messaging.system', 'messaging.system.name'],
+  ['messaging.rabbitmq.destination.routing_key', 'rabbitmq.destination.routing_key'],
+  ['messaging.rabbitmq.message.delivery_tag', 'rabbitmq.message.delivery_tag'],
+]);
+
+/**
+ * Gives attributes the names that `OTEL_SEMCONV_STABILITY_OPT_IN` asks for. The conventions advise keeping the earlier
+ * names by default until messaging is stable, so that dashboards go on working.
+ */
+export function attributeNaming(optIn = ''): (attributes: Attributes) => Attributes {
+  const choices = optIn.split(',').map((choice) => choice.trim().toLowerCase());
+  const keepsEarlier = choices.includes('messaging/dup');
+  if (!keepsEarlier && !choices.includes('messaging')) return (attributes) => attributes;
+  return (attributes) => {
+    const named: Attributes = keepsEarlier ? { ...attributes } : {};
+    for (const [name, value] of Object.entries(attributes)) named[RENAMED.get(name) ?? name] = value;
+    return named;
+  };
+}
+
 /** A generated name would make a new time series for each instance, so its template stands in for it. */
 export function destinationAttributes(name: string): Attributes {
   const generated = INSTANCE_QUEUE.exec(name) ?? BROKER_NAMED.exec(name);

@@ -1,6 +1,6 @@
 import type * as OpenTelemetry from '@opentelemetry/api';
 import { messageOf } from '../util/errors.js';
-import { destinationAttributes, messageAttributes, serverAttributes, spanName } from './attributes.js';
+import { attributeNaming, destinationAttributes, messageAttributes, serverAttributes, spanName } from './attributes.js';
 import type { MessageKind } from '../message/compose.js';
 import { asText } from '../message/headers.js';
 import type { FieldTable, WireMessage } from '../message/message.js';
@@ -59,6 +59,8 @@ const HEADER_READER: OpenTelemetry.TextMapGetter<FieldTable> = {
 /** Spans and metrics to the messaging conventions. Without an SDK, every operation is `undefined`. */
 export class Telemetry {
   private meters?: { provider: unknown; meter: OpenTelemetry.Meter } & Record<OperationType, Instruments>;
+  private readonly named = attributeNaming(process.env.OTEL_SEMCONV_STABILITY_OPT_IN);
+  private readonly system = this.named({ 'messaging.system': 'rabbitmq' });
   private server: OpenTelemetry.Attributes = {};
   private readonly gauges = new Map<Gauge, (() => void) | undefined>();
 
@@ -79,7 +81,7 @@ export class Telemetry {
   /** Adds one to a counter of events on a queue. */
   count({ name, unit, description }: Omit<Gauge, 'observe'>, queue: string): void {
     const counter = registeredSdk()?.metrics?.getMeter(SCOPE).createCounter(name, { unit, description });
-    counter?.add(1, { 'messaging.system': 'rabbitmq', ...destinationAttributes(queue) });
+    counter?.add(1, { ...this.system, ...destinationAttributes(queue) });
   }
 
   close(): void {
@@ -129,7 +131,7 @@ export class Telemetry {
   /** What spans and metrics share: nothing that grows with the number of messages or instances. */
   private common(name: string, type: OperationType, destination: string): OpenTelemetry.Attributes {
     return {
-      'messaging.system': 'rabbitmq',
+      ...this.system,
       'messaging.operation.name': name,
       'messaging.operation.type': type,
       ...destinationAttributes(destination),
@@ -145,7 +147,7 @@ export class Telemetry {
     parent: OpenTelemetry.Context,
     unended = 1,
   ): { context: OpenTelemetry.Context; operation: Operation } {
-    const attributes = { ...common, ...options.attributes };
+    const attributes = { ...common, ...this.named(options.attributes ?? {}) };
     const span = sdk.trace?.getTracer(SCOPE).startSpan(spanName(common), { ...options, attributes }, parent);
     const context = withSpan(parent, span);
     const started = performance.now();
@@ -191,7 +193,7 @@ export class Telemetry {
   private observe(meter: OpenTelemetry.Meter, gauge: Gauge): () => void {
     const instrument = meter.createObservableGauge(gauge.name, { unit: gauge.unit, description: gauge.description });
     const read: OpenTelemetry.ObservableCallback = (result) =>
-      gauge.observe((value, attributes) => result.observe(value, { 'messaging.system': 'rabbitmq', ...attributes }));
+      gauge.observe((value, attributes) => result.observe(value, { ...this.system, ...attributes }));
     instrument.addCallback(read);
     return () => instrument.removeCallback(read);
   }

@@ -1,4 +1,4 @@
-import { afterEach, beforeEach, expect, test } from '@jest/globals';
+import { afterEach, beforeEach, expect, jest, test } from '@jest/globals';
 import { Controller, Get } from '@nestjs/common';
 import { HealthCheckService, TerminusModule } from '@nestjs/terminus';
 import { context, metrics, propagation, SpanKind, SpanStatusCode, trace } from '@opentelemetry/api';
@@ -81,6 +81,36 @@ describeOnBrokers('tracing and metrics', (world) => {
         'warren.attempt': 2,
       },
     });
+  });
+
+  const earlier = [
+    'messaging.rabbitmq.destination.routing_key',
+    'messaging.rabbitmq.message.delivery_tag',
+    'messaging.system',
+  ];
+  const current = ['messaging.system.name', 'rabbitmq.destination.routing_key', 'rabbitmq.message.delivery_tag'];
+
+  test.each([
+    ['http', earlier],
+    ['http, messaging', current],
+    ['messaging,messaging/dup', [...earlier, ...current]],
+  ])('OTEL_SEMCONV_STABILITY_OPT_IN=%j chooses the names of attributes', async (optIn, expected) => {
+    const replaced = jest.replaceProperty(process, 'env', { ...process.env, OTEL_SEMCONV_STABILITY_OPT_IN: optIn });
+    world.onClose(() => replaced.restore());
+    const { client } = await world.start({ controllers: [controllerWith(QueueConsumer('q'))] });
+    await client.publish('q', 1);
+    await world.until(() => expect(spans.getFinishedSpans()).toHaveLength(2));
+
+    const renamed = (attributes) =>
+      Object.keys(attributes)
+        .filter((name) => /system|rabbitmq/.test(name))
+        .sort();
+    expect(renamed(spans.getFinishedSpans().find(({ name }) => name === 'process q')!.attributes)).toEqual(expected);
+    const { resourceMetrics } = await reader.collect();
+    const points = resourceMetrics.scopeMetrics[0].metrics.flatMap(({ dataPoints }) => dataPoints as { attributes }[]);
+    expect(new Set(points.map(({ attributes }) => renamed(attributes).join()))).toEqual(
+      new Set([expected.filter((name) => name.includes('system')).join()]),
+    );
   });
 
   test('a queue per instance is named by its template, and a batch is one span linked to each sender', async () => {
