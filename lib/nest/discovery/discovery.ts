@@ -85,7 +85,7 @@ export class Discovery {
   register(connection: Runtime): void {
     if (this.connections.has(connection.name)) {
       refuse(
-        `RabbitModule.forRoot is imported twice for the connection ${describeConnection(connection.name)}. It is global: import it once, or give each a name.`,
+        `RabbitModule.forRoot is imported twice for the connection ${describeConnection(connection.name)}. It is global, so call forRoot or forRootAsync once. A feature module declares its exchanges and queues with RabbitModule.forFeature, and a second connection needs a name.`,
       );
     }
     this.connections.set(connection.name, connection);
