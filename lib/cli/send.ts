@@ -58,7 +58,8 @@ async function inCommandTerms(error: unknown, { subject: key, flags }: Sending, 
   if (exchange && isForMissing(error) && !(await hasExchange(services, exchange).catch(() => true)))
     throw noSuch('exchange', exchange);
   // One with other words is from a server that has no handler.
-  if (!(error instanceof UnroutableError) || error.message !== new UnroutableError(exchange, key).message) throw error;
+  if (!(error instanceof UnroutableError) || !error.message.startsWith(new UnroutableError(exchange, key).message))
+    throw error;
   const problem = exchange
     ? `No queue is bound to exchange ${quote(exchange)} for key ${quote(key)}.`
     : `There is no queue ${quote(key)}. If that is a routing key, give --exchange.`;
