@@ -49,6 +49,7 @@ export type { OutgoingMessage, RabbitMiddleware } from './runtime/middleware.js'
 export type { PatternOptions, RabbitDatabase, RabbitModuleOptions } from './runtime/module-options.js';
 export {
   RabbitModule,
+  type RabbitClientProxyAsyncOptions,
   type RabbitFeatureOptions,
   type RabbitModuleAsyncOptions,
   type RabbitOptionsFactory,

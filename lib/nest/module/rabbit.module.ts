@@ -1,6 +1,8 @@
 import {
+  Inject,
   Logger,
   Module,
+  Optional,
   type DynamicModule,
   type FactoryProvider,
   type ModuleMetadata,
@@ -12,7 +14,7 @@ import {
 import { ApplicationConfig, ModuleRef, ModulesContainer } from '@nestjs/core';
 import type { Broker } from '../../broker/port.js';
 import { aContract } from '../../contracts/contract.js';
-import { aFunction, aName, listOf, options, refuse, within } from '../../util/checks.js';
+import { aFunction, aName, anything, aRecord, listOf, options, refuse, within } from '../../util/checks.js';
 import { DEFAULTS } from '../../util/defaults.js';
 import { quote } from '../../util/errors.js';
 import { anExchange, aQueue } from '../../topology/plan/options.js';
@@ -51,6 +53,22 @@ export interface RabbitModuleAsyncOptions {
   /** A provider that one of `imports`, or a global module, exports. */
   useExisting?: (abstract new (...dependencies: never[]) => RabbitOptionsFactory) | string | symbol;
 }
+
+/** The options of `RabbitModule.registerClientAsync`. */
+export interface RabbitClientProxyAsyncOptions extends Pick<RabbitModuleAsyncOptions, 'imports' | 'inject'> {
+  /** The injection token. It stands here because tokens are made before the factory runs. */
+  name: string | symbol;
+  /** Gives the other options of `registerClient`. */
+  useFactory(...providers: never[]): ClientSettings | Promise<ClientSettings>;
+}
+
+type ClientSettings = Omit<RabbitClientProxyOptions, 'name'>;
+
+const checkAsyncClient = options<RabbitClientProxyAsyncOptions>(
+  { name: anything, imports: listOf(anything), inject: listOf(anything), useFactory: aFunction },
+  'name',
+  'useFactory',
+);
 
 /** The options of `RabbitModule.forFeature`. */
 export interface RabbitFeatureOptions
@@ -91,16 +109,28 @@ function optionsProvider({
   };
 }
 
+function refuseMissingRoot(origin: string, connection?: string): never {
+  const call = connection === undefined ? 'forRoot' : `forRoot({ name: ${quote(connection)} })`;
+  return refuse(`${origin} needs RabbitModule.${call}.`);
+}
+
+/** For a connection whose name a factory gives. Unlike `get`, injection waits for a provider that Nest is still building. */
+async function findRuntime(injector: ModuleRef, connection?: string): Promise<Runtime | undefined> {
+  class Holder {
+    constructor(@Optional() @Inject(tokenOf('Runtime', connection)) readonly runtime?: Runtime) {}
+  }
+  return (await injector.create(Holder)).runtime;
+}
+
 /** Injects a connection's runtime, and says which import is missing if there is none. */
 function withRuntime<T>(
   origin: string,
   connection: string | undefined,
   create: (runtime: Runtime) => T,
 ): Omit<FactoryProvider<T>, 'provide'> {
-  const call = connection === undefined ? 'forRoot' : `forRoot({ name: ${quote(connection)} })`;
   return {
     inject: [{ token: tokenOf('Runtime', connection), optional: true }],
-    useFactory: (runtime?: Runtime) => create(runtime ?? refuse(`${origin} needs RabbitModule.${call}.`)),
+    useFactory: (runtime?: Runtime) => create(runtime ?? refuseMissingRoot(origin, connection)),
   };
 }
 
@@ -196,5 +226,28 @@ export class RabbitModule {
     within(origin, () => checkProxyOptions(options));
     const provider = withRuntime(origin, options.connection, (runtime) => new RabbitClientProxy(runtime, options));
     return { module: RabbitModule, providers: [{ provide: options.name, ...provider }], exports: [options.name] };
+  }
+
+  /** As `registerClient`, with options from providers, such as `ConfigService`. */
+  static registerClientAsync(given: RabbitClientProxyAsyncOptions): DynamicModule {
+    const origin = 'RabbitModule.registerClientAsync';
+    within(origin, () => {
+      checkAsyncClient(given, '');
+      checkProxyOptions({ name: given.name });
+    });
+    const { name, imports, inject = [] } = given;
+    const useFactory = async (injector: ModuleRef, ...providers: never[]): Promise<RabbitClientProxy> => {
+      const settings = await given.useFactory(...providers);
+      const options = { name, ...settings };
+      within(origin, () => {
+        aRecord(settings, 'The result of useFactory');
+        if (options.name !== name) refuse('Give name to registerClientAsync itself, beside useFactory.');
+        checkProxyOptions(options);
+      });
+      const runtime = await findRuntime(injector, options.connection);
+      return new RabbitClientProxy(runtime ?? refuseMissingRoot(origin, options.connection), options);
+    };
+    const provider = { provide: name, inject: [ModuleRef, ...inject], useFactory };
+    return { module: RabbitModule, imports, providers: [provider], exports: [name] };
   }
 }
