@@ -12,6 +12,8 @@ export interface Broker {
   readonly connectTimeouts?: readonly (number | undefined)[];
   /** The login, when it is the same at every address. */
   readonly user?: string;
+  /** A further cure for a message that no queue takes, which the `UnroutableError` adds to its own. */
+  readonly unroutableAdvice?: { event: string; request: string };
   /** Rejects with a `BrokerError` when the broker refuses, and with any other error when it cannot be reached. */
   connect(request: ConnectRequest, events: ConnectionEvents): Promise<BrokerConnection>;
   /**
@@ -118,7 +120,7 @@ export interface BrokerChannel {
   /** Applies to each consumer that starts afterwards. */
   setPrefetch(count: number): Promise<void>;
   /** Resolves to the consumer tag; deliveries may come first. `deliver` must not throw. */
-  consume(queue: string, options: ConsumeOptions, deliver: (delivery: Delivery) => void): Promise<string>;
+  consume(queue: string, options: ConsumeOptions, deliver: Deliver): Promise<string>;
   cancel(consumerTag: string): Promise<void>;
   get(queue: string, options?: { noAck?: boolean }): Promise<Delivery | undefined>;
   ack(tag: number, multiple: boolean): void;
@@ -187,6 +189,8 @@ export interface Delivery {
   content: Buffer;
   properties: MessageProperties;
 }
+
+export type Deliver = (delivery: Delivery, consumerTag: string) => void;
 
 /** The pseudo-queue of direct reply-to. */
 export const DIRECT_REPLY_TO = 'amq.rabbitmq.reply-to';

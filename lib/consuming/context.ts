@@ -156,6 +156,11 @@ export class RabbitContext<Transaction = unknown> extends MessageView {
     return (this.run.shared ??= { ...first, headers: omitHeaders(first.headers, differs) });
   }
 
+  /** The tag of the AMQP consumer that received the message: the `consumerTag` option, or one that the broker chose. */
+  get consumerTag(): string {
+    return this.run.messages[0]!.consumerTag;
+  }
+
   /** Aborts at the `timeout` or the request's deadline, when the channel is lost, and when shutdown stops waiting. */
   get signal(): AbortSignal {
     return this.run.job.signal;

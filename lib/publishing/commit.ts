@@ -5,7 +5,7 @@ import type { Connector } from '../connection/connector.js';
 import { destinationOf, notSent } from '../message/compose.js';
 import { SENDING } from '../util/defaults.js';
 import { formatDuration } from '../util/duration.js';
-import { ConnectionError, messageOf, printable, PublishError, UnroutableError } from '../util/errors.js';
+import { ConnectionError, messageOf, printable, PublishError, returnedError } from '../util/errors.js';
 import type { WireMessage } from '../message/message.js';
 import { ignore, settlesWithin } from '../util/waiting.js';
 import type { Reconciler } from '../topology/reconcile/reconciler.js';
@@ -21,12 +21,11 @@ export interface Staged {
   terms: SendTerms;
 }
 
-function unroutable(returned: WireMessage[], total: number): UnroutableError {
-  const { exchange, routingKey } = returned[0]!;
+function unroutable(returned: WireMessage[], total: number, advice?: string): Error {
   const places = [...new Set(returned.map(destinationOf))].slice(0, 10).join('; ');
-  return new UnroutableError(
-    exchange,
-    routingKey,
+  return returnedError(
+    returned[0]!,
+    advice,
     `The transaction committed, but no queue took ${returned.length} of its ${total} messages: ${places}. The others were delivered.`,
   );
 }
@@ -162,6 +161,6 @@ export class Committer {
     }
     const lost: WireMessage[] = [];
     for (const message of returned) if (!(await isHeldByPlugin(topology, message))) lost.push(message);
-    if (lost.length > 0) throw unroutable(lost, staged.length);
+    if (lost.length > 0) throw unroutable(lost, staged.length, this.connector.broker.unroutableAdvice?.event);
   }
 }

@@ -3,7 +3,7 @@ import type { BrokerChannel } from '../broker/port.js';
 import type { Connector } from '../connection/connector.js';
 import { notSent } from '../message/compose.js';
 import { SENDING } from '../util/defaults.js';
-import { UnroutableError } from '../util/errors.js';
+import { returnedError } from '../util/errors.js';
 import type { WireMessage } from '../message/message.js';
 import type { Reconciler } from '../topology/reconcile/reconciler.js';
 import type { Preflight } from './preflight.js';
@@ -94,7 +94,7 @@ export class ConfirmChannel implements Sender<Publish> {
       const left = this.inFlight.get(line)! - 1;
       if (left > 0) this.inFlight.set(line, left);
       else this.inFlight.delete(line);
-      if (wasReturned) publish.settle(new UnroutableError(message.exchange, message.routingKey));
+      if (wasReturned) publish.settle(returnedError(message, this.connector.broker.unroutableAdvice?.event));
       else if (accepted) this.settleWhenSaved(publish);
       else publish.settle(nackOf(message));
     }

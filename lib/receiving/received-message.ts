@@ -43,6 +43,8 @@ export class ReceivedMessage extends StoredMessage {
     readonly source: string,
     delivery: Delivery,
     readonly channel: ConsumerChannel,
+    /** Empty for a message that was pulled or browsed. */
+    readonly consumerTag = '',
   ) {
     super(source, delivery);
     this.size = delivery.content.length;
@@ -78,7 +80,7 @@ export class ReceivedMessage extends StoredMessage {
   /** The same delivery, unsettled, for a further run. The context of the run before can no longer settle it. */
   again(attempt: number): ReceivedMessage {
     const { queue, receivedAt, size, sequence, crashScore, savedWait } = this;
-    return Object.assign(new ReceivedMessage(this.source, this.delivery, this.channel), {
+    return Object.assign(new ReceivedMessage(this.source, this.delivery, this.channel, this.consumerTag), {
       queue,
       receivedAt,
       size,

@@ -1,5 +1,5 @@
 import { BrokerError, hasReplyCode, ReplyCode } from '../broker/broker-error.js';
-import type { BrokerChannel, ConsumeOptions, Delivery, QueueStatus } from '../broker/port.js';
+import type { BrokerChannel, ConsumeOptions, QueueStatus } from '../broker/port.js';
 import type { Connector } from '../connection/connector.js';
 import type { ConnectionPair } from '../connection/connection-pair.js';
 import { systemClock, type Timer } from '../util/clock.js';
@@ -211,11 +211,11 @@ export class Subscription {
     const { port } = channel;
     await channel.setPrefetch((this.consumerPrefetch = this.prefetch));
     this.hasDelivered = false;
-    const consumerTag = await port.consume(queue, this.settings.options?.() ?? {}, (delivery: Delivery) => {
+    const consumerTag = await port.consume(queue, this.settings.options?.() ?? {}, (delivery, tag) => {
       // A channel that is closing may still deliver, and the broker takes those back.
       if (channel !== this.channel || !channel.uses(port)) return;
       this.hasDelivered = true;
-      if (channel.received(delivery)) this.settings.receive(new ReceivedMessage(queue, delivery, channel));
+      if (channel.received(delivery)) this.settings.receive(new ReceivedMessage(queue, delivery, channel, tag));
     });
     if (channel === this.channel) this.consumerTag = consumerTag;
     return channel === this.channel;

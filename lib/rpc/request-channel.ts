@@ -2,7 +2,7 @@ import { DIRECT_REPLY_TO, type BrokerChannel, type Delivery } from '../broker/po
 import type { Connector } from '../connection/connector.js';
 import { EMPTY_BODY } from '../message/codecs.js';
 import { destinationOf, notSent } from '../message/compose.js';
-import { ConnectionError, messageOf, printable, quote, RpcRemoteError, UnroutableError } from '../util/errors.js';
+import { ConnectionError, messageOf, printable, quote, RpcRemoteError, returnedError } from '../util/errors.js';
 import type { WireMessage } from '../message/message.js';
 import { Header } from '../message/stored-format.js';
 import type { Preflight } from '../publishing/preflight.js';
@@ -90,7 +90,9 @@ export class RequestChannel implements Sender<PendingCall | Sendable> {
   }
 
   returned({ exchange, routingKey, properties }: WireMessage): void {
-    this.calls.get(callIdOf(properties))?.fail(new UnroutableError(exchange, routingKey));
+    this.calls
+      .get(callIdOf(properties))
+      ?.fail(returnedError({ exchange, routingKey }, this.connector.broker.unroutableAdvice?.request));
   }
 
   /** A request is never sent twice: the handler may have run. */

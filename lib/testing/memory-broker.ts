@@ -33,6 +33,7 @@ import { isDelayQueue, logicalQueueOf } from '../message/stored-format.js';
 import { MemoryServer } from '../broker/memory/memory-server.js';
 import { MEMORY_USER } from '../broker/memory/server-channel.js';
 import { History, toBrokerMessage, type BrokerMessage, type PublishedFilter } from './history.js';
+import { Listeners } from './listeners.js';
 import { publishFromOutside } from './outside-producer.js';
 import { QuietWatch } from './quiet.js';
 import { StandIns } from './stand-in.js';
@@ -59,13 +60,18 @@ const checkOptions = options<MemoryBrokerOptions>({
   codecs: anything,
 });
 const checkFilter = options<PublishedFilter>({ exchange: aShortString, routingKey: aShortString });
-const checkReplyOptions = options({ exchange: aShortString });
+const checkRouteOptions = options({ exchange: aShortString });
 const checkWaitOptions = options({ timeout: anything });
 
 type OutsideOptions = Omit<PublishOptions, 'delay' | 'deliverAt' | 'signal'>;
 
 /** A test must be able to send what an application would refuse. */
 const OUTSIDE_LIMITS = { ...DEFAULT_LIMITS, bodySize: Infinity, headerSize: Infinity };
+
+const UNROUTABLE_ADVICE = {
+  event: "In a test, use broker.listen(key, { exchange }) to stand in for another service's queue.",
+  request: "In a test, use broker.reply(key, answer, { exchange }) to stand in for another service's handler.",
+};
 
 /** RabbitMQ inside the process, with a clock that jumps and faults on demand. Applications run on it unchanged. */
 export class MemoryBroker implements Broker {
@@ -77,6 +83,8 @@ export class MemoryBroker implements Broker {
   readonly virtualHosts = ['/'];
   /** The login that a `userId` must match. */
   readonly user = MEMORY_USER;
+  /** For the library. */
+  readonly unroutableAdvice = UNROUTABLE_ADVICE;
   private readonly server: MemoryServer;
   private readonly quiet: QuietWatch;
   private readonly history: History;
@@ -87,6 +95,7 @@ export class MemoryBroker implements Broker {
   /** The ids of the test's own messages, while they are on their way. */
   private readonly fromOutside = new Set<string | undefined>();
   private readonly standIns: StandIns;
+  private readonly listeners: Listeners;
 
   constructor(given: MemoryBrokerOptions = {}) {
     checkOptions(given, '');
@@ -119,6 +128,7 @@ export class MemoryBroker implements Broker {
       connect: (request, events) => this.server.connect(request, events, true),
       watch: (probe) => this.quiet.add(probe),
     });
+    this.listeners = new Listeners(this.server);
     hideFields(this, 'clock', 'addresses', 'virtualHosts', 'user');
   }
 
@@ -161,7 +171,7 @@ export class MemoryBroker implements Broker {
     if (contract) checkUse(contract, 'rpc', given);
     else aName(to, 'The routing key');
     aFunction(answer, 'The answer');
-    checkReplyOptions(given, '');
+    checkRouteOptions(given, '');
     const { exchange = '', routingKey } = contract ?? { ...given, routingKey: to as string };
     return this.standIns.add({
       exchange,
@@ -170,6 +180,18 @@ export class MemoryBroker implements Broker {
       codecs: this.customCodecs,
       answer: (payload, request) => answer(payload as never, toBrokerMessage(request, this.codecs)),
     });
+  }
+
+  /** Stands in for another service's queue on a contract's route. Resolves to a function that stops it. */
+  listen(contract: EventContract): Promise<() => Promise<void>>;
+  /** Stands in for another service's queue, so that a publish is routed. With an `exchange`, the key may be a pattern. */
+  listen(routingKey: string, options?: { exchange?: string }): Promise<() => Promise<void>>;
+  async listen(to: string | EventContract, given: { exchange?: string } = {}): Promise<() => Promise<void>> {
+    if (isContract(to)) checkUse(to, 'event', given);
+    checkRouteOptions(given, '');
+    const { exchange = '', routingKey } = isContract(to) ? to : { ...given, routingKey: to };
+    (exchange === '' ? aName : aShortString)(routingKey, 'The routing key');
+    return this.listeners.add(exchange, routingKey);
   }
 
   /** Resolves when no delivery, handler, publish or call is under way. After `timeout` it rejects, naming what is busy. */

@@ -34,13 +34,26 @@ export class UnroutableError extends RabbitError {
     readonly exchange: string,
     /** The key that nothing matched. */
     readonly routingKey: string,
-    message = exchange === ''
-      ? `No queue is named ${quote(routingKey)}. Declare it, start its consumer, or pass an exchange.`
-      : `No queue is bound to exchange ${quote(exchange)} for key ${quote(routingKey)}. ` +
-        'Bind one, or pass mandatory: false if the message may go unheard.',
+    message = describeUnroutable(exchange, routingKey),
   ) {
     super(message);
   }
+}
+
+function describeUnroutable(exchange: string, routingKey: string): string {
+  return exchange === ''
+    ? `No queue is named ${quote(routingKey)}. Declare it, start its consumer, or pass an exchange.`
+    : `No queue is bound to exchange ${quote(exchange)} for key ${quote(routingKey)}. ` +
+        'Bind one, or pass mandatory: false if the message may go unheard.';
+}
+
+/** For a message that the broker returned. `advice` is that broker's own, if it has any. */
+export function returnedError(
+  { exchange, routingKey }: { exchange: string; routingKey: string },
+  advice: string | undefined,
+  problem = describeUnroutable(exchange, routingKey),
+): UnroutableError {
+  return new UnroutableError(exchange, routingKey, advice === undefined ? problem : `${problem} ${advice}`);
 }
 
 /** `not-sent` never reaches the broker; `refused` reached it and was turned down; `unknown` may be delivered. */

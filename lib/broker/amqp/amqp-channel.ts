@@ -1,9 +1,10 @@
-import type { Channel, Message } from 'amqplib';
+import type { Channel, ConsumeMessage, Message } from 'amqplib';
 import type {
   BindingDefinition,
   BrokerChannel,
   ChannelEvents,
   ConsumeOptions,
+  Deliver,
   Delivery,
   ExchangeDefinition,
   QueueDefinition,
@@ -138,9 +139,9 @@ export class AmqpChannel implements BrokerChannel {
     await this.call(() => this.channel.prefetch(count, false));
   }
 
-  async consume(queue: string, options: ConsumeOptions, deliver: (delivery: Delivery) => void): Promise<string> {
-    const onMessage = (message: Message | null): void => {
-      if (message) deliver(toDelivery(message));
+  async consume(queue: string, options: ConsumeOptions, deliver: Deliver): Promise<string> {
+    const onMessage = (message: ConsumeMessage | null): void => {
+      if (message) deliver(toDelivery(message), message.fields.consumerTag);
     };
     return (await this.call(() => this.channel.consume(queue, onMessage, options))).consumerTag;
   }

@@ -4,6 +4,7 @@ import type {
   BrokerChannel,
   ChannelEvents,
   ConsumeOptions,
+  Deliver,
   Delivery,
   ExchangeDefinition,
   QueueDefinition,
@@ -170,14 +171,14 @@ export class MemoryChannel implements BrokerChannel {
     return this.call(() => void (this.server.prefetch = Math.trunc(count) || 0));
   }
 
-  async consume(queue: string, options: ConsumeOptions, deliver: (delivery: Delivery) => void): Promise<string> {
+  async consume(queue: string, options: ConsumeOptions, deliver: Deliver): Promise<string> {
     const name = encodeName('queue', queue);
     const consumerTag = encodeName('consumerTag', options.consumerTag ?? '');
     const sent = { ...options, consumerTag, arguments: encodeArguments(options.arguments) };
     let tag: string;
-    const pass = (delivery: Delivery): void => {
+    const pass: Deliver = (delivery, deliveredTo) => {
       if (this.cancelledTags.has(tag)) this.abort(new Error(`Unknown consumer: ${tag}`));
-      else deliver(delivery);
+      else deliver(delivery, deliveredTo);
     };
     return this.request((reply) =>
       this.server.consume(name, sent, pass, (started) => {

@@ -1,4 +1,4 @@
-import { DIRECT_REPLY_TO, type ChannelEvents, type ConsumeOptions, type Delivery } from '../port.js';
+import { DIRECT_REPLY_TO, type ChannelEvents, type ConsumeOptions, type Deliver, type Delivery } from '../port.js';
 import type { WireMessage } from '../../message/message.js';
 import { knownArguments, parseConsumerArguments } from './arguments.js';
 import type { EncodedMessage } from './encoding.js';
@@ -106,12 +106,7 @@ export class ServerChannel {
     if (this.confirms) this.confirm(!refusers);
   }
 
-  consume(
-    queueName: string,
-    options: Encoded<ConsumeOptions>,
-    deliver: (delivery: Delivery) => void,
-    started: (tag: string) => void,
-  ): void {
+  consume(queueName: string, options: Encoded<ConsumeOptions>, deliver: Deliver, started: (tag: string) => void): void {
     const tag = options.consumerTag || generatedName('amq.ctag-');
     if (this.consumers.has(tag)) throw refusal('notAllowed', `attempt to reuse consumer tag '${tag}'`);
     const { noAck = false, exclusive = false } = options;
@@ -122,14 +117,14 @@ export class ServerChannel {
       this.host.callers.set(this.directReplies.address, (reply) => {
         const delivery = toDelivery(reply, this.lastTag + 1, false);
         if (this.host.traits.repliesTakeTags) this.lastTag++;
-        this.peer.send(() => deliver(delivery));
+        this.peer.send(() => deliver(delivery, tag));
       });
       return started(tag);
     }
     const queue = this.topology.queue(queueName);
     const stated = parseConsumerArguments(queue, knownArguments(options.arguments, this.host.traits));
     const consumer = this.newConsumer(queue, { tag, isGet: false, noAck, exclusive, ...stated }, (delivery) =>
-      this.peer.send(() => deliver(delivery)),
+      this.peer.send(() => deliver(delivery, tag)),
     );
     queue.subscribe(consumer, () => {
       this.consumers.set(tag, consumer);
