@@ -6,6 +6,9 @@ import { controllerWith, fail, range, recorder } from '../support/handlers.js';
 import { deferred, sleep } from '../support/waiting.js';
 import { describeOnBrokers } from '../support/world.js';
 
+// Each of these takes seconds of processor time, which a busy machine multiplies.
+jest.setTimeout(120_000);
+
 const MINUTE = 60_000;
 const HOUR = 60 * MINUTE;
 
@@ -144,25 +147,21 @@ describeOnBrokers(
     test.each([
       ['a breaker', { breaker: { failures: 5, coolDown: '30s' } }, () => fail(new Error('The provider is down.'))],
       ["defer('30s')", {}, (context) => context.defer('30s')],
-    ])(
-      'dead-letter nothing in an outage of six hours, on 16 partitions with %s',
-      async (_name, options, inOutage) => {
-        const handled: number[] = [];
-        let isDown = true;
-        const handle = (n, context) => (isDown ? inOutage(context) : handled.push(n));
-        const start = () => world.start({ controllers: [controllerWith(partitioned(16, options), handle)] });
-        const [{ client }] = [await start(), await start(), await start()];
-        await publishBacklog(client, 160, 16);
+    ])('dead-letter nothing in an outage of six hours, on 16 partitions with %s', async (_name, options, inOutage) => {
+      const handled: number[] = [];
+      let isDown = true;
+      const handle = (n, context) => (isDown ? inOutage(context) : handled.push(n));
+      const start = () => world.start({ controllers: [controllerWith(partitioned(16, options), handle)] });
+      const [{ client }] = [await start(), await start(), await start()];
+      await publishBacklog(client, 160, 16);
 
-        await world.pass(6 * HOUR);
-        isDown = false;
-        await world.pass(10 * MINUTE);
+      await world.pass(6 * HOUR);
+      isDown = false;
+      await world.pass(10 * MINUTE);
 
-        expect(await world.depth('q.dlq')).toBe(0);
-        expect(byKey(handled, 16)).toEqual(byKey(range(160), 16));
-      },
-      120_000,
-    );
+      expect(await world.depth('q.dlq')).toBe(0);
+      expect(byKey(handled, 16)).toEqual(byKey(range(160), 16));
+    });
 
     test('cost few publishes for an event whose method was removed, however many instances there are', async () => {
       const start = (routingKey) =>

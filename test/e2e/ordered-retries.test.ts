@@ -1,7 +1,7 @@
 // A retry that keeps its place may be of any length. Its attempt and its due time outlive the instance.
-import { expect, test } from '@jest/globals';
+import { expect, jest, test } from '@jest/globals';
+import { Journal } from '../../lib/consuming/journal.js';
 import { fail } from '../support/handlers.js';
-import { sleep } from '../support/waiting.js';
 import { describeOnBrokers, type World } from '../support/world.js';
 import { describeKeyedQueues, KeyedQueue, type Job } from './keyed-queue.js';
 
@@ -24,6 +24,13 @@ function successions(queue: KeyedQueue, start: () => ReturnType<KeyedQueue['star
       return next;
     },
   };
+}
+
+/** Until the test ends, the system's clock is that much ahead. Timers that are already set take no notice. */
+function setClockAhead(world: World, milliseconds: number) {
+  const { now } = Date;
+  const spy = jest.spyOn(Date, 'now').mockImplementation(() => now() + milliseconds);
+  world.onClose(() => spy.mockRestore());
 }
 
 async function expectBackoffOfThreeDays(world: World, queue: KeyedQueue) {
@@ -59,18 +66,24 @@ async function expectBackoffOfThreeDays(world: World, queue: KeyedQueue) {
 describeKeyedQueues('a retry in place', (world, open) => {
   test.each(['deploy', 'handover', 'crash'])('keeps its attempt and its due time through a %s', async (succession) => {
     const queue = open();
-    const start = () => queue.start(failFirstOfDead, { retry: [10, 1200] });
+    const start = () => queue.start(failFirstOfDead, { retry: [10, MINUTE] });
+    const write = jest.spyOn(Journal.prototype, 'write');
+    world.onClose(() => write.mockRestore());
     const first = await start();
     await queue.publish('dead', 2);
     await queue.untilCalled('dead', 2);
     await queue.expectOthersToRun();
-    await sleep(100);
+    await world.until(() => write.mock.calls.some(([, { attempt }]) => attempt === 3));
+    await Promise.all(write.mock.results.map(({ value }) => value));
 
+    // The first instance would wait for the whole minute, however long the succession takes.
+    if (!world.memory) setClockAhead(world, MINUTE - 1200);
     await successions(queue, start)[succession](first);
+    if (world.memory) await world.pass(MINUTE);
 
     await queue.untilCalled('dead', 4);
     expect(historyOf(queue, 'dead')).toEqual(['0: 1', '0: 2', '0: 3', '1: 1']);
-    expect(queue.gapsOf('dead')[1]).toBeGreaterThanOrEqual(1200);
+    expect(queue.gapsOf('dead')[1]).toBeGreaterThanOrEqual(MINUTE);
     await world.expectDepth('q.dlq', 1);
   });
 
