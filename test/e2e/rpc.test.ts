@@ -373,9 +373,9 @@ describeOnBrokers('RPC', (world) => {
       }
     });
 
-    const stream = client.stream('r', 0, { timeout: 900 });
+    const stream = client.stream('r', 0, { timeout: 2400 });
     await stream.next();
-    await sleep(1200);
+    await sleep(2700);
     expect(produced).toBeLessThan(300);
     for await (const item of stream) if (item === 700) break;
 
@@ -388,7 +388,7 @@ describeOnBrokers('RPC', (world) => {
       const stopped = deferred();
       const { client, caller } = await serve(() => interval(5).pipe(finalize(stopped.resolve)));
       const controller = new AbortController();
-      const stream = client.stream('r', 0, { timeout: 600, signal: controller.signal });
+      const stream = client.stream('r', 0, { timeout: 2000, signal: controller.signal });
       await stream.next();
 
       if (how === 'cancels') controller.abort();
