@@ -61,7 +61,7 @@ export function withPostgres() {
     return (title: string) => test.skip(title, () => {});
   }
   beforeAll(async () => void (site.server = await startPostgres()), 120_000);
-  afterAll(() => Promise.all([site.server.dispose(), removeGeneratedClients()]));
+  afterAll(() => Promise.all([site.server.dispose(), removeGeneratedClients()]), 120_000);
 
   return (
     title: string,
