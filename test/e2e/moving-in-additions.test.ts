@@ -1,8 +1,17 @@
 import { expect, test } from '@jest/globals';
 import { Module } from '@nestjs/common';
 import { ConfigModule, ConfigService } from '@nestjs/config';
+import { NestFactory } from '@nestjs/core';
 import { EventPattern } from '@nestjs/microservices';
-import { DeadLetter, QueueConsumer, RabbitModule, RpcHandler, UnroutableError } from 'nestjs-warren';
+import {
+  DeadLetter,
+  QueueConsumer,
+  RabbitClient,
+  RabbitModule,
+  RabbitServer,
+  RpcHandler,
+  UnroutableError,
+} from 'nestjs-warren';
 import { defineEvent, defineRpc } from 'nestjs-warren/contracts';
 import { MemoryBroker } from 'nestjs-warren/testing';
 import { firstValueFrom } from 'rxjs';
@@ -51,6 +60,17 @@ describeOnBrokers('moving in', (world) => {
     const decorators = [QueueConsumer({ queue: 'billing.orders', ...route }), DeadLetter({ retry: [1] })];
     await world.start({ controllers: [controllerWith(decorators, billing)] });
     await world.until(() => expect(billing.payloads()).toEqual([7, 7]));
+  });
+
+  test('a connection that is added at run time publishes and consumes in a context of its own', async () => {
+    const options = { abortOnError: false, logger: world.logger };
+    const context = await NestFactory.createApplicationContext(RabbitModule.forRoot(world.connection), options);
+    world.onClose(() => context.close());
+    const handler = recorder();
+    await context.get(RabbitServer).subscribe('orders', handler);
+    await context.get(RabbitClient).publish('orders', 7);
+
+    await world.until(() => expect(handler.payloads()).toEqual([7]));
   });
 
   test('an UnroutableError names the test kit only where there is one', async () => {
