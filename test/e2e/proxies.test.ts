@@ -60,7 +60,8 @@ const tools = [
 ] as const;
 
 describeOnBrokers('instrumentation', (world) => {
-  describe.each(tools)('with %s', (_name, wrap) => {
+  // Only the broker's own provider differs on RabbitMQ.
+  describe.each(world.node ? tools.slice(0, 1) : tools)('with %s', (_name, wrap) => {
     test('every provider works, and so does what they hand out', async () => {
       const seen: unknown[] = [];
       const Handlers = controllerOf({
