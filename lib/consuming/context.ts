@@ -1,7 +1,7 @@
 import { isDeepStrictEqual } from 'node:util';
 import type { Contract, EventContract, InputOf } from '../contracts/contract.js';
 import type { PublishOptions } from '../message/compose.js';
-import { omitHeaders } from '../message/headers.js';
+import { copyTable, omitHeaders } from '../message/headers.js';
 import { refuse } from '../util/checks.js';
 import type { Duration } from '../util/duration.js';
 import { addHiddenField } from '../util/hidden-fields.js';
@@ -70,11 +70,12 @@ export class MessageView {
   declare private readonly view: {
     readonly message: StoredMessage;
     properties?: MessageProperties & { headers: FieldTable };
+    content?: Buffer;
   };
 
   /** @internal */
   constructor(message: StoredMessage) {
-    addHiddenField(this, 'view', { message, properties: undefined });
+    addHiddenField(this, 'view', { message, properties: undefined, content: undefined });
   }
 
   /** The queue that it came from. */
@@ -99,7 +100,10 @@ export class MessageView {
 
   /** Its AMQP properties. */
   get properties(): MessageProperties & { headers: FieldTable } {
-    return (this.view.properties ??= this.view.message.originalProperties());
+    if (this.view.properties) return this.view.properties;
+    // Like the bytes, they are copied: what a handler writes into them must not change the message that is held.
+    const properties = this.view.message.originalProperties();
+    return (this.view.properties = { ...properties, headers: copyTable(properties.headers) });
   }
 
   /** The `partitionKey` that it was published with. */
@@ -109,7 +113,7 @@ export class MessageView {
 
   /** The body's bytes. */
   get content(): Buffer {
-    return this.view.message.delivery.content;
+    return (this.view.content ??= Buffer.from(this.view.message.delivery.content));
   }
 
   /** 1 at first, and one more with each retry. */

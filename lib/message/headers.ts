@@ -59,6 +59,17 @@ export function omitHeaders(headers: FieldTable | undefined, unwanted: (name: st
   return kept;
 }
 
+/** Shares no table, array or bytes with the original, unless they are nested too deep for any handler. */
+export const copyTable = (table: FieldTable, depth = 0): FieldTable =>
+  Object.fromEntries(Object.entries(table).map(([name, value]) => [name, value && copyValue(value, depth)]));
+
+function copyValue(value: FieldValue, depth: number): FieldValue {
+  if (typeof value !== 'object' || value === null || depth > DEEPEST_HEADER) return value;
+  if (Buffer.isBuffer(value)) return Buffer.from(value);
+  if (Array.isArray(value)) return value.map((item) => copyValue(item, depth + 1));
+  return copyTable(value as FieldTable, depth + 1);
+}
+
 /** Headers come from anyone, so a value of the wrong type reads as absent. */
 export const asText = (value: unknown): string | undefined => (typeof value === 'string' ? value : undefined);
 
