@@ -12,7 +12,7 @@ import { formatDuration } from '../util/duration.js';
 import { messageOf, printable, quote, UnroutableError } from '../util/errors.js';
 import { ThrottledLog } from '../util/logger.js';
 import { Mutex } from '../util/mutex.js';
-import { Condition, ignore, settlesWithin } from '../util/waiting.js';
+import { Condition, ignore, settlesWithin, sleep } from '../util/waiting.js';
 
 /** Its single active consumer makes its readers take turns. */
 export const planExclusiveReading = (queue: string): PlannedQueue =>
@@ -141,23 +141,36 @@ export class Journal {
       progress.changed();
     };
     const read = async (channel: BrokerChannel): Promise<Entries> => {
+      const deadline = clock.now() + JOURNAL.patience;
+      const wasEmpty = await this.isEmpty(channel, deadline);
       await channel.setPrefetch(LARGEST_PREFETCH);
       await channel.consume(this.queue, {}, (delivery) => receive(channel, delivery));
       const hasMarker = !this.isBlocked;
       if (hasMarker) this.publish({ [Header.journalMarker]: marker }, JOURNAL.patience).catch(ignore);
-      const deadline = clock.now() + JOURNAL.patience;
       const hasEnded = (): boolean => isComplete || !channel.isOpen;
       let countWhenEmpty: number | undefined;
       while (!(await progress.until(hasEnded, JOURNAL.silence, clock)) && clock.now() < deadline) {
         if (hasMarker && !this.isBlocked) continue;
         isComplete = count === countWhenEmpty;
-        const { messages, consumers } = await channel.checkQueue(this.queue);
-        countWhenEmpty = messages === 0 && consumers === 1 ? count : undefined;
+        const { messages } = await channel.checkQueue(this.queue);
+        // The queue looks just as empty while another reader holds its entries. Only a delivery shows whose turn it is.
+        countWhenEmpty = messages === 0 && (count > 0 || wasEmpty) ? count : undefined;
       }
       if (!isComplete) throw new Error('The queue did not deliver all its entries.');
       return new Map(Array.from(latest, ([name, { properties }]) => [name, properties.headers ?? {}]));
     };
     return connector.withChannel(`read ${quote(this.queue)}`, read, { events: { closed: () => progress.changed() } });
+  }
+
+  /** False if another reader may be holding entries. While publishes are blocked, it waits for that reader to end. */
+  private async isEmpty(channel: BrokerChannel, deadline: number): Promise<boolean> {
+    const { clock } = this.services.connector;
+    for (;;) {
+      const { messages, consumers } = await channel.checkQueue(this.queue);
+      if (consumers === 0) return messages === 0;
+      if (!this.isBlocked || clock.now() >= deadline) return false;
+      await sleep(JOURNAL.silence, clock);
+    }
   }
 }
 
