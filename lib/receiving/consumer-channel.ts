@@ -4,6 +4,15 @@ import { CONSUMING } from '../util/defaults.js';
 import { Condition, ignore } from '../util/waiting.js';
 import { Redeliveries } from './redeliveries.js';
 
+/** What `ConsumerChannel.renew` asks of the broker, in this order. */
+export interface RenewalSteps {
+  /** Resolves when the queue has taken the acks that were sent on the old port. */
+  saveAcks(): Promise<unknown>;
+  open(): Promise<BrokerChannel>;
+  /** Starts a consumer on the new port. */
+  consume(): Promise<unknown>;
+}
+
 /** The deliveries of one channel. A tag means nothing on another, so each is settled here or not at all. */
 export class ConsumerChannel {
   /** Changes whenever `unsettledCount` falls. */
@@ -41,7 +50,7 @@ export class ConsumerChannel {
     return this.unsettledCount === this.abandoned.size;
   }
 
-  /** False for a port that `renew` has closed. */
+  /** False for a port that `renew` has given up. */
   uses(port: BrokerChannel): boolean {
     return port === this.port && !this.isBetweenPorts;
   }
@@ -113,12 +122,14 @@ export class ConsumerChannel {
 
   /**
    * Gives every delivery back to the broker and receives it again, while its handler runs on or its job keeps waiting.
-   * That restarts the broker's ack timeout, and lets a new consumer have another prefetch. `consume` starts that consumer
-   * on the port that `open` gives. Resolves to false if a delivery did not come again, as when it has expired.
+   * That restarts the broker's ack timeout, and lets a new consumer have another prefetch. Resolves to false if a delivery
+   * did not come again, as when it has expired. Such a channel cannot be renewed again.
    */
-  renew(open: () => Promise<BrokerChannel>, consume: () => Promise<unknown>): Promise<boolean> {
-    const done = this.replacePort(open)
-      .then(consume)
+  renew(steps: RenewalSteps): Promise<boolean> {
+    // The missing delivery still has its temporary tag, which another would now be given.
+    if (this.awaited) return Promise.resolve(false);
+    const done = this.replacePort(steps)
+      .then(() => steps.consume())
       .then(() => this.untilRedelivered())
       .finally(() => (this.renewal = undefined));
     this.renewal = done.catch(ignore);
@@ -138,29 +149,30 @@ export class ConsumerChannel {
   }
 
   close(): Promise<void> {
-    const closed = this.closePort();
+    this.forgetDeliveries();
     this.awaited = undefined;
     this.isBetweenPorts = false;
     this.settled.changed();
-    return closed;
+    return this.port.close();
   }
 
-  private closePort(): Promise<void> {
+  private forgetDeliveries(): void {
     this.isHolding = false;
     this.flushAcks();
     this.unsettled.clear();
     this.abandoned.clear();
-    return this.port.close();
   }
 
-  private async replacePort(open: () => Promise<BrokerChannel>): Promise<void> {
-    // Closing would fail the round trips that are under way, so it waits behind them.
-    await this.port.setPrefetch(this.prefetch);
+  /** An ack that is sent just before a close can be lost, so from the start each waits for its delivery to come again. */
+  private async replacePort(steps: RenewalSteps): Promise<void> {
     const held = [...this.unsettled.values()].filter(({ tag }) => !this.abandoned.has(tag));
+    this.forgetDeliveries();
     this.awaited = held.length > 0 ? new Redeliveries(held) : undefined;
     this.isBetweenPorts = true;
-    await this.closePort();
-    this.port = await open();
+    // This also waits behind the round trips that are under way, which closing would fail.
+    await steps.saveAcks();
+    await this.port.close();
+    this.port = await steps.open();
     this.isBetweenPorts = false;
   }
 

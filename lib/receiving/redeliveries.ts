@@ -1,3 +1,4 @@
+import { createHash } from 'node:crypto';
 import type { Delivery } from '../broker/port.js';
 import { isDeliveryCount } from '../message/stored-format.js';
 
@@ -7,10 +8,14 @@ const FIRST_TEMPORARY_TAG = 2 ** 48;
 /** What is to be done with a delivery, given its new tag. */
 export type Settle = (tag: number) => void;
 
-/** All but the body, and the counters that the broker raises on each delivery. The broker may also sort the headers. */
-function envelopeOf({ exchange, routingKey, properties: { headers = {}, ...properties } }: Delivery): string {
+/**
+ * Leaves out the counters that the broker raises on each delivery. The broker may also sort the headers. The body is
+ * hashed only where no id tells messages apart.
+ */
+function envelopeOf({ exchange, routingKey, content, properties: { headers = {}, ...properties } }: Delivery): string {
   const names = Object.keys(headers).filter((name) => !isDeliveryCount(name));
-  return JSON.stringify([exchange, routingKey, properties, names.sort().map((name) => [name, headers[name]])]);
+  const digest = properties.messageId ?? createHash('sha256').update(content).digest('base64');
+  return JSON.stringify([exchange, routingKey, digest, properties, names.sort().map((name) => [name, headers[name]])]);
 }
 
 /** Deliveries whose channel has closed while the process goes on holding them. Each has a temporary tag until it comes again. */

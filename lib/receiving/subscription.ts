@@ -120,20 +120,24 @@ export class Subscription {
   }
 
   /**
-   * Replaces the consumer and its channel, and goes on holding their messages. No other consumer may be waiting for the
-   * queue. `choosePrefetch` is called between the two. Resolves to false if some of the messages did not come again.
+   * Replaces the consumer and its channel, and goes on holding their messages. It must be the queue's single active
+   * consumer, with no other in line. `choosePrefetch` is called between the two. Resolves to false if some of the messages
+   * did not come again.
    */
   renew(choosePrefetch: (port: BrokerChannel) => Promise<number>): Promise<boolean> {
     return this.steps.run(async () => {
       const { channel } = this;
       const { pair } = this.services.connector;
-      if (!channel || !pair || !this.isConsuming) return true;
+      if (!channel || !pair || !this.isWanted || !this.isConsuming) return true;
+      // A quorum queue's channel holds back a burst of acks until the queue has stored the first, and drops them when it
+      // closes. The queue must store a new consumer too, so that waits long enough. This one only stands in line.
+      const saveAcks = (): Promise<string> => channel.port.consume(this.settings.queue, {}, ignore);
       const consume = async (): Promise<void> => {
         this.prefetch = await choosePrefetch(channel.port);
         await this.consumeOn(channel);
       };
       return channel
-        .renew(() => this.openPort(pair, () => channel), consume)
+        .renew({ saveAcks, open: () => this.openPort(pair, () => channel), consume })
         .catch((error: Error) => {
           this.interrupted(channel, pair.isOpen ? error : undefined);
           return true;
@@ -143,6 +147,7 @@ export class Subscription {
 
   /** Nothing, unless it is consuming. */
   async status(): Promise<QueueStatus | void> {
+    while (this.channel?.renewal) await this.channel.renewal;
     if (this.isConsuming) return this.channel?.port.checkQueue(this.settings.queue).catch(ignore);
   }
 

@@ -54,6 +54,29 @@ describeOnBrokers('the look-ahead', (world) => {
     expect(await world.depth('q.v1.part.0-of-1')).toBe(0);
   });
 
+  test('runs a message once although its handler has written into its bytes and headers', async () => {
+    const gate = deferred();
+    const handle = recorder((payload, { content, headers }) => {
+      if (payload !== 'writes') return undefined;
+      content.fill(0);
+      headers.route.hops.push('here');
+      headers.signature.fill(0);
+      return gate.promise;
+    });
+    const { client, close } = await start({}, handle);
+    await publish(client, 'a', ['writes'], { headers: { route: { hops: [] }, signature: Buffer.from('abc') } });
+    await publish(client, 'a', range(300));
+    await publish(client, 'b', ['behind']);
+    await world.until(() => expect(handle.payloads()).toContain('behind'));
+
+    gate.resolve();
+
+    await world.until(() => expect(handle.payloads()).toContain(299));
+    await close();
+    expect(handle.payloads()).toEqual(['writes', 'behind', ...range(300)]);
+    expect(await world.depth('q.v1.part.0-of-1')).toBe(0);
+  });
+
   test('grows under a key that keeps settling, and runs each of its identical messages once', async () => {
     let count = 0;
     const handle = recorder((payload) => (payload === 'same' ? sleep(1).then(() => count++) : undefined));
@@ -199,6 +222,26 @@ describeOnBrokers(
         [1, 2],
         [1, 1],
       ]);
+    });
+
+    test('keeps its retry when another instance is reading the record of it during a memory alarm', async () => {
+      const handle = recorder(() => fail());
+      const first = await start({}, handle, ['1h']);
+      await start({}, handle, ['1h']);
+      await publish(first.client, 'dead', [0]);
+      await world.pass(1000);
+      world.memory!.block();
+      await world.raw(async (otherReader) => {
+        await otherReader.consume('warren.v2.waits.q', {}, () => undefined);
+        await first.close();
+        await world.pass(2000);
+      });
+      await world.pass(60_000);
+      world.memory!.unblock();
+      expect(attempts(handle, 'dead')).toEqual([1]);
+
+      await world.pass(3_600_000);
+      expect(attempts(handle, 'dead')).toEqual([1, 2]);
     });
 
     test('starts nothing during a memory alarm that its successor could not know of', async () => {

@@ -1,6 +1,7 @@
 import type { BrokerChannel } from '../../broker/port.js';
 import type { ConsumerChannel } from '../../receiving/consumer-channel.js';
 import type { ReceivedMessage } from '../../receiving/received-message.js';
+import { hasSingleActiveConsumer } from '../../topology/plan/topology.js';
 import type { Timer } from '../../util/clock.js';
 import { LARGEST_PREFETCH, LOOK_AHEAD } from '../../util/defaults.js';
 import { messageOf, printable, quote } from '../../util/errors.js';
@@ -242,8 +243,9 @@ export class LookAheadSource extends OrderedSource {
   private async reconsume(beforeConsuming?: (port: BrokerChannel) => Promise<void>): Promise<boolean> {
     const { subscription, host } = this;
     const { channel } = subscription;
-    // A consumer that does without the lock would be next in the queue's own line.
-    const isAlone = this.lock?.isHeld === true && (await subscription.status())?.consumers === 1;
+    const isSingle = hasSingleActiveConsumer(this.services.topology.queue(this.name));
+    // A consumer that does without the lock would be next in the queue's own line. Only a classic queue counts those.
+    const isAlone = isSingle && (await subscription.status())?.consumers === 1 && this.lock?.isHeld === true;
     if (!channel || channel !== subscription.channel || this.state !== 'consuming') return true;
     if (!isAlone) return false;
     return subscription.renew(async (port) => {

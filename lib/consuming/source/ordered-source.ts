@@ -52,9 +52,7 @@ export class OrderedSource extends Source {
     if (this.overflows.has(channel)) return false;
     if (hasRoom || this.endsWithConsumer) return true;
     this.overflows.set(channel, receivedAt);
-    void this.untilOthersAreSettled(channel).then(() =>
-      channel === this.subscription.channel ? this.restart() : undefined,
-    );
+    void this.restartAfterOverflow(channel, receivedAt);
     return false;
   }
 
@@ -63,7 +61,16 @@ export class OrderedSource extends Source {
     return Math.min(super.waitingSince(), (channel && this.overflows.get(channel)) ?? Infinity);
   }
 
-  private async untilOthersAreSettled(channel: ConsumerChannel, timeout?: number): Promise<void> {
+  /** A renewal brings the messages again too, and so ends the wait. */
+  private async restartAfterOverflow(channel: ConsumerChannel, since: number): Promise<void> {
+    const isRenewed = (): boolean => this.overflows.get(channel) !== since;
+    // The message that had no room has yet to be given to `requeue`.
+    await Promise.resolve();
+    await channel.settled.until(() => channel.isSettled || isRenewed());
+    if (channel === this.subscription.channel && !isRenewed()) await this.restart();
+  }
+
+  private async untilOthersAreSettled(channel: ConsumerChannel, timeout: number): Promise<void> {
     // The caller may be about to give one more to `requeue`.
     await Promise.resolve();
     await channel.settled.until(() => channel.isSettled, timeout);
