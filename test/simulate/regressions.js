@@ -114,6 +114,13 @@ export const REGRESSIONS = {
     events: [publish(8, { after: '300ms', keys: 2 }), { after: '1ms', do: 'slowConfirms', by: '5s', for: '10m' }],
   },
 
+  'hot-key-with-a-prefetch-of-one': {
+    queue: { partitions: 1 },
+    consumer: { prefetch: 1 },
+    handler: { takes: '40s' },
+    events: [publish(20), publish(2, { keys: 2 })],
+  },
+
   'crash-behind-an-hourly-rate-limit': {
     broker: '3.10',
     queue: { partitions: 4 },

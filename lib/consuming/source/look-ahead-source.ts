@@ -156,9 +156,9 @@ export class LookAheadSource extends OrderedSource {
     );
   }
 
-  /** Whether most of what it holds waits behind a few keys. */
+  /** Whether most of what it holds waits behind a few keys. A prefetch of 1 cannot show that, so it counts as crowded. */
   private get isCrowded(): boolean {
-    return this.host.workload.runnableKeys(this) * 2 <= this.unsettledCount;
+    return this.host.workload.runnableKeys(this) * 2 <= this.unsettledCount || this.prefetchSize === 1;
   }
 
   /** With nothing left to run there is no need to wait for the next check. */
