@@ -1,26 +1,23 @@
-// Everything of Nest that this library leans on and that Nest does not document. No other file may reach past Nest's
-// main entry points. test/e2e/nest-internals.test.ts fails when one of these changes.
+// Everything of Nest that this library leans on and that Nest does not document. Only this file and
+// handler-internals.ts may reach past Nest's main entry points. test/e2e/nest-internals.test.ts fails when one of these changes.
 import { Scope, type Type } from '@nestjs/common';
-import {
-  EXCEPTION_FILTERS_METADATA,
-  FILTER_CATCH_EXCEPTIONS,
-  GUARDS_METADATA,
-  INTERCEPTORS_METADATA,
-  PATH_METADATA,
-  PIPES_METADATA,
-} from '@nestjs/common/constants.js';
-import { ModuleRef, type ApplicationConfig, type ModulesContainer } from '@nestjs/core';
+import { PATH_METADATA } from '@nestjs/common/constants.js';
+import { ModuleRef, type ModulesContainer } from '@nestjs/core';
+import type { InstanceWrapper } from '@nestjs/core/injector/instance-wrapper.js';
+import type { Module } from '@nestjs/core/injector/module.js';
 import { UnknownDependenciesException } from '@nestjs/core/errors/exceptions/unknown-dependencies.exception.js';
 import { Server } from '@nestjs/microservices';
 import {
   PARAM_ARGS_METADATA,
   PATTERN_EXTRAS_METADATA,
+  PATTERN_HANDLER_METADATA,
   PATTERN_METADATA,
   TRANSPORT_METADATA,
 } from '@nestjs/microservices/constants.js';
+import { PatternHandler } from '@nestjs/microservices/enums/pattern-handler.enum.js';
 import { isRecord, refuse } from '../util/checks.js';
 
-const listOn = <Item>(holder: object, key: string): Item[] =>
+export const listOn = <Item>(holder: object, key: string): Item[] =>
   (Reflect.getMetadata(key, holder) as Item[] | undefined) ?? [];
 
 /** Nest exports no version. The processing hooks came with the oldest one that builds a strategy from providers. */
@@ -37,9 +34,16 @@ export function bootLast(modules: ModulesContainer, type: Type): void {
   for (const module of modules.values()) if (module.metatype === type) module.distance = -1;
 }
 
-/** Nest calls a module class's hook after those of its providers. */
-export const moduleInstancesOf = (modules: ModulesContainer): object[] =>
-  Array.from(modules.values(), ({ instance }) => instance);
+/** Whether the root module imports the one that provides `token`, however indirectly. A lazily loaded one it does not. */
+export function isImportedByRoot(modules: ModulesContainer, token: string): boolean {
+  // Nest's own core module comes first, and then the root.
+  const imported = new Set([...modules.values()].slice(0, 2));
+  for (const module of imported) {
+    if (module.providers.has(token)) return true;
+    for (const each of module.imports) imported.add(each);
+  }
+  return false;
+}
 
 /** Each module's injector, and whether the module provides `token` itself. Usable while providers are being built. */
 export const injectorsOf = (modules: ModulesContainer, token: Type): { injector: ModuleRef; provides: boolean }[] =>
@@ -58,46 +62,66 @@ export const asksForRequestScope = (modules: ModulesContainer, token: Type): boo
 export const isRequestScoped = (modules: ModulesContainer, token: Type): boolean =>
   [...modules.values()].some(({ providers }) => providers.get(token)?.isDependencyTreeStatic() === false);
 
-/** Controllers come in the order in which Nest registers their handlers. */
-export function* classesOf(modules: ModulesContainer): Generator<{ prototype: object; isController: boolean }> {
-  for (const module of modules.values()) {
+/** A controller or a provider, and where Nest keeps it. */
+export interface Host {
+  prototype: object;
+  isController: boolean;
+  wrapper: InstanceWrapper;
+  module: Module;
+  moduleKey: string;
+}
+
+/** A factory that has not run, in a preview or for request scope, is taken to make the class that is its token. */
+function prototypeOf({ instance, metatype, token, isFactory }: InstanceWrapper): unknown {
+  if (typeof instance === 'object' && instance) return Object.getPrototypeOf(instance);
+  const type = isFactory ? token : metatype;
+  return typeof type === 'function' ? type.prototype : undefined;
+}
+
+/**
+ * Every controller, in the order in which Nest registers their handlers, and then one provider of each other class.
+ * A factory or a value may only pass an instance on, so a provider that Nest builds from its class is preferred.
+ */
+export function hostsOf(modules: ModulesContainer): Host[] {
+  const controllers: Host[] = [];
+  const providers = new Map<object, Host>();
+  for (const [moduleKey, module] of modules) {
     for (const wrappers of [module.controllers, module.providers]) {
-      for (const { instance, metatype } of wrappers.values()) {
-        const prototype: unknown =
-          typeof instance === 'object' && instance ? Object.getPrototypeOf(instance) : metatype?.prototype;
-        if (isRecord(prototype)) yield { prototype, isController: wrappers === module.controllers };
+      for (const wrapper of wrappers.values()) {
+        const prototype = wrapper.isAlias ? undefined : prototypeOf(wrapper);
+        if (!isRecord(prototype)) continue;
+        const host = { prototype, isController: wrappers === module.controllers, wrapper, module, moduleKey };
+        const known = providers.get(prototype)?.wrapper;
+        if (host.isController) controllers.push(host);
+        else if (!known || (known.isNotMetatype && !wrapper.isNotMetatype)) providers.set(prototype, host);
       }
     }
   }
+  for (const { prototype } of controllers) providers.delete(prototype);
+  return [...controllers, ...providers.values()];
 }
 
-/** What `@MessagePattern` or `@EventPattern` recorded. Nest hands this very `extras` object to the server with the handler. */
-export function patternsOn(method: object): { patterns: unknown[]; transport: unknown; extras: object } | undefined {
+/** What `@MessagePattern` or `@EventPattern` recorded. */
+export function patternsOn(
+  method: object,
+): { patterns: unknown[]; transport: unknown; extras: object; isEventHandler: boolean } | undefined {
   const extras = Reflect.getMetadata(PATTERN_EXTRAS_METADATA, method) as object | undefined;
   return (
     extras && {
       patterns: listOn(method, PATTERN_METADATA),
       transport: Reflect.getMetadata(TRANSPORT_METADATA, method),
       extras,
+      isEventHandler: Reflect.getMetadata(PATTERN_HANDLER_METADATA, method) === PatternHandler.EVENT,
     }
   );
 }
 
 export const isHttpRoute = (method: object): boolean => Reflect.hasMetadata(PATH_METADATA, method);
 
-/** Classes or instances. Nest asks the last first, with `instanceof`, and runs only the first that matches. */
-export const filtersOn = (holder: object): object[] => listOn(holder, EXCEPTION_FILTERS_METADATA);
-
-/** An empty list catches everything. */
-export const errorsCaughtBy = (filter: object): Type[] =>
-  listOn(typeof filter === 'function' ? filter : filter.constructor, FILTER_CATCH_EXCEPTIONS);
-
 /** A parameter that has a decorator, such as `@Payload()`. */
 export interface Parameter {
   index: number;
   pipes?: unknown[];
-  /** Set by `createParamDecorator`. */
-  factory?: unknown;
   /** Nest's transports give it null. golevelup's `@RabbitHeader` and `@RabbitRequest` are of these kinds. */
   isForHttp: boolean;
 }
@@ -115,87 +139,6 @@ export function serversOf(modules: ModulesContainer): unknown[] {
     .subscribe((server) => servers.push(server))
     .unsubscribe();
   return servers;
-}
-
-/** Whether it has a guard, pipe or interceptor. */
-export const isEnhanced = (holder: object): boolean =>
-  [GUARDS_METADATA, PIPES_METADATA, INTERCEPTORS_METADATA].some((key) => listOn(holder, key).length > 0);
-
-/** The enhancers that apply to every handler. */
-export interface GlobalEnhancers {
-  /** Classes or instances. */
-  filters: object[];
-  /** Whether there is a guard, pipe or interceptor. */
-  hasOthers: boolean;
-}
-
-export const globalEnhancersOf = (config: ApplicationConfig): GlobalEnhancers => ({
-  filters: [
-    ...config.getGlobalFilters(),
-    ...config.getGlobalRequestFilters().map(({ metatype }) => metatype ?? Object),
-  ],
-  hasOthers: [
-    config.getGlobalGuards(),
-    config.getGlobalRequestGuards(),
-    config.getGlobalPipes(),
-    config.getGlobalRequestPipes(),
-    config.getGlobalInterceptors(),
-    config.getGlobalRequestInterceptors(),
-  ].some((enhancers) => enhancers.length > 0),
-});
-
-/**
- * Nest builds a handler with the global enhancers of that moment. They are the application's only with
- * `inheritAppConfig`, and that Nest asks the application's config for its guards is the only sign of it.
- */
-export class LateEnhancers {
-  private isAsked = false;
-  private applied?: object[];
-
-  /** Before Nest builds the handlers. */
-  constructor(private readonly config: ApplicationConfig) {
-    const getGlobalGuards = config.getGlobalGuards.bind(config);
-    config.getGlobalGuards = () => ((this.isAsked = true), getGlobalGuards());
-  }
-
-  handlerBuilt(): void {
-    if (this.isAsked) this.applied ??= this.current();
-  }
-
-  /** The global enhancers that a handler was built without. */
-  list(): object[] {
-    const { applied } = this;
-    return applied ? this.current().filter((enhancer) => !applied.includes(enhancer)) : [];
-  }
-
-  private current(): object[] {
-    const { config } = this;
-    return [
-      ...config.getGlobalGuards(),
-      ...config.getGlobalPipes(),
-      ...config.getGlobalInterceptors(),
-      ...config.getGlobalFilters(),
-    ];
-  }
-}
-
-/**
- * Options for `connectMicroservice` that fill `seen`. A hybrid application's microservice has an `ApplicationConfig` of
- * its own, and passing each global enhancer through `instrument` is the only sign that Nest gives of it.
- */
-export function watchEnhancers(seen: () => GlobalEnhancers | undefined): { instrument?: undefined } {
-  const instanceDecorator = (instance: unknown): unknown => {
-    const enhancers = seen();
-    if (!enhancers || !isRecord(instance)) return instance;
-    enhancers.hasOthers ||= Boolean(instance.canActivate ?? instance.transform ?? instance.intercept);
-    if (
-      typeof instance.catch === 'function' &&
-      !enhancers.filters.some((known) => known.constructor === instance.constructor)
-    )
-      enhancers.filters.push(instance);
-    return instance;
-  };
-  return { instrument: { instanceDecorator } as unknown as undefined };
 }
 
 /** A provider of an application that Nest has only previewed: it has found the dependencies, and built nothing. */

@@ -33,8 +33,8 @@ type Owned = Pick<RabbitModuleOptions, 'exchanges' | 'queues' | 'sends'>;
 export interface Attachment {
   specs(): Promise<HandlerSpec[]>;
   patternRouting(plan: QueuePlan): Routing;
-  /** May refuse. The application has been set up by then, in whichever order. */
-  checkBeforeConsuming(): void;
+  /** The application has been set up by then, in whichever order. */
+  buildHandlers(): void;
 }
 
 /** One connection's life, from its plan to its close. Every step may be asked for twice, as Nest 11 does. */
@@ -184,7 +184,9 @@ export class Runtime {
   private async noteIdleHandlers(): Promise<void> {
     const { handlers } = await this.declared();
     if (handlers.length === 0) return;
-    this.services.logger.log(`No rabbitTransport() is attached, so these handlers do not run: ${handlers.join(', ')}`);
+    this.services.logger.log(
+      `No rabbitTransport() is attached so far. These handlers run only once one is: ${handlers.join(', ')}`,
+    );
   }
 
   /** A hybrid application starts in two calls, in either order, and consumers need both. */
@@ -257,7 +259,7 @@ export class Runtime {
 
   private async consume(): Promise<void> {
     if (!this.isListening || !this.isBootstrapped || !this.handlersPlanned) return this.noteWait();
-    this.attachment!.checkBeforeConsuming();
+    this.attachment!.buildHandlers();
     await (this.consuming ??= this.handlersPlanned.then((queues) => this.startConsumers(queues)));
   }
 

@@ -40,6 +40,15 @@ describe('an application with a database', () => {
   });
 });
 
+test('handlers on providers are in the plan, and their factories do not run', async () => {
+  const { code, stdout, stderr } = await warrenProcess(['topology', 'test/cli/fixtures/providers.js', '--json']);
+
+  expect({ code, stderr }).toEqual({ code: 0, stderr: '' });
+  expect(JSON.parse(stdout).queues.map(({ name }) => name)).toEqual(
+    expect.arrayContaining(['class', 'use-class', 'use-value', 'use-factory']),
+  );
+});
+
 describe('a monorepo, which Nest bundles', () => {
   const root = mkdtempSync(join(tmpdir(), 'warren-monorepo-'));
   mkdirSync(join(root, 'dist/apps/orders'), { recursive: true });

@@ -1,5 +1,5 @@
 import { expect, test } from '@jest/globals';
-import { Controller, Injectable } from '@nestjs/common';
+import { Controller } from '@nestjs/common';
 import { EventPattern } from '@nestjs/microservices';
 import {
   ConfigurationError,
@@ -130,17 +130,6 @@ describeOnBrokers(
       const message = await refusal({ controllers: [controllerOf({ first: [first], second: [second] })] });
       expect(message).toMatch(expected);
       expect([message.includes('Handlers.first'), message.includes('Handlers.second')]).toEqual([true, true]);
-    });
-
-    test('a handler decorator on a provider', async () => {
-      @Injectable()
-      class Billing {
-        @QueueConsumer('q')
-        charge() {}
-      }
-      expect(await refusal({ providers: [Billing] })).toMatch(
-        /Billing.charge: Nest finds @QueueConsumer on controllers only/,
-      );
     });
 
     test.each([

@@ -214,7 +214,7 @@ describeOnBrokers('starting and stopping', (world) => {
     await world.start({ controllers: [controllerWith(QueueConsumer('q'))], transport: false });
 
     expect(world.logger.text).toContain(
-      'No rabbitTransport() is attached, so these handlers do not run: Handlers.handle',
+      'No rabbitTransport() is attached so far. These handlers run only once one is: Handlers.handle',
     );
   });
 

@@ -92,6 +92,7 @@ describeOnBrokers('moving in', (world) => {
 
   test.each([
     [{ inheritAppConfig: true }, false, ['before', 'own']],
+    [{ inheritAppConfig: true }, true, ['before', 'after', 'own']],
     [{ inheritAppConfig: true, deferInitialization: true }, true, ['before', 'after', 'own']],
     [{}, true, ['own']],
     [{ deferInitialization: true }, true, ['own']],
@@ -104,27 +105,6 @@ describeOnBrokers('moving in', (world) => {
 
     expect(asked).toEqual(expected);
   });
-
-  test.each(['useGlobalGuards', 'useGlobalPipes', 'useGlobalInterceptors', 'useGlobalFilters'])(
-    '%s after connectMicroservice fails start-up, since handlers would run without it',
-    async (use) => {
-      class Late {
-        canActivate() {}
-        transform() {}
-        intercept() {}
-        catch() {}
-      }
-      const first = await hybrid({ inheritAppConfig: true });
-      first.app[use](new Late());
-      await first.app.init();
-      await expect(first.app.startAllMicroservices()).rejects.toThrow(/without the global Late.*connectMicroservice/);
-
-      const second = await hybrid({ inheritAppConfig: true });
-      await second.app.startAllMicroservices();
-      second.app[use](new Late());
-      await expect(second.app.init()).rejects.toThrow('without the global Late');
-    },
-  );
 
   const wrapping = UseInterceptors({ intercept: (_context, next) => next.handle().pipe(map((data) => ({ data }))) });
 

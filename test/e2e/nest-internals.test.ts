@@ -1,32 +1,8 @@
 // Each test pins one thing in lib/nest/internals.ts to what the installed Nest does.
 import { afterEach, expect, jest, test } from '@jest/globals';
-import {
-  Catch,
-  Controller,
-  createParamDecorator,
-  Global,
-  Inject,
-  Injectable,
-  Module,
-  Post,
-  Scope,
-  UseFilters,
-  UseGuards,
-  UseInterceptors,
-  UsePipes,
-} from '@nestjs/common';
-import {
-  APP_FILTER,
-  APP_GUARD,
-  APP_INTERCEPTOR,
-  APP_PIPE,
-  ApplicationConfig,
-  ModuleRef,
-  ModulesContainer,
-  NestApplicationContext,
-  NestFactory,
-} from '@nestjs/core';
-import { EventPattern, Payload, Server, Transport } from '@nestjs/microservices';
+import { Controller, createParamDecorator, Global, Inject, Injectable, Module, Post } from '@nestjs/common';
+import { ModuleRef, ModulesContainer, NestApplicationContext, NestFactory } from '@nestjs/core';
+import { EventPattern, NestMicroservice, Payload, Server, Transport } from '@nestjs/microservices';
 import { Test } from '@nestjs/testing';
 import { QueueConsumer, RabbitClient, RabbitModule, RabbitServer, rabbitTransport } from 'nestjs-warren';
 import * as nest from '../../lib/nest/internals.js';
@@ -37,19 +13,10 @@ afterEach(() => void jest.restoreAllMocks());
 
 const enhancer = { canActivate: () => true, transform: (value) => value, intercept: (_context, next) => next.handle() };
 
-@Catch(RangeError)
-class Filter {
-  catch() {}
-  canActivate() {}
-  transform() {}
-  intercept() {}
-}
-
 test("decorators' metadata is where it is read from", () => {
   const Tenant = createParamDecorator(() => 'acme');
   class Orders {
     @EventPattern('created', Transport.RMQ, { a: 1 })
-    @UseFilters(Filter)
     created(@Payload(enhancer) _order, _skipped, @Tenant() _tenant) {}
 
     @Post()
@@ -57,20 +24,17 @@ test("decorators' metadata is where it is read from", () => {
   }
   const { created, post } = Orders.prototype;
 
-  expect(nest.patternsOn(created)).toEqual({ patterns: ['created'], transport: Transport.RMQ, extras: { a: 1 } });
+  expect(nest.patternsOn(created)).toEqual({
+    patterns: ['created'],
+    transport: Transport.RMQ,
+    extras: { a: 1 },
+    isEventHandler: true,
+  });
   expect([nest.patternsOn(post), nest.isHttpRoute(post), nest.isHttpRoute(created)]).toEqual([undefined, true, false]);
-  expect(nest.filtersOn(created)).toEqual([Filter]);
-  expect([Filter, new Filter()].map(nest.errorsCaughtBy)).toEqual([[RangeError], [RangeError]]);
   expect(nest.parametersOf(Orders, 'created').sort((a, b) => a.index - b.index)).toMatchObject([
     { index: 0, pipes: [enhancer] },
-    { index: 2, factory: expect.any(Function) },
+    { index: 2 },
   ]);
-  expect(nest.isEnhanced(created)).toBe(false);
-  for (const Use of [UseGuards, UsePipes, UseInterceptors]) {
-    @Use(enhancer)
-    class Enhanced {}
-    expect(nest.isEnhanced(Enhanced)).toBe(true);
-  }
 });
 
 test("a preview builds nothing, and knows each provider's dependencies", async () => {
@@ -93,18 +57,7 @@ test("a preview builds nothing, and knows each provider's dependencies", async (
   expect({ ...app.get(Service) }).toEqual({ parameter: [undefined, 1], property: 1 });
 });
 
-test.each([Scope.DEFAULT, Scope.REQUEST])('global enhancers of scope %s are seen', async (scope) => {
-  for (const provide of [APP_FILTER, APP_GUARD, APP_PIPE, APP_INTERCEPTOR]) {
-    const app = await Test.createTestingModule({ providers: [{ provide, useClass: Filter, scope }] }).compile();
-    const { filters, hasOthers } = nest.globalEnhancersOf(app.get(ApplicationConfig));
-
-    expect([filters.map(nest.errorsCaughtBy), hasOthers]).toEqual(
-      provide === APP_FILTER ? [[[RangeError]], false] : [[], true],
-    );
-  }
-});
-
-test("the container gives each module's classes, instance and injector", async () => {
+test("the container gives each module's classes and injector", async () => {
   @Injectable()
   class Service {}
   @Controller()
@@ -116,11 +69,11 @@ test("the container gives each module's classes, instance and injector", async (
   const owners = nest.injectorsOf(modules, Service).filter(({ provides }) => provides);
 
   expect(
-    [...nest.classesOf(modules)]
+    nest
+      .hostsOf(modules)
       .filter(({ prototype }) => [Service.prototype, Orders.prototype].includes(prototype))
       .map(({ isController }) => isController),
   ).toEqual([true, false]);
-  expect(nest.moduleInstancesOf(modules)).toContain(app.get(Feature));
   expect(owners.map(({ injector }) => injector.get(Service))).toEqual([app.get(Service)]);
 });
 
@@ -177,21 +130,15 @@ describeOnBrokers(
       expect(app.get(Audit).inits).toBe(1);
     });
 
-    test('names the methods whose handlers Nest hands over in another way', async () => {
-      const { addHandler } = RabbitServer.prototype;
-      jest.spyOn(RabbitServer.prototype, 'addHandler').mockImplementation(function (
-        this: never,
-        pattern,
-        handler,
-        isEvent,
-        extras,
-      ) {
-        addHandler.call(this, pattern, handler, isEvent, { ...extras });
-      });
+    test("leaves the user's classes and Nest's as they were", async () => {
+      const Handlers = controllerWith(QueueConsumer('q'));
+      const members = () =>
+        [Handlers, NestMicroservice].map((type) => Object.getOwnPropertyDescriptors(type.prototype));
+      const before = members();
 
-      await expect(world.start({ controllers: [controllerWith(QueueConsumer('q'))] })).rejects.toThrow(
-        'no handler for Handlers.handle',
-      );
+      await world.start({ controllers: [Handlers], configure: () => expect(members()).toEqual(before) });
+
+      expect(members()).toEqual(before);
     });
   },
   { only: (world) => !world.node },

@@ -16,7 +16,7 @@ import {
   ValidationPipe,
 } from '@nestjs/common';
 import { APP_FILTER } from '@nestjs/core';
-import { CONTEXT, NestMicroservice, Payload, RpcException } from '@nestjs/microservices';
+import { CONTEXT, Payload, RpcException } from '@nestjs/microservices';
 import { IsInt } from 'class-validator';
 import { DeadLetter, QueueConsumer, RabbitClient, RabbitServer, rabbitTransport, RpcHandler } from 'nestjs-warren';
 import { catchError, EMPTY, from, map, mergeMap, of, Subject, throwError } from 'rxjs';
@@ -430,10 +430,7 @@ describeOnBrokers("Nest's pipeline", (world) => {
     },
   );
 
-  // Older versions give no sign of it, as the manual says.
-  const testIfSeen = 'applyInstanceDecoratorIfRegistered' in NestMicroservice.prototype ? test : test.skip;
-
-  testIfSeen("a filter that is set on a hybrid application's microservice runs", async () => {
+  test("a filter that is set on a hybrid application's microservice runs", async () => {
     const filter = filterOf(() => throwError(() => 'from the filter'));
     const controller = controllerWith(RpcHandler('r'), () => fail());
     const client = await hybrid(

@@ -9,8 +9,8 @@ import type { RpcProtocol } from '../../rpc/protocol.js';
 import type { RequestHandler } from '../../rpc/request-job.js';
 import type { PlannedHandler } from '../../runtime/planned-handler.js';
 import type { Routing } from '../../runtime/routing.js';
-import { isFiltered, type FilterScopes } from '../invocation/error-capture.js';
 import { discloseAsNest } from '../invocation/error-rules.js';
+import { linkToJob, wasFiltered } from '../invocation/method-steps.js';
 import type { NestHandlers } from '../invocation/nest-handlers.js';
 import { PatternContexts } from './pattern-context.js';
 import type { QueuePlan } from '../../runtime/queue-plan.js';
@@ -41,11 +41,11 @@ class FilterAnswer {
 }
 
 /** A filter answers with a failing Observable. One that throws or stays silent has chosen nothing for the caller to see. */
-function markingAnswers(handler: MessageHandler, scopes: FilterScopes, job: Job): MessageHandler {
+function markingAnswers(handler: MessageHandler, job: Job): MessageHandler {
   const mark = (error: unknown): unknown => {
     const { caught } = job;
     job.caught ??= { error };
-    return caught && !isFiltered(scopes, caught.error) ? error : new FilterAnswer(error);
+    return caught && !wasFiltered(caught) ? error : new FilterAnswer(error);
   };
   return (data, context) =>
     handler(data, context).then((result: unknown) =>
@@ -63,13 +63,13 @@ export function routingByPattern(plan: QueuePlan, codecs: Codecs, nest: NestHand
   const handlers = new Map<PatternRoute, PlannedHandler>();
 
   const handlerOf = (route: PatternRoute): PlannedHandler => {
-    const scope = nest.scopeOf(route.methods);
     const name = route.methods.map((method) => method.name).join(' and ');
     const invoke: Invoke = (payload, context, job) => {
       const { pattern, data, isRequest } = payload as Packet;
       const rmqContext = contexts.create(job.first, context, pattern, isRequest);
-      const handler = isRequest ? markingAnswers(route.handler, scope.scopes, job) : route.handler;
-      nest.run(handler, scope, data, rmqContext, job);
+      const handler = isRequest ? markingAnswers(route.handler, job) : route.handler;
+      linkToJob(rmqContext, job);
+      nest.run(handler, data, rmqContext, job);
     };
     // Methods that share an event run as one, so the first with retries speaks for all.
     const planned = plan.handlers.filter((handler) => route.methods.some((method) => method.name === handler.name));

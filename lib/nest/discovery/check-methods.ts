@@ -1,14 +1,13 @@
 // Refuses decorators that Nest or this library would otherwise pass over in silence.
 import type { ModulesContainer } from '@nestjs/core';
 import { refuse } from '../../util/checks.js';
-import { classesOf, isHttpRoute, parametersOf, patternsOn } from '../internals.js';
-import { RABBIT_TRANSPORT } from '../module/tokens.js';
+import { hostsOf, isHttpRoute, parametersOf, patternsOn } from '../internals.js';
 import { declarationsByKey, declarationsOf, isHandler, type Declaration } from './declarations.js';
 import type { FoundMethod } from './scan-methods.js';
 
 /** A wrapper that copies no metadata hides the guards below it too, so the method is not run without them. */
 export function checkWrappers(modules: ModulesContainer): void {
-  for (const { prototype } of classesOf(modules)) {
+  for (const { prototype } of hostsOf(modules)) {
     const overridden = new Set<string | symbol>();
     for (let owner: object | null = prototype; owner; owner = Reflect.getPrototypeOf(owner)) {
       for (const [key, declaration] of declarationsByKey(owner)) {
@@ -40,17 +39,11 @@ function checkParameters({ name, type, key, method }: FoundMethod): void {
 const countOf = ({ declarations }: FoundMethod, wanted: Declaration['decorator']): number =>
   declarations.filter(({ decorator }) => decorator === wanted).length;
 
-function checkHandler(found: FoundMethod, isOfController: boolean): void {
-  const { name, type, method, declarations } = found;
-  const handlers = declarations.filter(isHandler);
-  const [handler] = handlers;
+function checkHandler(found: FoundMethod): void {
+  const { name, method, declarations } = found;
+  const handler = declarations.find(isHandler);
   if (!handler) return;
-  if (!isOfController) {
-    refuse(
-      `${name}: Nest finds @${handler.decorator} on controllers only. Mark ${type.name} with @Controller() and list it under controllers.`,
-    );
-  }
-  if (handlers.some(({ displacedPattern }) => displacedPattern) || patternsOn(method)?.transport !== RABBIT_TRANSPORT) {
+  if (patternsOn(method)) {
     refuse(
       `${name}: @${handler.decorator} cannot share a method with @MessagePattern or @EventPattern. Give each its own.`,
     );
@@ -58,7 +51,7 @@ function checkHandler(found: FoundMethod, isOfController: boolean): void {
   checkParameters(found);
 }
 
-function checkModifiers(found: FoundMethod, hasPattern: boolean): void {
+function checkModifiers(found: FoundMethod): void {
   const { name } = found;
   const isConsumer = countOf(found, 'QueueConsumer') + countOf(found, 'DeadLetterConsumer') > 0;
   const isRpc = countOf(found, 'RpcHandler') > 0;
@@ -72,18 +65,13 @@ function checkModifiers(found: FoundMethod, hasPattern: boolean): void {
   if (deadLetters > 1) refuse(`${name}: @DeadLetter stands twice. Keep one.`);
   if (deadLetters === 0 || isConsumer) return;
   if (isRpc) refuse(`${name}: @DeadLetter does nothing on an @RpcHandler, whose failures go to its caller. Remove it.`);
-  if (!hasPattern)
-    refuse(
-      `${name}: @DeadLetter needs @QueueConsumer, @DeadLetterConsumer or @EventPattern on the same controller method.`,
-    );
+  if (found.patterns.length === 0)
+    refuse(`${name}: @DeadLetter needs @QueueConsumer, @DeadLetterConsumer or @EventPattern on the same method.`);
 }
 
 export function checkPlacement(all: readonly FoundMethod[]): void {
-  // A controller may be listed as a provider too, and its methods are then found twice.
-  const controllers = new Set(all.filter(({ isOnController }) => isOnController).map(({ type }) => type));
-  const withPatterns = new Set(all.filter(({ patterns }) => patterns.length > 0).map(({ method }) => method));
   for (const found of all) {
-    checkHandler(found, controllers.has(found.type));
-    checkModifiers(found, withPatterns.has(found.method));
+    checkHandler(found);
+    checkModifiers(found);
   }
 }

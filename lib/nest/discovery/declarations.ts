@@ -20,8 +20,6 @@ export interface Declaration {
   decorator: HandlerDecorator | 'DeadLetter' | 'DelayedPublish' | 'Inbox';
   options: unknown;
   contract?: Contract;
-  /** The method already had one of Nest's pattern decorators. */
-  displacedPattern?: boolean;
 }
 
 /** Options, or a factory of them. */
@@ -33,6 +31,9 @@ export type DecoratorOf<Method> = (prototype: object, key: string | symbol, desc
 /** A decorator's arguments: a contract and options, or options alone. */
 export const argumentsOf = (first: unknown, second: unknown): Pick<Declaration, 'contract' | 'options'> =>
   isContract(first) ? { contract: first, options: second ?? {} } : { options: first };
+
+/** The property through which `@DelayedPublish` finds its instance's application. */
+export const DISCOVERY = Symbol('nestjs-warren:discovery');
 
 const DECLARATIONS = 'nestjs-warren:declarations';
 

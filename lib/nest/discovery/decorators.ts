@@ -1,13 +1,9 @@
-import { MessagePattern } from '@nestjs/microservices';
 import type { EventContract, PayloadOf, ReplyInputOf, RpcContract } from '../../contracts/contract.js';
 import type { DeadLetterOptions } from '../../consuming/outcome/options.js';
-import { patternsOn } from '../internals.js';
 import {
   argumentsOf,
   declare,
   declareOnMethod,
-  declarationsOf,
-  isHandler,
   type DecoratorOf,
   type Given,
   type HandlerDecorator,
@@ -25,29 +21,23 @@ import type {
   ContractRpcHandlerOptions,
   Single,
 } from '../../runtime/contract-options.js';
-import { RABBIT_TRANSPORT } from '../module/tokens.js';
 
 function handlerDecorator(decorator: HandlerDecorator, first: unknown, second?: unknown): MethodDecorator {
-  return (prototype, key, descriptor) => {
-    const method = descriptor.value as object;
-    const displacedPattern = patternsOn(method) !== undefined && !declarationsOf(method).some(isHandler);
-    declareOnMethod(prototype, key, method, { decorator, ...argumentsOf(first, second), displacedPattern });
-    // A message pattern even for events: Nest wraps event handlers in a further promise, and chains equal patterns.
-    MessagePattern(`${prototype.constructor.name}.${String(key)}`, RABBIT_TRANSPORT)(prototype, key, descriptor);
-  };
+  return (prototype, key, descriptor) =>
+    declareOnMethod(prototype, key, descriptor.value as object, { decorator, ...argumentsOf(first, second) });
 }
 
-/** Makes a controller method handle a contract's events. Its first parameter must take their payload. */
+/** Makes a method handle a contract's events. Its first parameter must take their payload. */
 export function QueueConsumer<C extends EventContract>(
   contract: C,
   queueOrOptions?: Given<string | Single<ContractConsumerOptions<C>>>,
 ): DecoratorOf<(payload: PayloadOf<C>, ...rest: never[]) => unknown>;
-/** Makes a controller method handle a contract's events in batches. Its first parameter must take their payloads. */
+/** Makes a method handle a contract's events in batches. Its first parameter must take their payloads. */
 export function QueueConsumer<C extends EventContract>(
   contract: C,
   options: Given<Batched<ContractConsumerOptions<C>>>,
 ): DecoratorOf<(payloads: PayloadOf<C>[], ...rest: never[]) => unknown>;
-/** Makes a controller method handle a queue's messages. Several methods may share a queue. */
+/** Makes a method handle a queue's messages. Several methods may share a queue. */
 export function QueueConsumer<Payload = unknown>(
   queueOrOptions: string | QueueConsumerOptions<Payload> | OptionsFactory<string | QueueConsumerOptions<Payload>>,
 ): MethodDecorator;
@@ -55,7 +45,7 @@ export function QueueConsumer(first: unknown, second?: unknown): unknown {
   return handlerDecorator('QueueConsumer', first, second);
 }
 
-/** Makes a controller method handle the dead letters of a source queue. */
+/** Makes a method handle the dead letters of a source queue. */
 export function DeadLetterConsumer<Payload = unknown>(
   sourceQueueOrOptions:
     string | DeadLetterConsumerOptions<Payload> | OptionsFactory<string | DeadLetterConsumerOptions<Payload>>,
@@ -63,12 +53,12 @@ export function DeadLetterConsumer<Payload = unknown>(
   return handlerDecorator('DeadLetterConsumer', sourceQueueOrOptions);
 }
 
-/** Makes a controller method answer a contract's requests. Its first parameter and its result must fit the contract. */
+/** Makes a method answer a contract's requests. Its first parameter and its result must fit the contract. */
 export function RpcHandler<C extends RpcContract>(
   contract: C,
   options?: Given<ContractRpcHandlerOptions>,
 ): DecoratorOf<(payload: PayloadOf<C>, ...rest: never[]) => Yielding<ReplyInputOf<C>>>;
-/** Makes a controller method answer requests, with a value, a promise, an Observable or an async iterable. */
+/** Makes a method answer requests, with a value, a promise, an Observable or an async iterable. */
 export function RpcHandler(
   routingKeyOrOptions: string | RpcHandlerOptions | OptionsFactory<string | RpcHandlerOptions>,
 ): MethodDecorator;

@@ -9,6 +9,7 @@ import {
   argumentsOf,
   declarationsByKey,
   declare,
+  DISCOVERY,
   type Declaration,
   type DecoratorOf,
   type Given,
@@ -17,8 +18,6 @@ import {
 import { Discovery } from './discovery.js';
 import type { DelayedPublishOptions } from '../../runtime/handler-options.js';
 import { isAsyncGenerator, standInFor, type Method } from './wrap-method.js';
-
-const DISCOVERY = Symbol('nestjs-warren:discovery');
 
 async function* publishEach(
   values: AsyncIterable<unknown>,

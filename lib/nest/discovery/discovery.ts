@@ -6,7 +6,7 @@ import { routedOptions } from '../../runtime/contract-options.js';
 import { refuse, within, type Check } from '../../util/checks.js';
 import { quote } from '../../util/errors.js';
 import type { DeadLetterOptions } from '../../consuming/outcome/options.js';
-import { declarationsOf, isHandler, resolveOptions, type Declaration } from './declarations.js';
+import { declarationsOf, resolveOptions, type Declaration } from './declarations.js';
 import {
   checkDeadLetter,
   checkDeadLetterConsumer,
@@ -23,7 +23,8 @@ import { checkInbox, type AttachedDatabase, type InboxOptions } from '../../runt
 import type { RabbitModuleOptions } from '../../runtime/module-options.js';
 import { publishResult } from '../../runtime/publish-result.js';
 import type { Declared, Runtime } from '../../runtime/runtime.js';
-import { serversOf } from '../internals.js';
+import { tokenOf } from '../../runtime/tokens.js';
+import { isImportedByRoot, serversOf } from '../internals.js';
 import { checkPlacement, checkWrappers } from './check-methods.js';
 import { scanMethods, type FoundMethod } from './scan-methods.js';
 
@@ -74,6 +75,9 @@ export class Discovery {
   private readonly connections = new Map<string | undefined, Runtime>();
   private readonly databases: AttachedDatabase[] = [];
   private readonly options = new Map<Declaration, Promise<unknown>>();
+  /** Connections of lazily loaded modules, for which Nest runs no hook, and their start once it has begun. */
+  private readonly lazy = new Map<string | undefined, Promise<void> | undefined>();
+  private hasBooted = false;
   private found?: FoundMethod[];
   private resolved?: Promise<ResolvedMethod[]>;
 
@@ -89,12 +93,30 @@ export class Discovery {
       );
     }
     this.connections.set(connection.name, connection);
+    if (this.hasBooted || !isImportedByRoot(this.modules, tokenOf('Runtime', connection.name)))
+      this.lazy.set(connection.name, undefined);
     if (connection.database) this.databases.push(connection.database);
     connection.services.outbound.databases = this.databases;
   }
 
   runtimes(): Runtime[] {
     return [...this.connections.values()];
+  }
+
+  lazyRuntimes(): Runtime[] {
+    return this.runtimes().filter(({ name }) => this.lazy.has(name));
+  }
+
+  noteBoot(): void {
+    this.hasBooted = true;
+  }
+
+  /** Does for a lazily loaded connection what Nest's hooks do for the others. */
+  async startIfLazy(runtime: Runtime): Promise<void> {
+    if (!this.lazy.has(runtime.name)) return;
+    const started = this.lazy.get(runtime.name) ?? runtime.start().then(() => runtime.bootstrap());
+    this.lazy.set(runtime.name, started);
+    await started;
   }
 
   /** The servers of every transport that is attached so far. */
@@ -150,7 +172,7 @@ export class Discovery {
     };
     const resolved: Resolved[] = [];
     for (const declaration of found.declarations) {
-      if (isModifier(declaration.decorator) || (isHandler(declaration) && !found.isOnController)) continue;
+      if (isModifier(declaration.decorator)) continue;
       resolved.push({
         decorator: declaration.decorator,
         contract: declaration.contract,

@@ -5,7 +5,7 @@ import { disclose } from '../invocation/error-rules.js';
 import type { NestHandlers } from '../invocation/nest-handlers.js';
 import type { PatternTable } from '../compat/pattern-table.js';
 import type { ResolvedMethod } from './discovery.js';
-import type { HandlingOptions, QueueConsumerOptions, RpcHandlerOptions } from '../../runtime/handler-options.js';
+import type { QueueConsumerOptions, RpcHandlerOptions } from '../../runtime/handler-options.js';
 import type { RabbitModuleOptions } from '../../runtime/module-options.js';
 import type { HandlerSpec } from '../../runtime/planned-handler.js';
 
@@ -19,15 +19,6 @@ function rpcOptions(name: string, options: RpcHandlerOptions): QueueConsumerOpti
       : refuse(`${name}: @RpcHandler needs a queue, or one routingKey to name it after.`));
   const isKeyOfQueue = exchange === undefined && routingKey === optionsOf(queue).name;
   return { ...options, queue, routingKey: isKeyOfQueue ? undefined : routingKey };
-}
-
-/** A refusal skips the retries and does not count against a breaker, and a method that times out keeps its slot. */
-function needsEntry(
-  { kind, options, deadLetter }: Omit<HandlerSpec, 'invoke'>,
-  { defaults }: RabbitModuleOptions,
-): boolean {
-  const { breaker, timeout } = layered<HandlingOptions>(defaults?.consumer, options);
-  return kind === 'requests' || (deadLetter?.retry ?? defaults?.deadLetter?.retry ?? breaker ?? timeout) !== undefined;
 }
 
 function specsOf(method: ResolvedMethod, connection?: string, patterns?: PatternTable): Omit<HandlerSpec, 'invoke'>[] {
@@ -57,7 +48,7 @@ export function handlerSpecs(
   const specs = methods.flatMap((method) =>
     specsOf(method, module.name, patterns).map((spec) => ({
       ...spec,
-      invoke: nest.invokerOf(method, needsEntry(spec, module)),
+      invoke: nest.invokerOf(method),
     })),
   );
   if (module.patterns && !specs.some(({ kind }) => kind === 'patterns')) {

@@ -1,20 +1,20 @@
 import type { Type } from '@nestjs/common';
 import { MetadataScanner, type ModulesContainer } from '@nestjs/core';
-import { classesOf, patternsOn } from '../internals.js';
+import { hostsOf, patternsOn, type Host } from '../internals.js';
 import { declarationsOf, isHandler, type Declaration } from './declarations.js';
 import { PATTERN_TRANSPORTS } from '../module/tokens.js';
 
 /** A method that has one of our decorators or one of Nest's patterns. */
 export interface FoundMethod {
+  /** Tells it from the same method of another controller, or of another class with that name. */
+  id: number;
   /** `Class.method`. */
   name: string;
   type: Type;
   key: string;
   method: object;
-  isOnController: boolean;
+  host: Host;
   declarations: Declaration[];
-  /** Nest hands this very object to the server with the method's handler, which is how the two are paired. */
-  extras?: object;
   /** Its `@MessagePattern` or `@EventPattern` patterns, if RabbitMQ may serve them. */
   patterns: unknown[];
 }
@@ -23,24 +23,25 @@ export interface FoundMethod {
 export function scanMethods(modules: ModulesContainer): FoundMethod[] {
   const scanner = new MetadataScanner();
   const found: FoundMethod[] = [];
-  for (const { prototype, isController: isOnController } of classesOf(modules)) {
+  for (const host of hostsOf(modules)) {
+    const { prototype } = host;
     for (const key of scanner.getAllMethodNames(prototype)) {
       const method = (prototype as Record<string, object>)[key]!;
       const declarations = declarationsOf(method);
       const marked = patternsOn(method);
       if (declarations.length === 0 && !marked) continue;
       const isPattern =
-        marked && isOnController && !declarations.some(isHandler) && PATTERN_TRANSPORTS.includes(marked.transport);
+        marked && host.isController && !declarations.some(isHandler) && PATTERN_TRANSPORTS.includes(marked.transport);
       const type = prototype.constructor as Type;
       const patterns = isPattern ? marked.patterns : [];
       found.push({
+        id: found.length,
         name: `${type.name}.${key}`,
         type,
         key,
         method,
-        isOnController,
+        host,
         declarations,
-        extras: marked?.extras,
         patterns,
       });
     }

@@ -1,10 +1,11 @@
-import type { MessageHandler } from '@nestjs/microservices';
+import type { MessageHandler, MsPattern } from '@nestjs/microservices';
 import type { Invoke, Job } from '../../consuming/pipeline/job.js';
 import { observePromise } from '../../consuming/pipeline/observe-result.js';
-import { refuse } from '../../util/checks.js';
-import { isEnhanced, parametersOf, type GlobalEnhancers } from '../internals.js';
-import { CaptureScope, installCapture } from './error-capture.js';
+import type { Discovery } from '../discovery/discovery.js';
 import type { FoundMethod } from '../discovery/scan-methods.js';
+import { prepareHandler, type Microservice } from '../handler-internals.js';
+import { RABBIT_TRANSPORT } from '../module/tokens.js';
+import { MethodSteps } from './method-steps.js';
 
 /** What the server lends to each run of a handler. */
 export interface ProcessingHooks {
@@ -13,80 +14,54 @@ export interface ProcessingHooks {
   end(): ((context: unknown) => void) | undefined;
 }
 
-const hasEnhancers = ({ type, key, method }: FoundMethod): boolean =>
-  isEnhanced(type) ||
-  isEnhanced(method) ||
-  parametersOf(type, key).some(({ pipes, factory }) => factory ?? pipes?.length);
+/** Takes the handler for one pattern of a `@MessagePattern` or `@EventPattern` method. */
+export type AddPattern = (
+  method: FoundMethod,
+  pattern: MsPattern,
+  handler: MessageHandler,
+  isEventHandler?: boolean,
+  extras?: Record<string, unknown>,
+) => void;
 
-/** Pairs each decorated method with the handler that Nest built around it: guards, pipes, interceptors and filters. */
+/** Has Nest build a handler around each method, with its guards, pipes, interceptors and filters, and runs it. */
 export class NestHandlers {
-  /** Those that are set on a hybrid application's microservice, out of its `ApplicationConfig`'s sight. */
-  private extra?: GlobalEnhancers;
-  private readonly unpaired = new Map<object, FoundMethod[]>();
-  private readonly handlers = new Map<object, Map<object, MessageHandler>>();
+  private readonly builders: (() => void)[] = [];
+  private readonly handlers = new Map<FoundMethod['id'], MessageHandler>();
 
   constructor(
     private readonly hooks: ProcessingHooks,
-    private readonly globals: () => GlobalEnhancers,
+    private readonly discovery: Discovery,
   ) {}
 
-  /** Before Nest registers its handlers. */
-  expect(methods: readonly FoundMethod[], extra?: GlobalEnhancers): void {
-    this.extra = extra;
+  async prepare(microservice: Microservice, methods: readonly FoundMethod[], addPattern: AddPattern): Promise<void> {
     for (const found of methods) {
-      installCapture(found);
-      // An inherited method is registered once for each controller, and a method once for each pattern.
-      const turns = Array.from({ length: Math.max(1, found.patterns.length) }, () => found);
-      this.unpaired.set(found.extras!, [...(this.unpaired.get(found.extras!) ?? []), ...turns]);
+      const build = await prepareHandler(microservice, found, new MethodSteps(found, this.discovery));
+      const addHandler = (
+        pattern: MsPattern,
+        handler: MessageHandler,
+        ...rest: [boolean?, Record<string, unknown>?]
+      ) =>
+        found.patterns.length > 0 ? addPattern(found, pattern, handler, ...rest) : this.handlers.set(found.id, handler);
+      this.builders.push(() => build({ transportId: RABBIT_TRANSPORT, addHandler }));
     }
   }
 
-  /** The method that this handler runs, if it is one that was expected. */
-  pair(extras: object | undefined, handler: MessageHandler): FoundMethod | undefined {
-    const found = extras && this.unpaired.get(extras)?.shift();
-    if (found)
-      this.handlers.set(
-        found.type,
-        (this.handlers.get(found.type) ?? new Map<object, MessageHandler>()).set(found.method, handler),
-      );
-    return found;
+  /** Just before consumers start, when the application has set all its global enhancers. */
+  build(): void {
+    for (const build of this.builders.splice(0)) build();
   }
 
-  /** After Nest has registered its handlers. */
-  checkPaired(): void {
-    const names = new Set([...this.unpaired.values()].flat().map(({ name }) => name));
-    if (names.size > 0)
-      refuse(`This version of Nest handed over no handler for ${[...names].join(', ')}. Upgrade nestjs-warren.`);
+  /** Looks the handler up on first use, since the plan is made before it is built. */
+  invokerOf({ id }: FoundMethod): Invoke {
+    let handler: MessageHandler | undefined;
+    return (payload, context, job) => this.run((handler ??= this.handlers.get(id)!), payload, context, job);
   }
 
-  /** Looks the handler up on first use, since the plan may be made before Nest registers it. */
-  invokerOf(found: FoundMethod, needsEntry = true): Invoke {
-    let invoke: Invoke | undefined;
-    return (payload, context, job) => {
-      if (!invoke) {
-        const scope = this.scopeOf([found], needsEntry);
-        const handler = this.handlers.get(found.type)!.get(found.method)!;
-        invoke = (payload, context, job) => this.run(handler, scope, payload, context, job);
-      }
-      invoke(payload, context, job);
-    };
-  }
-
-  /** Seeing the method entered costs an async context, and tells something only behind a guard, pipe or interceptor. */
-  scopeOf(methods: readonly FoundMethod[], needsEntry = true): CaptureScope {
-    const { filters, hasOthers } = this.globals();
-    const isBehindEnhancer = hasOthers || this.extra?.hasOthers || methods.some(hasEnhancers);
-    return new CaptureScope(methods, [...filters, ...(this.extra?.filters ?? [])], isBehindEnhancer, needsEntry);
-  }
-
-  run(handler: MessageHandler, scope: CaptureScope, payload: unknown, context: unknown, job: Job): void {
+  run(handler: MessageHandler, payload: unknown, context: unknown, job: Job): void {
     const end = this.hooks.end();
     if (end) job.onEnd = () => end(context);
     let observed: Promise<void> | undefined;
-    const started = this.hooks.start(
-      context,
-      () => (observed = scope.run(job, () => observePromise(handler(payload, context), job))),
-    );
+    const started = this.hooks.start(context, () => (observed = observePromise(handler(payload, context), job)));
     if (started !== observed) Promise.resolve(started).catch((error: unknown) => job.error(error));
   }
 }

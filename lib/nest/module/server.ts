@@ -1,11 +1,5 @@
 import type { ApplicationConfig } from '@nestjs/core';
-import {
-  Server,
-  type BaseRpcContext,
-  type CustomTransportStrategy,
-  type MessageHandler,
-  type MsPattern,
-} from '@nestjs/microservices';
+import { Server, type BaseRpcContext, type CustomTransportStrategy, type MsPattern } from '@nestjs/microservices';
 import type { Observable } from 'rxjs';
 import type { RabbitEvents, RabbitStatus } from '../../connection/events.js';
 import type { RabbitContext } from '../../consuming/context.js';
@@ -14,18 +8,17 @@ import type { Batched, Single, Unrouted } from '../../runtime/contract-options.j
 import { refuse } from '../../util/checks.js';
 import { hideFields } from '../../util/hidden-fields.js';
 import type { Topology } from '../../topology/plan/topology.js';
-import { isHandler } from '../discovery/declarations.js';
-import type { Discovery } from '../discovery/discovery.js';
-import { globalEnhancersOf, LateEnhancers, type GlobalEnhancers } from '../internals.js';
+import type { Discovery, ResolvedMethod } from '../discovery/discovery.js';
+import { bootsLast, type Microservice } from '../handler-internals.js';
 import type { SubscribeOptions } from '../../runtime/handler-options.js';
 import { handlerSpecs } from '../discovery/handler-specs.js';
-import { NestHandlers } from '../invocation/nest-handlers.js';
+import { NestHandlers, type AddPattern } from '../invocation/nest-handlers.js';
 import { routingByPattern } from '../compat/pattern-routing.js';
 import { noteUnserved, PatternTable } from '../compat/pattern-table.js';
 import type { Runtime } from '../../runtime/runtime.js';
-import type { FoundMethod } from '../discovery/scan-methods.js';
 import { statusOf } from '../../runtime/status.js';
 import { subscribe, type PlainHandler, type RabbitSubscription } from '../../runtime/subscribe.js';
+import { RabbitLifecycleModule } from './lifecycle.module.js';
 import { RABBIT_TRANSPORT } from './tokens.js';
 
 /** The transport strategy. `rabbitTransport()` hands it to Nest; inject it to control consumers. */
@@ -33,19 +26,15 @@ export class RabbitServer extends Server<RabbitEvents, RabbitStatus> implements 
   private readonly runtime: Runtime;
   private readonly discovery: Discovery;
   private readonly nest: NestHandlers;
-  private readonly config: ApplicationConfig;
-  private lateEnhancers?: LateEnhancers;
   private patterns?: PatternTable;
   private isAttached = false;
 
   /** @internal */
-  constructor(runtime: Runtime, config: ApplicationConfig, discovery: Discovery) {
+  constructor(runtime: Runtime, _config: ApplicationConfig, discovery: Discovery) {
     super();
     this.discovery = discovery;
     this.runtime = runtime;
-    this.config = config;
-    // Nest offers a server with no id every handler, those marked Transport.RMQ among them.
-    this.transportId = runtime.options.patterns ? undefined : RABBIT_TRANSPORT;
+    this.transportId = RABBIT_TRANSPORT;
     this.nest = new NestHandlers(
       {
         start: (context, run) => this.onProcessingStartHook(RABBIT_TRANSPORT, context as BaseRpcContext, run),
@@ -53,7 +42,7 @@ export class RabbitServer extends Server<RabbitEvents, RabbitStatus> implements 
           this.onProcessingEndHook &&
           ((context) => this.onProcessingEndHook(RABBIT_TRANSPORT, context as BaseRpcContext)),
       },
-      () => globalEnhancersOf(config),
+      discovery,
     );
     hideFields(this);
   }
@@ -106,6 +95,7 @@ export class RabbitServer extends Server<RabbitEvents, RabbitStatus> implements 
   async subscribe(...args: unknown[]): Promise<RabbitSubscription> {
     const contract = isContract(args[0]) ? args[0] : undefined;
     const [queueOrOptions, handler] = args.slice(contract ? 1 : 0);
+    await this.discovery.startIfLazy(this.runtime);
     return subscribe(this.runtime, contract, queueOrOptions, handler as PlainHandler);
   }
 
@@ -122,18 +112,16 @@ export class RabbitServer extends Server<RabbitEvents, RabbitStatus> implements 
   }
 
   private checkHandlers(): void {
-    this.nest.checkPaired();
     const mayServePatterns = (server: unknown): boolean => !(server instanceof RabbitServer) || !!server.patterns;
     if (!this.discovery.servers().some(mayServePatterns))
       noteUnserved(this.discovery.methods(), this.runtime.services.logger);
   }
 
-  private checkEnhancers(): void {
-    const names = this.lateEnhancers!.list().map((enhancer) => enhancer.constructor.name);
-    if (names.length === 0) return;
-    refuse(
-      `Handlers would run without the global ${names.join(', ')}, set after Nest had built them. Call useGlobalGuards ` +
-        'and its like before connectMicroservice. One that is for HTTP alone checks context.getType().',
+  private checkHookOrder(microservice: Microservice): void {
+    if (bootsLast(microservice, RabbitLifecycleModule)) return;
+    this.runtime.services.logger.error(
+      'This version of Nest runs hooks in an order that nestjs-warren does not know. Consumers may start before every ' +
+        'module has booted, and providers may be destroyed under running handlers. Upgrade nestjs-warren.',
     );
   }
 
@@ -142,43 +130,39 @@ export class RabbitServer extends Server<RabbitEvents, RabbitStatus> implements 
     return this.runtime.drain();
   }
 
-  /** Nest calls this. */
-  override addHandler(
-    pattern: MsPattern,
-    handler: MessageHandler,
-    isEventHandler?: boolean,
-    extras?: Record<string, unknown>,
-  ): void {
-    const method = this.nest.pair(extras, handler);
-    if (!method) return;
-    this.lateEnhancers!.handlerBuilt();
-    super.addHandler(pattern, handler, isEventHandler, extras);
-    if (method.patterns.length > 0) this.patterns!.add(pattern, method);
-  }
+  /** Nest calls this with its handlers for controllers' patterns. The server builds its own, so it keeps none of them. */
+  override addHandler(): void {}
 
-  /** @internal Runs before Nest builds its handlers. */
-  attach(extra?: GlobalEnhancers): void {
+  /** @internal Without a microservice the handlers can be planned, but not run. */
+  attach(microservice?: Microservice): void {
     if (this.isAttached) refuse('rabbitTransport() is attached twice for one connection. Attach it once.');
     this.isAttached = true;
-    this.lateEnhancers = new LateEnhancers(this.config);
     const { options, services } = this.runtime;
     const discovery = this.discovery;
-    const isServed = (method: FoundMethod): boolean =>
-      method.declarations.some(isHandler) || (options.patterns !== undefined && method.patterns.length > 0);
-    this.nest.expect(
-      discovery.methods().filter((method) => method.isOnController && isServed(method)),
-      extra,
-    );
-
     const server = {
       keyOf: (pattern: unknown) => this.normalizePattern(pattern as MsPattern),
       handlerOf: (pattern: string) => this.getHandlerByPattern(pattern),
     };
     const table = (this.patterns = options.patterns && new PatternTable(server, options.patterns, discovery.methods()));
+    const addPattern: AddPattern = (method, pattern, ...rest) => {
+      super.addHandler(pattern, ...rest);
+      table!.add(pattern, method);
+    };
+    const isServed = ({ patterns, resolved }: ResolvedMethod): boolean =>
+      patterns.length > 0
+        ? table !== undefined
+        : resolved.some((each) => each.decorator !== 'DelayedPublish' && each.options.connection === options.name);
     this.runtime.attach({
-      specs: async () => handlerSpecs(await discovery.resolve(), options, this.nest, table),
+      specs: async () => {
+        const methods = await discovery.resolve();
+        if (microservice) {
+          this.checkHookOrder(microservice);
+          await this.nest.prepare(microservice, methods.filter(isServed), addPattern);
+        }
+        return handlerSpecs(methods, options, this.nest, table);
+      },
       patternRouting: (plan) => routingByPattern(plan, services.codecs, this.nest, table!),
-      checkBeforeConsuming: () => this.checkEnhancers(),
+      buildHandlers: () => this.nest.build(),
     });
   }
 }
