@@ -73,6 +73,8 @@ export interface HostedMethod {
 export interface Steps {
   /** Calls the method. `isFirst` is false when an interceptor calls it again. */
   call(instance: object, parameters: unknown[], context: object, isEnhanced: boolean, isFirst: boolean): unknown;
+  /** What interceptors, and then the job, get for the method's result. */
+  outcomeOf(result: unknown, context: object, isEnhanced: boolean): unknown;
   /** Puts the filters around the guards, interceptors, pipes and method. */
   catching(pipeline: Pipeline, filters: Filters, isEnhanced: boolean): MessageHandler;
   /** A request-scoped provider could not be built. */
@@ -215,7 +217,8 @@ function creatorFor(base: RpcContextCreator, { method }: HostedMethod, blank: ob
             const parameters: unknown[] = [];
             const piped = applyPipes(parameters, ...args);
             if (piped) await piped;
-            return await steps.call(instance, parameters, args[1], isEnhanced, calls++ === 0);
+            const result = await steps.call(instance, parameters, args[1], isEnhanced, calls++ === 0);
+            return steps.outcomeOf(result, args[1], isEnhanced);
           };
           return base.interceptorsConsumer.intercept(interceptors, args, blank, method, next, type);
         },

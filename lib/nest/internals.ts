@@ -34,15 +34,10 @@ export function bootLast(modules: ModulesContainer, type: Type): void {
   for (const module of modules.values()) if (module.metatype === type) module.distance = -1;
 }
 
-/** Whether the root module imports the one that provides `token`, however indirectly. A lazily loaded one it does not. */
+/** Nest adds each global module to the root's imports at start-up, and never one that is loaded lazily. */
 export function isImportedByRoot(modules: ModulesContainer, token: string): boolean {
-  // Nest's own core module comes first, and then the root.
-  const imported = new Set([...modules.values()].slice(0, 2));
-  for (const module of imported) {
-    if (module.providers.has(token)) return true;
-    for (const each of module.imports) imported.add(each);
-  }
-  return false;
+  const [_core, root] = modules.values();
+  return [...root!.imports].some(({ providers }) => providers.has(token));
 }
 
 /** Each module's injector, and whether the module provides `token` itself. Usable while providers are being built. */

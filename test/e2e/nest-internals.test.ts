@@ -1,7 +1,7 @@
 // Each test pins one thing in lib/nest/internals.ts to what the installed Nest does.
 import { afterEach, expect, jest, test } from '@jest/globals';
 import { Controller, createParamDecorator, Global, Inject, Injectable, Module, Post } from '@nestjs/common';
-import { ModuleRef, ModulesContainer, NestApplicationContext, NestFactory } from '@nestjs/core';
+import { LazyModuleLoader, ModuleRef, ModulesContainer, NestApplicationContext, NestFactory } from '@nestjs/core';
 import { EventPattern, NestMicroservice, Payload, Server, Transport } from '@nestjs/microservices';
 import { Test } from '@nestjs/testing';
 import { QueueConsumer, RabbitClient, RabbitModule, RabbitServer, rabbitTransport } from 'nestjs-warren';
@@ -82,6 +82,14 @@ test("the container lists every transport's server", async () => {
   moduleRef.createNestMicroservice(rabbitTransport());
 
   expect(nest.serversOf(moduleRef.get(ModulesContainer))).toEqual([moduleRef.get(RabbitServer)]);
+});
+
+test('the root imports a global module however deep it is, unless it is loaded lazily', async () => {
+  const globalWith = (provide) => ({ module: class {}, global: true, providers: [{ provide, useValue: 1 }] });
+  const app = await Test.createTestingModule({ imports: [{ module: class {}, imports: [globalWith('eager')] }] }).compile();
+  await app.get(LazyModuleLoader).load(() => globalWith('lazy'));
+
+  expect(['eager', 'lazy'].map((token) => nest.isImportedByRoot(app.get(ModulesContainer), token))).toEqual([true, false]);
 });
 
 test('a Nest from before the peer range is refused', () => {

@@ -1,5 +1,4 @@
-import { Injectable } from '@nestjs/common';
-import { ModuleRef, ModulesContainer } from '@nestjs/core';
+import type { ModuleRef, ModulesContainer } from '@nestjs/core';
 import { checkUse, type Contract } from '../../contracts/contract.js';
 import type { ContextJob } from '../../consuming/context.js';
 import { routedOptions } from '../../runtime/contract-options.js';
@@ -70,14 +69,12 @@ const isModifier = (decorator: Declaration['decorator']): boolean =>
 const describeConnection = (name?: string): string => (name === undefined ? 'with no name' : `named ${quote(name)}`);
 
 /** Finds an application's decorated methods and resolves their options, once for all its connections. */
-@Injectable()
 export class Discovery {
   private readonly connections = new Map<string | undefined, Runtime>();
   private readonly databases: AttachedDatabase[] = [];
   private readonly options = new Map<Declaration, Promise<unknown>>();
   /** Connections of lazily loaded modules, for which Nest runs no hook, and their start once it has begun. */
   private readonly lazy = new Map<string | undefined, Promise<void> | undefined>();
-  private hasBooted = false;
   private found?: FoundMethod[];
   private resolved?: Promise<ResolvedMethod[]>;
 
@@ -93,7 +90,7 @@ export class Discovery {
       );
     }
     this.connections.set(connection.name, connection);
-    if (this.hasBooted || !isImportedByRoot(this.modules, tokenOf('Runtime', connection.name)))
+    if (!isImportedByRoot(this.modules, tokenOf('Runtime', connection.name)))
       this.lazy.set(connection.name, undefined);
     if (connection.database) this.databases.push(connection.database);
     connection.services.outbound.databases = this.databases;
@@ -105,10 +102,6 @@ export class Discovery {
 
   lazyRuntimes(): Runtime[] {
     return this.runtimes().filter(({ name }) => this.lazy.has(name));
-  }
-
-  noteBoot(): void {
-    this.hasBooted = true;
   }
 
   /** Does for a lazily loaded connection what Nest's hooks do for the others. */

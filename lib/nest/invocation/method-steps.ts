@@ -25,13 +25,6 @@ export const wasFiltered = (caught: NonNullable<Job['caught']>): boolean => filt
 
 const jobBehind = (context: object): Job => (jobOf(context) as Job | undefined) ?? patternJobs.get(context)!;
 
-/** Interceptors and filters must see a generator's items and its error, not the generator. */
-function outcomeOf(result: unknown, job: Job, isEnhanced: boolean): unknown {
-  if (isAsyncIterable(result) && !isObservable(result)) return pacedBy(job, result);
-  // An interceptor could wrap a `Nack` before the job sees it.
-  return isEnhanced ? failingOnNack(result) : result;
-}
-
 function runFilters(error: unknown, host: ArgumentsHost, all: Filters, isBeforeMethod: boolean): unknown {
   const job = jobBehind(host.getArgByIndex(1));
   // Of methods that share an event, one that failed outweighs one that refused.
@@ -81,9 +74,15 @@ export class MethodSteps implements Steps {
     if (this.contextIndex !== undefined) parameters[Math.max(this.contextIndex, parameters.length)] = context;
     const call = (): unknown => (instance as Record<string, Method>)[this.found.key]!.apply(instance, parameters);
     const result = isFirst ? job.enterMethod(call) : call();
-    if (!(result instanceof Promise)) return outcomeOf(result, job, isEnhanced);
-    job.pending = result;
-    return result.then((value) => outcomeOf(value, job, isEnhanced));
+    if (result instanceof Promise) job.pending = result;
+    return result;
+  }
+
+  /** Interceptors and filters must see a generator's items and its error, not the generator. */
+  outcomeOf(result: unknown, context: object, isEnhanced: boolean): unknown {
+    if (isAsyncIterable(result) && !isObservable(result)) return pacedBy(jobBehind(context), result);
+    // An interceptor could wrap a `Nack` before the job sees it.
+    return isEnhanced ? failingOnNack(result) : result;
   }
 
   catching(...[pipeline, filters, isEnhanced]: Parameters<Steps['catching']>): MessageHandler {

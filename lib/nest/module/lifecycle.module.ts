@@ -1,11 +1,23 @@
 import { Module, type OnApplicationBootstrap, type OnApplicationShutdown, type OnModuleDestroy } from '@nestjs/common';
-import { ModulesContainer } from '@nestjs/core';
+import { ModuleRef, ModulesContainer } from '@nestjs/core';
 import type { Runtime } from '../../runtime/runtime.js';
 import { beforeSigterm } from '../../runtime/sigterm.js';
 import { Discovery } from '../discovery/discovery.js';
 import { bootLast } from '../internals.js';
 
-@Module({ providers: [Discovery], exports: [Discovery] })
+const discoveries = new WeakMap<ModulesContainer, Discovery>();
+
+/** Nest 11 builds a module's providers again when a lazily loaded module imports it, but an application must have one. */
+function discoveryOf(modules: ModulesContainer, moduleRef: ModuleRef): Discovery {
+  const discovery = discoveries.get(modules) ?? new Discovery(modules, moduleRef);
+  discoveries.set(modules, discovery);
+  return discovery;
+}
+
+@Module({
+  providers: [{ provide: Discovery, inject: [ModulesContainer, ModuleRef], useFactory: discoveryOf }],
+  exports: [Discovery],
+})
 export class RabbitDiscoveryModule {}
 
 /**
@@ -24,7 +36,6 @@ export class RabbitLifecycleModule implements OnApplicationBootstrap, OnModuleDe
   }
 
   async onApplicationBootstrap(): Promise<void> {
-    this.discovery.noteBoot();
     this.ignoreSigterm ??= beforeSigterm((endsProcess) => (endsProcess ? this.close() : this.onModuleDestroy()));
     await this.each((runtime) => runtime.bootstrap());
   }
