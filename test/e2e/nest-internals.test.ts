@@ -86,10 +86,15 @@ test("the container lists every transport's server", async () => {
 
 test('the root imports a global module however deep it is, unless it is loaded lazily', async () => {
   const globalWith = (provide) => ({ module: class {}, global: true, providers: [{ provide, useValue: 1 }] });
-  const app = await Test.createTestingModule({ imports: [{ module: class {}, imports: [globalWith('eager')] }] }).compile();
+  const app = await Test.createTestingModule({
+    imports: [{ module: class {}, imports: [globalWith('eager')] }],
+  }).compile();
   await app.get(LazyModuleLoader).load(() => globalWith('lazy'));
 
-  expect(['eager', 'lazy'].map((token) => nest.isImportedByRoot(app.get(ModulesContainer), token))).toEqual([true, false]);
+  expect(['eager', 'lazy'].map((token) => nest.isImportedByRoot(app.get(ModulesContainer), token))).toEqual([
+    true,
+    false,
+  ]);
 });
 
 test('a Nest from before the peer range is refused', () => {

@@ -164,39 +164,42 @@ describeWithPostgres(
       expect([payloadsIn('out'), payloadsIn('q.dlq')]).toEqual([['second'], ['first']]);
     });
 
-    test("@DelayedPublish commits with its own handler, even in another's async context and with no @Ctx", async () => {
-      const tasks = new PQueue({ concurrency: 1 });
-      const bothAreQueued = deferred();
-      const queueing = {
-        intercept(host, next) {
-          const ran = tasks.add(() => bothAreQueued.promise.then(() => lastValueFrom(next.handle())));
-          if (tasks.size > 0) bothAreQueued.resolve();
-          return from(ran.then(() => tasks.onIdle()).then(() => host.getArgByIndex(0) === 'bad' && fail()));
-        },
-      };
-      @Controller()
-      class Handlers {
-        @QueueConsumer('q')
-        @Inbox()
-        @UseInterceptors(queueing)
-        @DelayedPublish({ routingKey: 'out', delay: '1h' })
-        handle(payload, suffix = '!') {
-          return payload + suffix;
+    test.each(['controllers', 'providers'])(
+      "on %s, @DelayedPublish commits with its own handler, even in another's async context and with no @Ctx",
+      async (list) => {
+        const tasks = new PQueue({ concurrency: 1 });
+        const bothAreQueued = deferred();
+        const queueing = {
+          intercept(host, next) {
+            const ran = tasks.add(() => bothAreQueued.promise.then(() => lastValueFrom(next.handle())));
+            if (tasks.size > 0) bothAreQueued.resolve();
+            return from(ran.then(() => tasks.onIdle()).then(() => host.getArgByIndex(0) === 'bad' && fail()));
+          },
+        };
+        @Controller()
+        class Handlers {
+          @QueueConsumer('q')
+          @Inbox()
+          @UseInterceptors(queueing)
+          @DelayedPublish({ routingKey: 'out', delay: '1h' })
+          handle(payload, suffix = '!') {
+            return payload + suffix;
+          }
         }
-      }
-      const { client } = await site.start({ options, controllers: [Handlers] });
+        const { client } = await site.start({ options, [list]: [Handlers] });
 
-      for (const pair of [
-        ['bad', 'good'],
-        ['good', 'bad'],
-      ]) {
-        await Promise.all(pair.map((payload) => client.publish('q', payload)));
-        await idle();
-      }
-      await world.memory!.advance('61m');
+        for (const pair of [
+          ['bad', 'good'],
+          ['good', 'bad'],
+        ]) {
+          await Promise.all(pair.map((payload) => client.publish('q', payload)));
+          await idle();
+        }
+        await world.memory!.advance('61m');
 
-      expect(payloadsIn('out')).toEqual(['good!', 'good!']);
-    });
+        expect(payloadsIn('out')).toEqual(['good!', 'good!']);
+      },
+    );
 
     test('@DelayedPublish on a connection without the database is refused at start-up', async () => {
       const delayed = DelayedPublish({ routingKey: 'out', delay: '1h', connection: 'other' });

@@ -90,8 +90,7 @@ export class Discovery {
       );
     }
     this.connections.set(connection.name, connection);
-    if (!isImportedByRoot(this.modules, tokenOf('Runtime', connection.name)))
-      this.lazy.set(connection.name, undefined);
+    if (!isImportedByRoot(this.modules, tokenOf('Runtime', connection.name))) this.lazy.set(connection.name, undefined);
     if (connection.database) this.databases.push(connection.database);
     connection.services.outbound.databases = this.databases;
   }
