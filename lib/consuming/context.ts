@@ -4,7 +4,6 @@ import type { PublishOptions } from '../message/compose.js';
 import { copyTable, omitHeaders } from '../message/headers.js';
 import { refuse } from '../util/checks.js';
 import type { Duration } from '../util/duration.js';
-import { addHiddenField } from '../util/hidden-fields.js';
 import type { FieldTable, MessageProperties } from '../message/message.js';
 import type { DeadLetterInfo } from '../receiving/death-record.js';
 import type { ReceivedMessage } from '../receiving/received-message.js';
@@ -65,13 +64,26 @@ export interface TransactionalJob {
 /** Runs `next`, which calls the handler, inside a database transaction. */
 export type AroundHandler = (context: RabbitContext, next: () => Promise<void>, job: TransactionalJob) => Promise<void>;
 
+// A context is made for every message, and `hideFields` is too slow for that. A function under a symbol hides its state
+// from logs and JSON just as well.
+const VIEW = Symbol('view');
+const RUN = Symbol('run');
+
+interface ViewState {
+  readonly message: StoredMessage;
+  properties?: MessageProperties & { headers: FieldTable };
+}
+
+interface RunState {
+  readonly job: ContextJob;
+  readonly messages: readonly ReceivedMessage[];
+  contexts?: RabbitContext[];
+  shared?: MessageProperties & { headers: FieldTable };
+}
+
 /** A message as its publisher sent it, whatever retries, delays and dead-letter queues it has been through. */
 export class MessageView {
-  declare private readonly view: {
-    readonly message: StoredMessage;
-    properties?: MessageProperties & { headers: FieldTable };
-    content?: Buffer;
-  };
+  private readonly [VIEW]: () => ViewState;
 
   /** @internal */
   constructor(message: StoredMessage) {
@@ -80,17 +92,17 @@ export class MessageView {
 
   /** The queue that it came from. */
   get queue(): string {
-    return this.view.message.queue;
+    return this[VIEW]().message.queue;
   }
 
   /** The exchange that it was published to; empty for the default exchange. */
   get exchange(): string {
-    return (this.view.message.death ?? this.view.message).exchange;
+    return (this[VIEW]().message.death ?? this[VIEW]().message).exchange;
   }
 
   /** The key that it was published with. */
   get routingKey(): string {
-    return (this.view.message.death ?? this.view.message).routingKey;
+    return (this[VIEW]().message.death ?? this[VIEW]().message).routingKey;
   }
 
   /** Its headers, without the library's own. */
@@ -100,74 +112,70 @@ export class MessageView {
 
   /** Its AMQP properties. */
   get properties(): MessageProperties & { headers: FieldTable } {
-    if (this.view.properties) return this.view.properties;
+    if (this[VIEW]().properties) return this[VIEW]().properties;
     // Like the bytes, they are copied: what a handler writes into them must not change the message that is held.
-    const properties = this.view.message.originalProperties();
-    return (this.view.properties = { ...properties, headers: copyTable(properties.headers) });
+    const properties = this[VIEW]().message.originalProperties();
+    return (this[VIEW]().properties = { ...properties, headers: copyTable(properties.headers) });
   }
 
   /** The `partitionKey` that it was published with. */
   get partitionKey(): string | undefined {
-    return this.view.message.partitionKey;
+    return this[VIEW]().message.partitionKey;
   }
 
   /** The body's bytes. */
   get content(): Buffer {
-    return (this.view.content ??= Buffer.from(this.view.message.delivery.content));
+    return (this[VIEW]().content ??= Buffer.from(this[VIEW]().message.delivery.content));
   }
 
   /** 1 at first, and one more with each retry. */
   get attempt(): number {
-    return this.view.message.attempt;
+    return this[VIEW]().message.attempt;
   }
 
   /** The broker delivered it before and got no answer, so it may have been handled already. */
   get redelivered(): boolean {
-    return this.view.message.delivery.redelivered;
+    return this[VIEW]().message.delivery.redelivered;
   }
 
   /** Why it is a dead letter, if it is one. */
   get deadLetter(): DeadLetterInfo | undefined {
-    return this.view.message.death;
+    return this[VIEW]().message.death;
   }
 }
 
 /** @internal */
 export const jobOf = (context: unknown): ContextJob | undefined =>
-  context instanceof RabbitContext ? context['run'].job : undefined;
+  context instanceof RabbitContext ? context[RUN]().job : undefined;
 
 /** What `@Ctx()` gives a handler. The first settlement of a message wins; later ones do nothing. */
 export class RabbitContext<Transaction = unknown> extends MessageView {
-  declare private readonly run: {
-    readonly job: ContextJob;
-    readonly messages: readonly ReceivedMessage[];
-    contexts?: RabbitContext[];
-    shared?: MessageProperties & { headers: FieldTable };
-  };
+  private readonly [RUN]: () => RunState;
 
   /** @internal */
   constructor(job: ContextJob, messages: readonly ReceivedMessage[]) {
     super(messages[0]!);
-    addHiddenField(this, 'run', { job, messages });
+    const state = { job, messages };
+    this[RUN] = () => state;
   }
 
   /** Its AMQP properties. Those of a batch are its first message's, with only the headers that all its messages share. */
   override get properties(): MessageProperties & { headers: FieldTable } {
     const first = super.properties;
-    if (this.run.messages.length === 1) return first;
+    if (this[RUN]().messages.length === 1) return first;
     const differs = (name: string): boolean =>
       this.messages.some(({ headers }) => !isDeepStrictEqual(headers[name], first.headers[name]));
-    return (this.run.shared ??= { ...first, headers: omitHeaders(first.headers, differs) });
+    return (this[RUN]().shared ??= { ...first, headers: omitHeaders(first.headers, differs) });
   }
 
   /** The tag of the AMQP consumer that received the message: the `consumerTag` option, or one that the broker chose. */
   get consumerTag(): string {
-    return this.run.messages[0]!.consumerTag;
+    return this[RUN]().messages[0]!.consumerTag;
   }
 
   /** Aborts at the `timeout` or the request's deadline, when the channel is lost, and when shutdown stops waiting. */
   get signal(): AbortSignal {
-    return this.run.job.signal;
+    return this[RUN]().job.signal;
   }
 
   /**
@@ -175,19 +183,21 @@ export class RabbitContext<Transaction = unknown> extends MessageView {
    * then calls `throwIfAborted()` has its message requeued, with no attempt used. One that returns has it acked.
    */
   get stopping(): AbortSignal {
-    return this.run.job.stopping;
+    return this[RUN]().job.stopping;
   }
 
   /** The database transaction of an `@Inbox` handler, as its library gives it. Throws anywhere else. */
   get transaction(): Transaction {
-    const { scope } = this.run.job;
+    const { scope } = this[RUN]().job;
     return (scope ?? refuse('context.transaction is there only while an @Inbox handler runs.'))
       .transaction as Transaction;
   }
 
   /** In a batch, one context per payload, to settle it alone. The batch's own context describes the first and settles all. */
   get messages(): readonly RabbitContext[] {
-    return (this.run.contexts ??= this.run.messages.map((message) => new RabbitContext(this.run.job, [message])));
+    return (this[RUN]().contexts ??= this[RUN]().messages.map(
+      (message) => new RabbitContext(this[RUN]().job, [message]),
+    ));
   }
 
   /** Publishes an event by its contract. In an `@Inbox` handler, it commits or rolls back with that handler. */
@@ -202,7 +212,7 @@ export class RabbitContext<Transaction = unknown> extends MessageView {
    */
   publish(routingKey: string, payload: unknown, options?: PublishOptions): Promise<void>;
   publish(to: string | EventContract, payload: unknown, options?: PublishOptions): Promise<void> {
-    return this.run.job.outbound.publishFor(this.run.job, to, payload, options);
+    return this[RUN]().job.outbound.publishFor(this[RUN]().job, to, payload, options);
   }
 
   /** The message is handled. */
@@ -226,8 +236,8 @@ export class RabbitContext<Transaction = unknown> extends MessageView {
   }
 
   private settle(settlement: Settlement): void {
-    const job = this.run.job;
-    const settle = (): void => this.run.messages.forEach((message) => job.settle(message, settlement));
+    const job = this[RUN]().job;
+    const settle = (): void => this[RUN]().messages.forEach((message) => job.settle(message, settlement));
     if (job.scope) job.scope.hold(settlement.kind, settle);
     else settle();
   }
