@@ -116,7 +116,7 @@ describeOnBrokers('instrumentation', (world) => {
         Array(3).fill('connected'),
       );
       expect(health.check().rabbitmq.status).toBe('up');
-      expect(world.logger.problems.at(-1)).toContain('Handlers.event failed');
+      expect(world.logger.problems).toEqual([expect.stringMatching(/^Handlers\.event failed.*boom/)]);
     });
   });
 
