@@ -4,7 +4,7 @@ import { onMicroserviceCreated } from '../handler-internals.js';
 import type { RabbitServer } from './server.js';
 
 /** The options for `createMicroservice`, `connectMicroservice` and `createNestMicroservice`. `name` picks a named connection. */
-export function rabbitTransport(name?: string): AsyncMicroserviceOptions & { instrument?: undefined } {
+export function rabbitTransport(name?: string): AsyncMicroserviceOptions & { instrument?: never } {
   return {
     inject: [tokenOf('Server', name)],
     useFactory: (server: RabbitServer) => {
