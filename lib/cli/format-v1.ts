@@ -30,13 +30,17 @@ const dueExchangeOf = (namespace: string): string => nameOf('due', namespace, ''
 /** AMQP cannot list bindings, so an exchange of this name records that the queue has been migrated. */
 const markerOf = ({ namespace, exchange }: V1DueQueue): string => nameOf('end', namespace, exchange);
 
+/** A user with narrow rights may not ask about these names, and still gets the rest of a status. */
+const ifRefused =
+  (answer: boolean) =>
+  (error: unknown): boolean => {
+    if (!hasReplyCode(error, ReplyCode.accessRefused)) throw error;
+    return answer;
+  };
+
 /** The names that the namespace's queues would have, if the broker has any of this format. */
 export async function possibleV1Queues(services: Connected, namespace: string, exchanges: string[]): Promise<string[]> {
-  // A user who may not ask could not see the queues either.
-  const isThere = await hasExchange(services, dueExchangeOf(namespace)).catch((error: unknown) => {
-    if (!hasReplyCode(error, ReplyCode.accessRefused)) throw error;
-  });
-  if (!isThere) return [];
+  if (!(await hasExchange(services, dueExchangeOf(namespace)).catch(ifRefused(false)))) return [];
   return [
     ...WAITS.map((wait) => `${namespace}.v1.delay.${wait}ms`),
     ...['', ...exchanges].map((exchange) => nameOf('due', namespace, exchange)),
@@ -44,7 +48,9 @@ export async function possibleV1Queues(services: Connected, namespace: string, e
 }
 
 export function v1DueQueuesIn(census: Census[]): V1DueQueue[] {
-  return census.flatMap(({ name, consumers }) => {
+  return census.flatMap(({ name, consumers, listed }) => {
+    // Its name was a guess that the broker would not confirm.
+    if (!listed && consumers === undefined) return [];
     const [, namespace, exchange = ''] = /^(.+?)\.v1\.due(?:\.(.+))?$/s.exec(name) ?? [];
     return namespace === undefined ? [] : [{ name, namespace, exchange, consumers }];
   });
@@ -87,7 +93,9 @@ export async function migrationFindings(census: Census[], sources: Sources): Pro
 
   const listed = await management?.list<{ name: string }>('exchanges');
   const exists = async (exchange: string): Promise<boolean | undefined> =>
-    listed ? listed.some(({ name }) => name === exchange) : connector && hasExchange({ connector }, exchange);
+    listed
+      ? listed.some(({ name }) => name === exchange)
+      : connector && hasExchange({ connector }, exchange).catch(ifRefused(true));
   const namespaces = new Set<string>();
   for (const queue of queues) if (!(await exists(markerOf(queue)))) namespaces.add(queue.namespace);
   return Array.from(namespaces, (namespace) => ({

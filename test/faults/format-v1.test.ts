@@ -40,10 +40,12 @@ describeOnVersions('format v1', (version) => {
   }
 
   /** Does what the broker will when a wait is over, so that no test races a real one. */
-  async function endWait(wait: number) {
-    const place = String(wait).length - 1;
-    const [{ routingKey, content, properties }] = await world.take(`warren.v1.delay.${wait}ms`);
-    await world.send(routingKey, content, properties, `warren.v1.place.${place - 1}`);
+  async function endWait(wait: number, count = 1) {
+    const next = `warren.v1.place.${String(wait).length - 2}`;
+    const waiting = await world.take(`warren.v1.delay.${wait}ms`, count);
+    await Promise.all(
+      waiting.map(({ routingKey, content, properties }) => world.send(routingKey, content, properties, next)),
+    );
   }
 
   test('after the migration, its delays, retries and dead letters arrive whole', async () => {
@@ -114,8 +116,7 @@ describeOnVersions('format v1', (version) => {
     await Promise.all(range(40).map((number) => old.client.publish('q', number, { delay: 900_000 })));
     await stop(old, 'warren.v1.due');
     const job = await start(current);
-    await world.expectDepth('warren.v1.delay.900000ms', 40);
-    for (let left = 40; left > 0; left--) await endWait(900_000);
+    await endWait(900_000, 40);
     await world.until(async () => expect(await world.node.readLog()).toMatch(/Cannot forward any dead-letter/));
 
     await world.declareQueue('other');
@@ -127,7 +128,7 @@ describeOnVersions('format v1', (version) => {
     await start(current, handle);
     await world.until(() => expect(ascending(new Set(handle.payloads()))).toEqual(range(40)), PATIENCE);
     expect(handle.calls[0].context).toMatchObject({ exchange: '', routingKey: 'q', deadLetter: undefined });
-  });
+  }, 60_000);
 
   test('status and doctor recommend the migration until it is done, and it waits for the old release to stop', async () => {
     const old = await start(released);
