@@ -184,7 +184,6 @@ describeOnVersions('format v1', (version) => {
   });
 
   test('an application that connects does not ask for it', async () => {
-    const before = (await world.node.readLog()).length;
     const handle = recorder();
     const { client, close } = await start(current, handle);
     await client.publish('k', 1, { exchange: 'e', delay: 10 });
@@ -194,6 +193,8 @@ describeOnVersions('format v1', (version) => {
     // The log is written in order, so once this line is there, so are the application's.
     await world.exists('last-question');
     await world.until(async () => expect(await world.node.readLog()).toContain('last-question'));
-    expect((await world.node.readLog()).slice(before)).not.toContain('warren.v1');
+    const lines = (await world.node.readLog()).split('\n').filter((line) => line.includes(world.vhost.name));
+    expect(lines.join('\n')).toContain('last-question');
+    expect(lines.filter((line) => line.includes('warren.v1'))).toEqual([]);
   });
 });

@@ -1,5 +1,5 @@
-// Runs the e2e suites on other versions of Nest than the locked one, as the registry has them today.
-// Arguments pick the runs, such as `oldest` or `12`; those after `--` go to jest.
+// Runs the e2e suites on other versions of Nest than the locked one, as the registry has them today, and then the first
+// steps in projects that "nest new" writes. Arguments pick the runs, such as `oldest`, `12` or `new`; those after `--` go to jest.
 import { execFileSync } from 'node:child_process';
 import { mkdirSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
@@ -29,16 +29,30 @@ function install(name, version) {
   return folder;
 }
 
-const given = process.argv.slice(2);
-const split = given.includes('--') ? given.indexOf('--') : given.length;
-const names = split > 0 ? given.slice(0, split) : Object.keys(RUNS);
+function jest(config, env, args) {
+  const options = {
+    cwd: ROOT,
+    env: { ...process.env, CI: '', WARREN_TEST_BROKERS: 'memory', ...env },
+    stdio: 'inherit',
+  };
+  execFileSync('npm', ['run', 'jest', '--', '-c', `test/versions/${config}`, ...args], options);
+}
 
-for (const name of names) {
-  if (!(name in RUNS)) throw new Error(`The runs are ${Object.keys(RUNS).join(', ')}.`);
+function runOnVersion(name, args) {
   const folder = install(name, RUNS[name]);
   const { version } = JSON.parse(readFileSync(join(folder, 'node_modules/@nestjs/core/package.json'), 'utf8'));
   console.log(`Nest ${version}`);
-  const env = { ...process.env, CI: '', WARREN_TEST_BROKERS: 'memory', WARREN_TEST_NEST: folder };
-  const jest = ['run', 'jest', '--', '-c', 'test/versions/jest.config.js', ...given.slice(split + 1)];
-  execFileSync('npm', jest, { cwd: ROOT, env, stdio: 'inherit' });
+  jest('jest.config.js', { WARREN_TEST_NEST: folder, WARREN_TEST_NEST_RUN: name }, args);
+}
+
+const NAMES = [...Object.keys(RUNS), 'new'];
+const given = process.argv.slice(2);
+const split = given.includes('--') ? given.indexOf('--') : given.length;
+const names = split > 0 ? given.slice(0, split) : NAMES;
+const args = given.slice(split + 1);
+
+for (const name of names) {
+  if (!NAMES.includes(name)) throw new Error(`The runs are ${NAMES.join(', ')}.`);
+  if (name === 'new') jest('new-project/jest.config.js', {}, args);
+  else runOnVersion(name, args);
 }
