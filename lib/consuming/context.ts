@@ -72,6 +72,7 @@ const RUN = Symbol('run');
 interface ViewState {
   readonly message: StoredMessage;
   properties?: MessageProperties & { headers: FieldTable };
+  content?: Buffer;
 }
 
 interface RunState {
@@ -87,7 +88,8 @@ export class MessageView {
 
   /** @internal */
   constructor(message: StoredMessage) {
-    addHiddenField(this, 'view', { message, properties: undefined, content: undefined });
+    const state = { message };
+    this[VIEW] = () => state;
   }
 
   /** The queue that it came from. */
@@ -112,10 +114,11 @@ export class MessageView {
 
   /** Its AMQP properties. */
   get properties(): MessageProperties & { headers: FieldTable } {
-    if (this[VIEW]().properties) return this[VIEW]().properties;
+    const view = this[VIEW]();
+    if (view.properties) return view.properties;
     // Like the bytes, they are copied: what a handler writes into them must not change the message that is held.
-    const properties = this[VIEW]().message.originalProperties();
-    return (this[VIEW]().properties = { ...properties, headers: copyTable(properties.headers) });
+    const properties = view.message.originalProperties();
+    return (view.properties = { ...properties, headers: copyTable(properties.headers) });
   }
 
   /** The `partitionKey` that it was published with. */
