@@ -9,6 +9,8 @@ const PRESETS = {
   manual: { workloads: 'manual', contenders: 'warren,nest-tuned,golevelup-tuned,amqplib', docs: true },
   released: { workloads: 'core', contenders: 'warren,released', repetitions: '12' },
   middleware: { workloads: 'consume,publish,rpc-64', contenders: 'warren,middleware', repetitions: '8' },
+  providers: { workloads: 'providers', contenders: 'warren,provider', repetitions: '8' },
+  boot: { workloads: 'boot-1,boot-100', contenders: 'warren,released', repetitions: '12' },
   contracts: { workloads: 'contracts', repetitions: '8' },
 };
 
@@ -17,6 +19,8 @@ export const HELP = `npm run bench -- [flags]     Lists are separated by commas.
   -p, --preset NAME       manual: the rows of docs/performance.md, which it rewrites
                           released: the core rows against the last release
                           middleware: the cost of middleware that only passes messages on
+                          providers: a handler on a provider against one on a controller
+                          boot: boot against the last release
                           contracts: the cost of a contract beyond its schema's own checks
   -w, --workloads LIST    workloads or groups; all by default
   -c, --contenders LIST   all by default

@@ -32,6 +32,7 @@ const CLOSE_PAIRS = [
   { what: 'speed against bare amqplib', pair: ['warren', 'amqplib'], least: 0.95, group: 'consume-1000' },
   { what: 'speed against a stated prefetch', pair: ['defaults', 'warren'], least: 0.85, group: 'consume-default' },
   { what: 'speed with middleware against without', pair: ['middleware', 'warren'], least: 0.9 },
+  { what: 'speed on a provider against a controller', pair: ['provider', 'warren'], least: 0.97, group: 'providers' },
   {
     what: 'speed with a contract against checks by hand',
     pair: ['contract', 'schema'],

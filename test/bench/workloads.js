@@ -3,6 +3,7 @@
 export const CONTENDERS = {
   warren: { label: 'nestjs-warren', module: 'warren' },
   middleware: { label: 'nestjs-warren with middleware', module: 'warren', hasMiddleware: true },
+  provider: { label: 'nestjs-warren on a provider', module: 'warren', isOnProvider: true },
   defaults: { label: 'nestjs-warren with no stated prefetch', module: 'warren', hasDefaults: true },
   schema: { label: 'nestjs-warren with checks by hand', module: 'checked' },
   contract: { label: 'nestjs-warren with a contract', module: 'checked', hasContract: true },
@@ -20,11 +21,15 @@ const without = (...modules) => [
   'released',
   ...RIVALS.filter((name) => !modules.includes(CONTENDERS[name].module)),
 ];
-/** A core row is also run with middleware. */
+/** A core row is also run with middleware, and with its handler on a provider. */
 const core = (settings) => ({
   ...settings,
   core: true,
-  contenders: [...(settings.contenders ?? without()), 'middleware'],
+  contenders: [
+    ...(settings.contenders ?? without()),
+    'middleware',
+    ...(settings.scenario === 'publish' ? [] : ['provider']),
+  ],
 });
 const ours = { contenders: ['warren', 'released'] };
 const checked = { contenders: ['schema', 'contract'] };
@@ -179,6 +184,7 @@ const named = (test) => Object.keys(WORKLOADS).filter((name) => test(WORKLOADS[n
 
 export const GROUPS = {
   contracts: named(({ contenders }) => contenders.includes('contract')),
+  providers: named(({ contenders }) => contenders.includes('provider')),
   released: named(({ contenders, repetitions }) => contenders.includes('released') && repetitions > 1),
   core: named(({ core }) => core),
   compared: named(({ contenders }) => contenders.includes('golevelup')),

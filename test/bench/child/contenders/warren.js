@@ -1,6 +1,6 @@
 // nestjs-warren with its default safety: only the prefetch is set, to that of the others.
 import { crc32 } from 'node:zlib';
-import { Controller } from '@nestjs/common';
+import { Controller, Injectable } from '@nestjs/common';
 import { NestFactory } from '@nestjs/core';
 import { Payload } from '@nestjs/microservices';
 import {
@@ -88,7 +88,9 @@ export async function start(job, { onEvent, onRequest }) {
       }),
       RabbitModule.registerClient({ name: 'PROXY' }),
     ],
-    controllers: [classOf(job, Controller(), methods)],
+    ...(job.isOnProvider
+      ? { providers: [classOf(job, Injectable(), methods)] }
+      : { controllers: [classOf(job, Controller(), methods)] }),
   });
   const app = await NestFactory.createMicroservice(module, { ...rabbitTransport(), ...QUIET });
   await app.listen();
