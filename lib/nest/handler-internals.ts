@@ -33,6 +33,7 @@ interface RpcContextCreator {
   create(instance: object, method: object, ...rest: unknown[]): MessageHandler;
   createGuardsFn(guards: unknown[], ...rest: unknown[]): unknown;
   createPipesFn(pipes: unknown[], parameters: { pipes: unknown[]; type: unknown }[]): ApplyPipes;
+  handlerMetadataStorage: { get(): unknown; set(instance: object, key: string, metadata: unknown): void };
   interceptorsContextCreator: { create(...args: unknown[]): unknown[] };
   rpcProxy: { create(pipeline: Pipeline, filters: Filters): MessageHandler };
   interceptorsConsumer: {
@@ -153,7 +154,17 @@ interface Target {
   injector: Injector;
 }
 
-/** A provider gets a wrapper of its own, so that request-scoped enhancers do not change its scope for those who inject it. */
+const transientInstances = new WeakMap<InstanceWrapper, Promise<object>>();
+
+/** Nest builds a transient provider only for those who inject it. All its handlers share one more instance. */
+function transientInstanceOf({ wrapper, module }: Host): Promise<object> {
+  const moduleRef = module.providers.get(ModuleRef)!.instance as ModuleRef;
+  const instance = transientInstances.get(wrapper) ?? moduleRef.resolve<object>(wrapper.token as Type);
+  transientInstances.set(wrapper, instance);
+  return instance;
+}
+
+/** A provider gets a wrapper of its own, so that global request-scoped enhancers do not change its scope. */
 async function providerTarget(microservice: Microservice, found: HostedMethod): Promise<Target> {
   const { injector } = microservice.microservicesModule.listenersController;
   const { wrapper: provider, module } = found.host;
@@ -163,8 +174,7 @@ async function providerTarget(microservice: Microservice, found: HostedMethod): 
   const perMessage = isStatic ? scoped : [provider, ...scoped];
 
   let instance = (isStatic ? provider.instance : Object.create(found.type.prototype as object)) as object;
-  if (isStatic && provider.isTransient)
-    instance = await (module.providers.get(ModuleRef)!.instance as ModuleRef).resolve<object>(provider.token as Type);
+  if (isStatic && provider.isTransient) instance = await transientInstanceOf(found.host);
   const wrapper = new InstanceWrapper({
     token: provider.token,
     name: found.type.name,
@@ -173,7 +183,7 @@ async function providerTarget(microservice: Microservice, found: HostedMethod): 
     instance,
     isResolved: true,
     scope: perMessage.length > 0 ? Scope.REQUEST : Scope.DEFAULT,
-    durable: perMessage.every((each) => each.isDependencyTreeDurable()),
+    durable: perMessage.every((each) => each.isDependencyTreeStatic() || each.isDependencyTreeDurable()),
   });
   for (const enhancer of scoped) wrapper.addEnhancerMetadata(enhancer);
 
@@ -189,10 +199,17 @@ async function providerTarget(microservice: Microservice, found: HostedMethod): 
 
 /** Nest reads metadata from `blank` and the prototype's method, because a tool may have wrapped the instance or its methods. */
 function creatorFor(base: RpcContextCreator, { method }: HostedMethod, blank: object, steps: Steps): RpcContextCreator {
+  // Nest 11 keeps a provider's parameters under its class's name, which another class may share.
+  let kept: unknown;
+  const handlerMetadataStorage: RpcContextCreator['handlerMetadataStorage'] = {
+    get: () => kept,
+    set: (_instance, _key, metadata) => void (kept = metadata),
+  };
   const create: RpcContextCreator['create'] = (instance, _method, ...rest) => {
     let applyPipes: ApplyPipes;
     let isEnhanced = false;
     const creator = derive(base, {
+      handlerMetadataStorage,
       createPipesFn(pipes, parameters) {
         // The type of a parameter from `createParamDecorator` is a string.
         isEnhanced ||=

@@ -2,7 +2,7 @@
 // handler-internals.ts may reach past Nest's main entry points. test/e2e/nest-internals.test.ts fails when one of these changes.
 import { Scope, type Type } from '@nestjs/common';
 import { PATH_METADATA } from '@nestjs/common/constants.js';
-import { ModuleRef, type ModulesContainer } from '@nestjs/core';
+import { ModuleRef, type ModulesContainer, type NestContainer } from '@nestjs/core';
 import type { InstanceWrapper } from '@nestjs/core/injector/instance-wrapper.js';
 import type { Module } from '@nestjs/core/injector/module.js';
 import { UnknownDependenciesException } from '@nestjs/core/errors/exceptions/unknown-dependencies.exception.js';
@@ -66,9 +66,15 @@ export interface Host {
   moduleKey: string;
 }
 
-/** A factory that has not run, in a preview or for request scope, is taken to make the class that is its token. */
-function prototypeOf({ instance, metatype, token, isFactory }: InstanceWrapper): unknown {
+const isPreviewed = (module: Module): boolean =>
+  (module as unknown as { container: NestContainer }).container.contextOptions?.preview === true;
+
+/** A factory that has not run, in a preview or for its scope, is taken to make the class that is its token. */
+function prototypeOf(wrapper: InstanceWrapper, module: Module): unknown {
+  const { instance, metatype, token, isFactory } = wrapper;
   if (typeof instance === 'object' && instance) return Object.getPrototypeOf(instance);
+  // One that ran and gave nothing has turned its provider off.
+  if (isFactory && wrapper.isDependencyTreeStatic() && !wrapper.isTransient && !isPreviewed(module)) return undefined;
   const type = isFactory ? token : metatype;
   return typeof type === 'function' ? type.prototype : undefined;
 }
@@ -83,7 +89,7 @@ export function hostsOf(modules: ModulesContainer): Host[] {
   for (const [moduleKey, module] of modules) {
     for (const wrappers of [module.controllers, module.providers]) {
       for (const wrapper of wrappers.values()) {
-        const prototype = wrapper.isAlias ? undefined : prototypeOf(wrapper);
+        const prototype = wrapper.isAlias ? undefined : prototypeOf(wrapper, module);
         if (!isRecord(prototype)) continue;
         const host = { prototype, isController: wrappers === module.controllers, wrapper, module, moduleKey };
         const known = providers.get(prototype)?.wrapper;

@@ -181,6 +181,7 @@ describeOnBrokers(
       test.each([
         ['a failing Observable', () => throwError(() => new RpcException('shaped')), 'shaped'],
         ['nothing', () => undefined, undefined],
+        ['a promise of nothing', async () => undefined, undefined],
         ['an error of its own', () => fail(new TypeError('secret')), undefined],
       ])('fails the call with %s', async (_answer, answer, details) => {
         expect(await failureOf(request(answer))).toMatchObject({ name: 'RpcRemoteError', details });

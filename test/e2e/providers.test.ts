@@ -1,7 +1,7 @@
 import { expect, test } from '@jest/globals';
 import { Inject, Injectable, Module, Scope, UseGuards } from '@nestjs/common';
-import { APP_GUARD, LazyModuleLoader, NestFactory } from '@nestjs/core';
-import { CONTEXT } from '@nestjs/microservices';
+import { APP_GUARD, ContextIdFactory, LazyModuleLoader, NestFactory } from '@nestjs/core';
+import { CONTEXT, Payload } from '@nestjs/microservices';
 import {
   DeadLetterConsumer,
   DelayedPublish,
@@ -77,6 +77,105 @@ describeOnBrokers(
       });
 
       expect([await client.request('r'), await client.request('r')]).toEqual([1, 2]);
+    });
+
+    test('classes that share a name each get their own parameters', async () => {
+      const picking = (field) => {
+        @Injectable()
+        class Handlers {
+          @RpcHandler(field)
+          handle(@Payload(field) value) {
+            return value;
+          }
+        }
+        return Handlers;
+      };
+      const { client } = await world.start({ providers: [picking('a'), picking('b')] });
+
+      expect([await client.request('a', { a: 1, b: 2 }), await client.request('b', { a: 1, b: 2 })]).toEqual([1, 2]);
+    });
+
+    test.each([null, undefined])('a factory that gives %s leaves its queue to other instances', async (nothing) => {
+      const provide = controllerWith(QueueConsumer('q'));
+      const { app } = await world.start({ providers: [{ provide, useFactory: () => nothing }] });
+
+      expect(app.get(getRabbitServerToken()).topology().queues).not.toContainEqual(
+        expect.objectContaining({ name: 'q' }),
+      );
+    });
+
+    test('the handlers of a transient provider, inherited ones too, share one instance', async () => {
+      class Base {
+        calls = 0;
+
+        @RpcHandler('a')
+        first() {
+          return ++this.calls;
+        }
+      }
+      @Injectable({ scope: Scope.TRANSIENT })
+      class Counter extends Base {
+        @RpcHandler('b')
+        second() {
+          return ++this.calls;
+        }
+      }
+      const { client } = await world.start({ providers: [Counter] });
+
+      expect([await client.request('a'), await client.request('b'), await client.request('a')]).toEqual([1, 2, 3]);
+    });
+
+    test.each([Scope.DEFAULT, Scope.TRANSIENT])(
+      'a durable provider has an instance for each tenant, behind a guard of scope %i',
+      async (scope) => {
+        const ids = { a: ContextIdFactory.create(), b: ContextIdFactory.create() };
+        ContextIdFactory.apply({
+          attach: (id, request: any) => ({
+            resolve: ({ isTreeDurable }) => (isTreeDurable ? ids[request.data] : id),
+            payload: { tenant: request.data },
+          }),
+        });
+        world.onClose(() => ContextIdFactory.apply(undefined!));
+        @Injectable({ scope })
+        class Guard {
+          canActivate = () => true;
+        }
+        @Injectable({ scope: Scope.REQUEST, durable: true })
+        class Counter {
+          calls = 0;
+          constructor(@Inject(CONTEXT) readonly request) {}
+
+          @RpcHandler('r')
+          @UseGuards(Guard)
+          count() {
+            return [Object.keys(this.request), this.request.tenant, ++this.calls].join();
+          }
+        }
+        const { client } = await world.start({ providers: [Counter] });
+
+        for (const expected of ['tenant,a,1', 'tenant,b,1', 'tenant,a,2'])
+          expect(await client.request('r', expected.split(',')[1])).toBe(expected);
+      },
+    );
+
+    test('a request-scoped guard in a decorator gives its class request scope, as on a controller', async () => {
+      @Injectable({ scope: Scope.REQUEST })
+      class Guard {
+        canActivate = () => true;
+      }
+      @Injectable()
+      class Counter {
+        calls = 0;
+
+        @RpcHandler('r')
+        @UseGuards(Guard)
+        count() {
+          return ++this.calls;
+        }
+      }
+      const { client } = await world.start({ providers: [Counter] });
+
+      expect([await client.request('r'), await client.request('r')]).toEqual([1, 1]);
     });
 
     test('a tool that wraps instances and their methods sees each call, and guards still run', async () => {
