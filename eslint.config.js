@@ -33,7 +33,7 @@ const nestInternals = {
 };
 const nestFiles = {
   regex: '^@nestjs/[^/]+/',
-  message: "Only lib/nest/internals.ts reaches past Nest's main entry points.",
+  message: "Only internals.ts and handler-internals.ts in lib/nest reach past Nest's main entry points.",
 };
 const nest = { regex: '^@nestjs/', message: 'The layers below lib/nest know nothing of Nest.' };
 const amqplib = {
@@ -97,7 +97,7 @@ export default defineConfig(
     ),
   })),
   {
-    files: ['lib/nest/internals.ts'],
+    files: ['lib/nest/internals.ts', 'lib/nest/handler-internals.ts'],
     rules: restrictImports(otherFoldersThan('nest', allowedImports.nest), amqplib),
   },
   {

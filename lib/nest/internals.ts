@@ -36,7 +36,7 @@ export function bootLast(modules: ModulesContainer, type: Type): void {
 
 /** Nest adds each global module to the root's imports at start-up, and never one that is loaded lazily. */
 export function isImportedByRoot(modules: ModulesContainer, token: string): boolean {
-  const [_core, root] = modules.values();
+  const [, root] = modules.values();
   return [...root!.imports].some(({ providers }) => providers.has(token));
 }
 
@@ -70,7 +70,7 @@ const isPreviewed = (module: Module): boolean =>
   (module as unknown as { container: NestContainer }).container.contextOptions?.preview === true;
 
 /** A factory that has not run, in a preview or for its scope, is taken to make the class that is its token. */
-function prototypeOf(wrapper: InstanceWrapper, module: Module): unknown {
+function prototypeOf(wrapper: InstanceWrapper<unknown>, module: Module): unknown {
   const { instance, metatype, token, isFactory } = wrapper;
   if (typeof instance === 'object' && instance) return Object.getPrototypeOf(instance);
   // One that ran and gave nothing has turned its provider off.

@@ -41,9 +41,9 @@ function runFilters(error: unknown, host: ArgumentsHost, all: Filters, isBeforeM
 
 /** A filter may answer with a plain value or a promise, which Nest 11 fails on when the handler's result is a stream. */
 const answerAsStream = (answer: () => unknown): Observable<unknown> =>
-  defer(async () => answer()).pipe(
+  defer(() => Promise.resolve(answer())).pipe(
     // The filter's own failure is not an answer for the caller to see.
-    catchError(async (failure: unknown) => new BaseRpcExceptionFilter().handleUnknownError(failure, 'error')),
+    catchError((failure: unknown) => of(new BaseRpcExceptionFilter().handleUnknownError(failure, 'error'))),
     mergeMap((value) => (isObservable(value) ? value : of(value))),
   );
 
