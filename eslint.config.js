@@ -16,6 +16,7 @@ const layers = [
   ['delay'],
   ['consuming'],
   ['rpc', 'dead-letter'],
+  ['admin'],
   ['runtime'],
 ];
 

@@ -1,12 +1,12 @@
 // Queues from release 0.2.0 have a delivery limit. It matters only where order forces a waiting message to be requeued.
+import type { ListedQueue } from '../admin/queues/management.js';
+import type { Census } from '../admin/queues/survey.js';
 import { asCount } from '../message/headers.js';
 import { logicalQueueOf } from '../message/stored-format.js';
 import type { Runtime } from '../runtime/runtime.js';
 import { CONSUMING } from '../util/defaults.js';
 import { quote } from '../util/errors.js';
 import type { Finding } from './finding.js';
-import type { ListedQueue } from './management.js';
-import type { Census } from './survey.js';
 
 /** The limit of an ordered queue, unless its user chose that limit. */
 function unwantedLimitOf({ name, arguments: args }: ListedQueue, application?: Runtime): number | undefined {

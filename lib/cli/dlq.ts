@@ -1,3 +1,4 @@
+import { namespaceOf } from '../admin/queues/overview.js';
 import { DEAD_LETTERS } from '../util/defaults.js';
 import { quote, TopologyError } from '../util/errors.js';
 import { deadLetterQueueOf, isDeadLetterQueue } from '../message/stored-format.js';
@@ -8,7 +9,6 @@ import { CONNECTION_FLAGS, NAMESPACE_FLAG, withClient } from './connect.js';
 import { Exit } from './exit-codes.js';
 import { ErrorGroups, FILTER_FLAGS, filterFrom, letterJson, letterLines } from './letters.js';
 import { hasQueue, isForMissing, noSuch } from './lookup.js';
-import { namespaceOf } from './overview.js';
 import { counted, shellWord, type Terminal } from './terminal.js';
 
 const FLAGS = {

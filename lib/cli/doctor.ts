@@ -1,4 +1,7 @@
 import { isDeepStrictEqual } from 'node:util';
+import { NotAuthorised, type ListedQueue, type Management } from '../admin/queues/management.js';
+import { groupBy, overviewOf, type Overview } from '../admin/queues/overview.js';
+import type { Census } from '../admin/queues/survey.js';
 import type { BindingDefinition } from '../broker/port.js';
 import type { ReceivedMessage } from '../receiving/received-message.js';
 import { StoredMessage } from '../receiving/stored-message.js';
@@ -15,11 +18,9 @@ import { Exit } from './exit-codes.js';
 import type { Finding } from './finding.js';
 import { migrationFindings } from './format-v1.js';
 import { quotaFindings, refusalOfBody, sizeFinding } from './limits.js';
-import { NotAuthorised, type ListedQueue, type Management } from './management.js';
-import { groupBy, overviewOf, type Overview } from './overview.js';
 import { patternOf, policyFindings, type Policy } from './policies.js';
 import { describeBinding } from './queue.js';
-import { consumerStateOf, Survey, SURVEY_FLAGS, withSources, type Census, type Sources } from './survey.js';
+import { consumerStateOf, SURVEY_FLAGS, surveyOf, withSources, type Sources } from './sources.js';
 import { counted, shellWord } from './terminal.js';
 
 /** What the checks share. */
@@ -187,7 +188,7 @@ export const doctor = defineCommand({
 
     return withSources(invocation, async (sources) => {
       const management = sources.management!;
-      const census = await new Survey(sources).take();
+      const census = await surveyOf(sources).take();
       const bindings = (await management.bindings()).map(asWritten).filter((each) => each.destinationType === 'queue');
       const scene = { ...sources, management, census, bindings, overview: overviewOf(census, sources.application) };
       const reports: (Finding | string)[] = [];

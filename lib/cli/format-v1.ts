@@ -1,4 +1,5 @@
 // What release 0.1.0 left in a broker. Only the command looks for it.
+import type { Census, SurveySources } from '../admin/queues/survey.js';
 import { hasReplyCode, ReplyCode } from '../broker/broker-error.js';
 import type { BrokerChannel } from '../broker/port.js';
 import { ALL_RUNGS, queuesFor } from '../delay/ladder.js';
@@ -6,7 +7,6 @@ import { GeneratedNames, Header } from '../message/stored-format.js';
 import { quote } from '../util/errors.js';
 import type { Finding } from './finding.js';
 import { hasExchange, hasQueue, type Connected } from './lookup.js';
-import type { Census, Sources } from './survey.js';
 import { shellWord } from './terminal.js';
 
 /** The queue in which the delays to one exchange end. After a second there, the broker delivers them by itself. */
@@ -83,7 +83,7 @@ export async function redirect(services: Connected, queue: V1DueQueue): Promise<
 }
 
 /** One for each namespace that needs `warren migrate`. A queue with a consumer is still served by an older release. */
-export async function migrationFindings(census: Census[], sources: Sources): Promise<Finding[]> {
+export async function migrationFindings(census: Census[], sources: SurveySources): Promise<Finding[]> {
   const { application, management, connector } = sources;
   const own = application?.services.topology.names.namespace;
   const queues = v1DueQueuesIn(census).filter(

@@ -1,13 +1,14 @@
 // The broker's limits, against what an application takes for granted.
 import { randomUUID } from 'node:crypto';
+import type { Management } from '../admin/queues/management.js';
+import type { Census } from '../admin/queues/survey.js';
 import type { Connector } from '../connection/connector.js';
 import type { Runtime } from '../runtime/runtime.js';
 import { CLI } from '../util/defaults.js';
 import { messageOf } from '../util/errors.js';
 import { settlesWithin } from '../util/waiting.js';
 import type { Finding } from './finding.js';
-import type { Management } from './management.js';
-import { consumerStateOf, type Census } from './survey.js';
+import { consumerStateOf } from './sources.js';
 
 interface ListedLimits {
   value: Record<string, number>;

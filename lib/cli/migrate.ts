@@ -3,7 +3,7 @@ import { defineCommand, misuse } from './command.js';
 import { NAMESPACE_FLAG } from './connect.js';
 import { Exit } from './exit-codes.js';
 import { redirect, v1DueQueuesIn } from './format-v1.js';
-import { Survey, SURVEY_FLAGS, withSources } from './survey.js';
+import { SURVEY_FLAGS, surveyOf, withSources } from './sources.js';
 
 export const migrate = defineCommand({
   name: 'migrate',
@@ -25,7 +25,7 @@ export const migrate = defineCommand({
       const { application, management } = sources;
       const connector = sources.connector ?? misuse('There is no broker to connect to. Give --url, or set AMQP_URL.');
       const only = flags.namespace ?? application?.services.topology.names.namespace;
-      const found = v1DueQueuesIn(await new Survey(sources, only).take()).filter(
+      const found = v1DueQueuesIn(await surveyOf(sources, only).take()).filter(
         ({ namespace }) => namespace === (only ?? namespace),
       );
       // An older release delivers these itself, and its relay could not read them in the present due queue.

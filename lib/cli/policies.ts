@@ -1,9 +1,9 @@
 // What policies do to queues. A policy is invisible over AMQP, and the lower of its number and the queue's wins.
+import type { ListedQueue } from '../admin/queues/management.js';
+import { groupBy, namespaceOf } from '../admin/queues/overview.js';
 import { isCounterQueue, isDeadLetterQueue } from '../message/stored-format.js';
 import { quote } from '../util/errors.js';
 import type { Finding } from './finding.js';
-import type { ListedQueue } from './management.js';
-import { groupBy, namespaceOf } from './overview.js';
 import { counted } from './terminal.js';
 
 export interface Policy {

@@ -1,3 +1,4 @@
+import type { ListedQueue } from '../admin/queues/management.js';
 import type { BindingDefinition } from '../broker/port.js';
 import { forwarded } from '../forwarding/forwarder.js';
 import type { ReceivedMessage } from '../receiving/received-message.js';
@@ -13,7 +14,7 @@ import { quote, TopologyError } from '../util/errors.js';
 import { defineCommand, misuse, wholeNumber, type Flags, type Invocation } from './command.js';
 import { brokerOptions, CONNECTION_FLAGS, withClient } from './connect.js';
 import { hasExchange, hasQueue, noSuch, requireQueue } from './lookup.js';
-import { Management, MANAGEMENT_FLAGS, type ListedQueue } from './management.js';
+import { MANAGEMENT_FLAGS, managementOf } from './sources.js';
 import { counted } from './terminal.js';
 
 export function describeBinding({ source, destination, routingKey, arguments: args }: BindingDefinition): string {
@@ -115,7 +116,7 @@ type Unbinding = Invocation<typeof UNBIND_FLAGS>;
 
 async function unbindListed(invocation: Unbinding): Promise<BindingDefinition[]> {
   const { subject: queue, flags } = invocation;
-  const management = new Management(flags, await brokerOptions(invocation, {}));
+  const management = managementOf(flags, await brokerOptions(invocation, {}));
   const own = (await management.bindings()).filter((listed) => {
     const { destination, destinationType } = asWritten(listed);
     return destinationType === 'queue' && destination === queue;

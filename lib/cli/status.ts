@@ -1,12 +1,14 @@
 import { setTimeout as sleep } from 'node:timers/promises';
+import { overviewOf, type Overview } from '../admin/queues/overview.js';
+import { problemsOf, problemsOfOutbox, type OutboxOverview } from '../admin/queues/problems.js';
+import type { AttachedDatabase } from '../runtime/database.js';
 import { CLI } from '../util/defaults.js';
 import { toMilliseconds } from '../util/duration.js';
-import { ConnectionError, messageOf, quote } from '../util/errors.js';
+import { ConnectionError, messageOf } from '../util/errors.js';
 import { defineCommand, misuse, wholeNumber, type Flags } from './command.js';
 import { Exit } from './exit-codes.js';
 import { migrationFindings } from './format-v1.js';
-import { overviewOf, type Overview } from './overview.js';
-import { Survey, SURVEY_FLAGS, withSources } from './survey.js';
+import { SURVEY_FLAGS, surveyOf, withSources } from './sources.js';
 import { counted, table, type Terminal } from './terminal.js';
 
 const FLAGS = {
@@ -17,30 +19,29 @@ const FLAGS = {
   ...SURVEY_FLAGS,
 } satisfies Flags;
 
-interface Thresholds {
-  ready: number;
-  dead: number;
+interface OutboxFindings {
+  /** `null` if the module has one that could not be read. */
+  outbox?: OutboxOverview | null;
+  problems: string[];
 }
 
-function problemsOf({ queues, namespaces }: Overview, most: Thresholds): string[] {
-  const messages = (count: number | null): string => counted(count ?? 0, 'message');
-  const problems = [
-    ...queues.flatMap(({ name, missing, ready, consumers, deadLetters, deadLetterQueue }) => [
-      missing && `${quote(name)} does not exist.`,
-      ready && consumers === 0 && `${quote(name)} holds ${messages(ready)} and has no consumer.`,
-      (ready ?? 0) > most.ready && `${quote(name)} holds ${messages(ready)}, more than ${most.ready}.`,
-      (deadLetters ?? 0) > most.dead && `${quote(deadLetterQueue!)} holds ${counted(deadLetters!, 'dead letter')}.`,
-    ]),
-    ...namespaces.flatMap(({ namespace, unrelayed, parked }) => [
-      unrelayed && `Nobody relays ${counted(unrelayed, 'due message')} of ${quote(namespace)}.`,
-      (parked ?? 0) > most.dead && `${quote(`${namespace}.parked`)} holds ${messages(parked)}.`,
-    ]),
-  ];
-  // Queues may share a dead-letter queue.
-  return [...new Set(problems.filter((problem) => typeof problem === 'string'))];
+async function checkOutbox(database: AttachedDatabase | undefined, isLeftOut: boolean): Promise<OutboxFindings> {
+  if (!database || isLeftOut) return { outbox: database && null, problems: [] };
+  try {
+    const outbox = await database.measureOutbox();
+    return { outbox, problems: Array.from(problemsOfOutbox(outbox), ({ text }) => text) };
+  } catch (error) {
+    return { outbox: null, problems: [messageOf(error)] };
+  }
 }
 
-function linesOf({ queues, namespaces }: Overview, problems: string[]): string[] {
+function outboxLines(outbox: OutboxFindings['outbox']): string[] {
+  if (outbox === undefined) return [];
+  if (outbox === null) return ['The outbox was not checked.', ''];
+  return [`The outbox holds ${counted(outbox.backlog + outbox.stuck, 'unsent message')}.`, ''];
+}
+
+function linesOf({ queues, namespaces }: Overview, outbox: OutboxFindings['outbox'], problems: string[]): string[] {
   const row = (name: string, ...counts: (number | null)[]): string[] => [name, ...counts.map((n) => `${n ?? '-'}`)];
   return [
     ...table([
@@ -57,6 +58,7 @@ function linesOf({ queues, namespaces }: Overview, problems: string[]): string[]
       ...namespaces.map(({ namespace, waiting, due, relays, parked }) => row(namespace, waiting, due, relays, parked)),
     ]),
     '',
+    ...outboxLines(outbox),
     ...(problems.length > 0 ? problems : ['Nothing needs attention.']),
   ];
 }
@@ -90,17 +92,20 @@ export const status = defineCommand({
     };
 
     return withSources(invocation, (sources) => {
-      const survey = new Survey(sources);
+      const survey = surveyOf(sources);
       const look = async (): Promise<number> => {
         const census = await survey.take();
         const overview = overviewOf(census, sources.application);
         const migrations = await migrationFindings(census, sources);
+        // What --without leaves out is most often the database.
+        const { outbox, problems: ofOutbox } = await checkOutbox(sources.application?.database, Boolean(flags.without));
         const problems = [
-          ...problemsOf(overview, most),
+          ...problemsOf(overview, most).map(({ text }) => text),
+          ...ofOutbox,
           ...migrations.map(({ problem, cure }) => `${problem} ${cure}`),
         ];
-        const result = { time: new Date(), ok: problems.length === 0, problems, ...overview };
-        terminal[flags.watch ? 'screen' : 'result'](result, () => linesOf(overview, problems));
+        const result = { time: new Date(), ok: problems.length === 0, problems, ...overview, outbox };
+        terminal[flags.watch ? 'screen' : 'result'](result, () => linesOf(overview, outbox, problems));
         return result.ok ? Exit.ok : Exit.attention;
       };
       return flags.watch ? watch(look, interval, terminal) : look();

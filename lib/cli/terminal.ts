@@ -20,7 +20,7 @@ const CLEAR_SCREEN = '\x1b[H\x1b[J';
 export const shellWord = (text: string): string =>
   /^\w[\w.:-]*$/.test(text) ? text : `'${text.replaceAll("'", `'\\''`)}'`;
 
-export const counted = (count: number, noun: string): string => `${count} ${noun}${count === 1 ? '' : 's'}`;
+export { counted } from '../util/counted.js';
 
 /** Aligns every column but the last. */
 export function table(rows: string[][]): string[] {

@@ -1,3 +1,4 @@
+import { failureTargetsOf } from '../admin/queues/diagram.js';
 import { quote } from '../util/errors.js';
 import type { Runtime } from '../runtime/runtime.js';
 import { ALL_RUNGS, queuesFor, SECOND } from '../delay/ladder.js';
@@ -9,7 +10,7 @@ import { Exit } from './exit-codes.js';
 import { MODULE_FLAGS, withApplication } from './load-application.js';
 import { toMermaid } from './mermaid.js';
 import { shieldsOf } from './shields.js';
-import { consumerStateOf } from './survey.js';
+import { consumerStateOf } from './sources.js';
 import { counted, type Terminal } from './terminal.js';
 
 const FLAGS = {
@@ -91,9 +92,7 @@ export const topology = defineCommand({
 
       if (format === 'definitions') return printDefinitions(terminal, runtime, delays ?? 'all', flags.vhost ?? '/');
       const { plan, names } = runtime.services.topology;
-      const { consumers } = runtime;
-      const failures = new Map(consumers.queues.map((queue) => [queue, consumers.parkingFor(queue).target]));
-      const lines = toMermaid(plan, names, failures);
+      const lines = toMermaid(plan, names, failureTargetsOf(runtime));
       terminal.result({ mermaid: lines.join('\n') }, () => lines);
     });
   },

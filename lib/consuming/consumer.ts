@@ -172,6 +172,11 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
     return this.allSources.flatMap((source) => (source.isLookAheadFull ? this.workload.blockingKeys(source) : []));
   }
 
+  /** The keys of each source that have the most messages waiting. */
+  get waitingKeys(): BlockingKey[] {
+    return this.allSources.flatMap((source) => this.workload.blockingKeys(source));
+  }
+
   start(): Promise<void> {
     if (this.phase === 'new') this.phase = 'started';
     return this.startSources();

@@ -2,10 +2,12 @@ import type { AroundHandler } from '../consuming/context.js';
 import { notSent, type Composed } from '../message/compose.js';
 import { gaveUp } from '../publishing/refusals.js';
 import type { AttachedDatabase, CancelTarget, InboxOptions } from '../runtime/database.js';
+import type { OutboxHealth } from '../runtime/health.js';
 import { inTime } from '../util/in-time.js';
 import type { Services } from '../runtime/services.js';
 import { refuse } from '../util/checks.js';
-import { OUTBOX } from '../util/defaults.js';
+import { systemClock } from '../util/clock.js';
+import { OUTBOX, SURVEY } from '../util/defaults.js';
 import { formatDuration } from '../util/duration.js';
 import { ConfigurationError, ConnectionError, PublishError, quote } from '../util/errors.js';
 import { ThrottledLog } from '../util/logger.js';
@@ -150,6 +152,21 @@ export class AttachedPostgres implements AttachedDatabase {
       countDuplicate: (queue: string) => telemetry.count(DUPLICATES, queue),
     };
     return (_context, next, job) => this.database.inbox.run(options, host, job, next);
+  }
+
+  async measureOutbox(): Promise<OutboxHealth> {
+    const measured = inTime(this.store.measure(), {
+      clock: systemClock,
+      timeout: SURVEY.patience,
+      signal: undefined,
+      timedOut: () => new Error(`the database did not answer within ${formatDuration(SURVEY.patience)}.`),
+      aborted: (reason) => new Error(String(reason)),
+    });
+    try {
+      return this.housekeeper.healthOf(await measured);
+    } catch (cause) {
+      throw new ConnectionError(`The outbox cannot be read: ${describeFailure(cause)}`, { cause });
+    }
   }
 
   private checkTransaction(candidate: object): void {

@@ -33,7 +33,10 @@ export class Housekeeper {
   }
 
   get health(): OutboxHealth {
-    const { backlog, oldest, stuck } = this.measured;
+    return this.healthOf(this.measured);
+  }
+
+  healthOf({ backlog, oldest, stuck }: Measurement): OutboxHealth {
     const age = oldest === undefined ? 0 : Math.max(0, this.services.connector.clock.now() - oldest);
     return { backlog, age, stuck };
   }

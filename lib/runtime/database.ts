@@ -1,4 +1,5 @@
 // What the runtime knows of `nestjs-warren/postgres`. An application with no database loads none of that.
+import type { OutboxOverview } from '../admin/queues/problems.js';
 import type { AroundHandler, RabbitContext } from '../consuming/context.js';
 import type { Composed } from '../message/compose.js';
 import { aFunction, options } from '../util/checks.js';
@@ -33,6 +34,8 @@ export interface AttachedDatabase {
   publishAlone(messages: readonly [Composed, ...Composed[]]): Promise<void>;
   cancel(target: CancelTarget, transaction?: object): Promise<boolean>;
   inbox(options: InboxOptions): AroundHandler;
+  /** Reads the table now. It needs no relay, and changes nothing. */
+  measureOutbox(): Promise<OutboxOverview>;
 }
 
 export const noDatabase = (feature: string): ConfigurationError =>

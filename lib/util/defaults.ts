@@ -433,13 +433,20 @@ export const OUTBOX = {
   vacuumAfter: 50_000,
 } as const;
 
+export const SURVEY = {
+  /** How long a survey waits for a lost connection, or for the database. */
+  patience: 5000,
+  /** How soon it asks again about a queue of the application that was missing. */
+  askAgainAfter: 30_000,
+  /** With no management API, how often it asks for the 80 or so delay queues that other processes may have made. */
+  searchEvery: 900_000,
+  /** An outbox whose oldest message has been due for this long needs a person. */
+  outboxStuckAfter: 60_000,
+} as const;
+
 /** For the `warren` command, in milliseconds. */
 export const CLI = {
   watchInterval: 2000,
-  /** How long a look waits for a lost connection. */
-  watchPatience: 5000,
-  /** How often a watch with no management API asks for delay queues that were not there. */
-  findQueuesEvery: 30_000,
   /** How long the broker has to take or refuse the largest body. */
   probeTimeout: 15_000,
   /** A provider that takes this long is probably waiting for a database. */

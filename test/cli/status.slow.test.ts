@@ -59,6 +59,16 @@ describeOnNodes('warren status', (world) => {
     await world.expectDepth('warren.v2.due', 1);
   });
 
+  test('says so when an empty queue has lost every consumer', async () => {
+    const { close } = await world.start({ controllers: [Worker] });
+    await world.declareQueue('pulled');
+    await close();
+
+    const problems = ['ledger', 'mail', 'payments'].map((name) => `"${name}" has no consumer.`);
+    for (const status of await Promise.all([json('status', MODULE), json('status', ...managed())]))
+      expect(status).toMatchObject({ code: 7, ok: false, problems });
+  });
+
   test('finds the queues through the management API, whose names stay text', async () => {
     const hostile = HOSTILE.replace('\r\n', '');
     for (const queue of ['work', 'work.dlq', 'gone.dlq', hostile, 'other.parked']) await world.declareQueue(queue);

@@ -4,22 +4,14 @@ import http, { type IncomingMessage } from 'node:http';
 import https from 'node:https';
 import { unescape } from 'node:querystring';
 import { text } from 'node:stream/consumers';
-import { parseAmqpUrl } from '../broker/amqp/amqp-url.js';
-import type { BindingDefinition } from '../broker/port.js';
-import type { FieldTable } from '../message/message.js';
-import { partitionNames } from '../message/stored-format.js';
-import type { RabbitModuleOptions } from '../runtime/module-options.js';
-import { DEFAULTS } from '../util/defaults.js';
-import { ConnectionError, messageOf, quote, TopologyError } from '../util/errors.js';
-import { misuse, type Flags, type Values } from './command.js';
-
-export const MANAGEMENT_FLAGS = {
-  management: {
-    value: 'url',
-    help: "the management API, such as http://host:15672; the broker URL's login by default",
-  },
-  vhost: { value: 'name', help: 'the virtual host, if there is no broker URL to name it; / by default' },
-} satisfies Flags;
+import type { ConnectionOptions } from 'node:tls';
+import { parseAmqpUrl } from '../../broker/amqp/amqp-url.js';
+import type { BindingDefinition } from '../../broker/port.js';
+import type { FieldTable } from '../../message/message.js';
+import { partitionNames } from '../../message/stored-format.js';
+import { refuse } from '../../util/checks.js';
+import { DEFAULTS } from '../../util/defaults.js';
+import { ConnectionError, messageOf, quote, TopologyError } from '../../util/errors.js';
 
 /** The counts lag by seconds, and are absent where the broker collects no statistics. */
 export interface ListedQueue {
@@ -57,18 +49,18 @@ export class Management {
   private readonly login: string;
 
   constructor(
-    flags: Values<typeof MANAGEMENT_FLAGS>,
-    private readonly broker: Pick<RabbitModuleOptions, 'url' | 'tls'>,
+    given: { url: string; vhost?: string },
+    private readonly broker: { url?: string | readonly string[]; tls?: Pick<ConnectionOptions, 'ca' | 'cert' | 'key'> },
   ) {
-    const url = URL.canParse(flags.management ?? '') ? new URL(flags.management!) : undefined;
+    const url = URL.canParse(given.url) ? new URL(given.url) : undefined;
     // As in a broker URL, an "@" past the host is the end of a password.
     if (!url || !/^https?:$/.test(url.protocol) || `${url.pathname}${url.search}${url.hash}`.includes('@'))
-      misuse('--management must look like http://host:15672, or https://user:password@host with both percent-encoded.');
+      refuse('management must look like http://host:15672, or https://user:password@host with both percent-encoded.');
     const [first] = [broker.url ?? []].flat();
     const amqp = first ? parseAmqpUrl(first) : undefined;
-    this.vhost = amqp?.vhost ?? flags.vhost ?? '/';
-    if ((flags.vhost ?? this.vhost) !== this.vhost)
-      misuse(`--vhost differs from that of the broker URL, which is ${quote(this.vhost)}.`);
+    this.vhost = amqp?.vhost ?? given.vhost ?? '/';
+    if ((given.vhost ?? this.vhost) !== this.vhost)
+      refuse(`vhost differs from that of the broker URL, which is ${quote(this.vhost)}.`);
 
     const own = url.username ? { username: unescape(url.username), password: unescape(url.password) } : amqp;
     this.user = amqp?.username ?? own?.username ?? 'guest';

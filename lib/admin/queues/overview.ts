@@ -6,10 +6,10 @@ import {
   isDelayQueue,
   isDueQueue,
   logicalQueueOf,
-} from '../message/stored-format.js';
-import type { Runtime } from '../runtime/runtime.js';
-import { DEFAULTS } from '../util/defaults.js';
-import { lastingQueuesOf, type Census } from './survey.js';
+} from '../../message/stored-format.js';
+import { DEFAULTS } from '../../util/defaults.js';
+import { lastingQueuesOf, type Application } from './application.js';
+import type { Census } from './survey.js';
 
 /** `null` is a count that could not be had. */
 type Count = number | null;
@@ -23,6 +23,8 @@ export interface QueueOverview {
   consumers: Count;
   deadLetters: Count;
   deadLetterQueue: string | null;
+  /** Whether something should be consuming it at all times. */
+  expectsConsumer: boolean;
 }
 
 export interface NamespaceOverview {
@@ -60,14 +62,21 @@ export function namespaceOf(queue: string): string | undefined {
 }
 
 /** Where a queue's dead letters would be. Without the module, only its name and arguments tell. */
-function deadLetterQueueFor({ name, listed }: Census, application?: Runtime): string {
+function deadLetterQueueFor({ name, listed }: Census, application?: Application): string {
   const source = logicalQueueOf(name);
-  if (application) return application.consumers.deadLetterQueueOf(source);
+  if (application?.services.topology.plan.queues.some((queue) => queue.name === source))
+    return application.consumers.deadLetterQueueOf(source);
   const { 'x-dead-letter-exchange': exchange, 'x-dead-letter-routing-key': key } = listed?.arguments ?? {};
   return exchange === '' && typeof key === 'string' ? key : deadLetterQueueOf(source);
 }
 
-function queuesOf(census: Census[], application?: Runtime): QueueOverview[] {
+/** Without the application, the sign is a dead-letter route like those that the library gives to the queues of handlers. */
+function expectsConsumer(name: string, parts: Census[], application?: Application): boolean {
+  if (application) return application.consumers.queues.includes(name);
+  return parts.some(({ listed }) => !listed?.exclusive && listed?.arguments['x-dead-letter-exchange'] === '');
+}
+
+function queuesOf(census: Census[], application?: Application): QueueOverview[] {
   const byName = groupBy(census, ({ name }) => logicalQueueOf(name));
   const targets = new Map(Array.from(byName, ([name, [first]]) => [name, deadLetterQueueFor(first!, application)]));
   const allTargets = new Set(targets.values());
@@ -80,7 +89,7 @@ function queuesOf(census: Census[], application?: Runtime): QueueOverview[] {
     // Its source is gone, or is itself a dead-letter queue.
     if (isDeadLetterQueue(name) || allTargets.has(name)) {
       const deadLetters = total(parts, 'ready');
-      const unknown = { ready: null, unacked: null, consumers: null };
+      const unknown = { ready: null, unacked: null, consumers: null, expectsConsumer: false };
       return deadLetters ? [{ name, missing, ...unknown, deadLetters, deadLetterQueue: name }] : [];
     }
     const target = byName.get(targets.get(name)!)?.filter(({ isMissing }) => !isMissing) ?? [];
@@ -97,6 +106,7 @@ function queuesOf(census: Census[], application?: Runtime): QueueOverview[] {
         consumers: Number.isNaN(consumers) ? null : consumers,
         deadLetters: hasOwnRoute && letters === 0 ? null : letters,
         deadLetterQueue: target[0]?.name ?? null,
+        expectsConsumer: expectsConsumer(name, parts, application),
       },
     ];
   });
@@ -123,16 +133,21 @@ function namespaceOverview(namespace: string, queues: Census[]): NamespaceOvervi
   };
 }
 
-/** With a module, only its own queues and namespace. What the library counts in queues is no backlog, and is left out. */
-export function overviewOf(census: Census[], application?: Runtime): Overview {
-  const own = application && new Set(lastingQueuesOf(application));
+/** What the library counts in queues is no backlog, and is left out. */
+export function overviewOf(
+  census: Census[],
+  application?: Application,
+  scope: 'application' | 'virtual host' = 'application',
+): Overview {
+  const own = application && scope === 'application' ? new Set(lastingQueuesOf(application)) : undefined;
   const shared = groupBy(
     census.filter(({ name }) => !isCounterQueue(name)),
     ({ name }) => namespaceOf(name),
   );
   const named = (shared.get(undefined) ?? []).filter(({ name }) => own?.has(name) ?? true);
   const found = [...shared.keys()].filter((namespace) => namespace !== undefined).sort();
-  const namespaces = application || found.length === 0 ? [application?.options.namespace ?? DEFAULTS.namespace] : found;
+  const namespaces =
+    own || found.length === 0 ? [application?.services.topology.names.namespace ?? DEFAULTS.namespace] : found;
   return {
     queues: queuesOf(named, application).sort((one, other) => one.name.localeCompare(other.name, 'en')),
     namespaces: namespaces.map((namespace) => namespaceOverview(namespace, shared.get(namespace) ?? [])),
