@@ -15,7 +15,7 @@ const layers = [
   ['forwarding'],
   ['delay'],
   ['consuming'],
-  ['rpc', 'dead-letter'],
+  ['rpc'],
   ['admin'],
   ['runtime'],
 ];

@@ -27,9 +27,18 @@ export {
 } from './util/errors.js';
 export type { FieldTable, FieldValue, MessageProperties } from './message/message.js';
 export { getRabbitBrokerToken, RABBIT_BROKER } from './runtime/tokens.js';
-export type { DeadLetterMessage, DeadLetters, DeadLetterSelection } from './dead-letter/dead-letters.js';
+export type { DeadLetterData, DeadLetterMessage } from './admin/dead-letters/dead-letter-message.js';
+export type {
+  DeadLetterProgress,
+  DeadLetterReplay,
+  DeadLetters,
+  DeadLetterSelection,
+  DeadLetterSummary,
+} from './admin/dead-letters/dead-letters.js';
+export type { DeadLetterGroup } from './admin/dead-letters/groups.js';
+export { DeadLettersBusyError } from './admin/dead-letters/lock.js';
 export type { DeadLetterOptions, ExponentialRetry } from './consuming/outcome/options.js';
-export type { PulledMessage } from './dead-letter/puller.js';
+export type { PulledMessage } from './runtime/puller.js';
 export type { RabbitClientProxyOptions } from './nest/compat/client-proxy.js';
 export { RabbitClient, type QueueStats, type RabbitTransaction, type RequestOptions } from './runtime/client.js';
 export type { OptionsFactory } from './nest/discovery/declarations.js';

@@ -2,17 +2,20 @@ import { namespaceOf } from '../admin/queues/overview.js';
 import { DEAD_LETTERS } from '../util/defaults.js';
 import { quote, TopologyError } from '../util/errors.js';
 import { deadLetterQueueOf, isDeadLetterQueue } from '../message/stored-format.js';
-import type { DeadLetterMessage, DeadLetters, DeadLetterSelection } from '../dead-letter/dead-letters.js';
+import type { DeadLetterMessage } from '../admin/dead-letters/dead-letter-message.js';
+import type { DeadLetterReplay, DeadLetters, DeadLetterSelection } from '../admin/dead-letters/dead-letters.js';
+import { Codecs } from '../message/codecs.js';
 import type { Services } from '../runtime/services.js';
 import { defineCommand, misuse, wholeNumber, type Flags, type Invocation } from './command.js';
-import { CONNECTION_FLAGS, NAMESPACE_FLAG, withClient } from './connect.js';
+import { CONNECTION_FLAGS, NAMESPACE_FLAG, readGivenFile, withClient } from './connect.js';
 import { Exit } from './exit-codes.js';
-import { ErrorGroups, FILTER_FLAGS, filterFrom, letterJson, letterLines } from './letters.js';
+import { FILTER_FLAGS, filterFrom, groupLines, letterJson, letterLines } from './letters.js';
 import { hasQueue, isForMissing, noSuch } from './lookup.js';
 import { counted, shellWord, type Terminal } from './terminal.js';
 
 const FLAGS = {
   ...FILTER_FLAGS,
+  group: { value: 'id', help: 'only this group, by the id that "list" prints' },
   limit: { value: 'n', help: 'at most this many, oldest first' },
   in: { value: 'queue', help: 'the queue that holds them, if @DeadLetter names another than <queue>.dlq' },
   ...NAMESPACE_FLAG,
@@ -40,7 +43,9 @@ function withDeadLetters<T>(
   work: (deadLetters: DeadLetters, selection: DeadLetterSelection) => Promise<T>,
 ): Promise<T> {
   const { subject, flags, terminal } = invocation;
+  if (flags.group === '') misuse('--group is empty.');
   const selection = {
+    group: flags.group,
     filter: filterFrom(flags),
     limit: wholeNumber(flags.limit, 'limit'),
     onProgress: terminal.progress,
@@ -58,18 +63,27 @@ function withDeadLetters<T>(
   });
 }
 
-/** Hands over each chosen letter, and leaves it where it is. */
-function look(
+/** The ids of the chosen letters, so that a later step acts on exactly those. */
+async function idsOf(deadLetters: DeadLetters, selection: DeadLetterSelection): Promise<string[]> {
+  const ids: string[] = [];
+  await deadLetters.each(selection, ({ id }) => ids.push(id));
+  return ids;
+}
+
+/** Refuses unless the selection is one letter, and the body is readable where that letter's type says JSON. */
+async function withBody(
   deadLetters: DeadLetters,
   selection: DeadLetterSelection,
-  see: (letter: DeadLetterMessage) => unknown = () => undefined,
-): Promise<number> {
-  const filter = async (letter: DeadLetterMessage): Promise<boolean> => {
-    const isChosen = (await selection.filter?.(letter)) ?? true;
-    if (isChosen) see(letter);
-    return isChosen;
-  };
-  return deadLetters.replay({ ...selection, filter, dryRun: true });
+  body: Buffer,
+): Promise<DeadLetterReplay> {
+  let chosen: DeadLetterMessage | undefined;
+  const count = await deadLetters.each(selection, (letter) => (chosen = letter));
+  if (count !== 1 || !chosen)
+    misuse(`--body-file needs a selection of one dead letter, and this one has ${count}. Choose it with --id.`);
+  const isJson = /json/i.test(chosen.properties.contentType ?? 'json');
+  if (isJson && new Codecs().decodeOrBytes({ content: body, properties: {} }) === body)
+    misuse('The dead letter is JSON, and the content of --body-file is not valid JSON.');
+  return { ids: [chosen.id], transform: () => body, onProgress: selection.onProgress };
 }
 
 function reportChange(
@@ -88,19 +102,18 @@ function reportChange(
 const list = defineCommand({
   name: 'dlq list',
   operands: ['<queue>'],
-  summary: "Count a queue's dead letters, grouped by error.",
+  summary: "Count a queue's dead letters, grouped by cause.",
   flags: FLAGS,
   run: (invocation) =>
     withDeadLetters(invocation, async (deadLetters, selection) => {
       const { queue } = deadLetters;
-      const groups = new ErrorGroups();
-      const count = await look(deadLetters, selection, (letter) => groups.add(letter));
+      const { count, groups } = await deadLetters.summary(selection);
       const { subject, flags, terminal } = invocation;
       const source = flags.in === undefined ? '' : ` of ${quote(subject)}`;
-      const narrowed = `${selection.filter ? ' after the filter' : ''}${count === selection.limit ? ', up to the limit' : ''}`;
-      terminal.result({ queue, count, groups: groups.list() }, () => [
+      const narrowed = `${selection.filter || selection.group ? ' after the filter' : ''}${count === selection.limit ? ', up to the limit' : ''}`;
+      terminal.result({ queue, count, groups }, () => [
         `${letters(count)}${source} in ${quote(queue)}${narrowed}.`,
-        ...groups.lines(),
+        ...groupLines(groups),
         ...(count === 0 && !source && !narrowed ? [ELSEWHERE] : []),
       ]);
     }),
@@ -115,7 +128,7 @@ const show = defineCommand({
     withDeadLetters(invocation, async (deadLetters, selection) => {
       const { queue } = deadLetters;
       const found: DeadLetterMessage[] = [];
-      await look(deadLetters, { ...selection, limit: selection.limit ?? DEAD_LETTERS.peek }, (letter) =>
+      await deadLetters.each({ ...selection, limit: selection.limit ?? DEAD_LETTERS.peek }, (letter) =>
         found.push(letter),
       );
       invocation.terminal.result({ queue, messages: found.map(letterJson) }, () => [
@@ -129,13 +142,20 @@ const replay = defineCommand({
   name: 'dlq replay',
   operands: ['<queue>'],
   summary: 'Send dead letters back to the queue that they left.',
-  flags: { ...DRY_RUN, ...FLAGS },
-  run: (invocation) =>
-    withDeadLetters(invocation, async (deadLetters, selection) => {
-      const dryRun = invocation.flags['dry-run'];
-      const count = await deadLetters.replay({ ...selection, dryRun });
+  flags: {
+    ...DRY_RUN,
+    'body-file': { value: 'path', help: 'send this body instead; the selection must be one letter' },
+    ...FLAGS,
+  },
+  async run(invocation) {
+    const { 'dry-run': dryRun, 'body-file': path } = invocation.flags;
+    const body = path === undefined ? undefined : await readGivenFile(path, 'body-file');
+    return withDeadLetters(invocation, async (deadLetters, selection) => {
+      const chosen = body ? await withBody(deadLetters, selection, body) : selection;
+      const count = await deadLetters.replay({ ...chosen, dryRun });
       reportChange(invocation.terminal, 'replay', deadLetters.queue, count, dryRun);
-    }),
+    });
+  },
 });
 
 const purge = defineCommand({
@@ -152,13 +172,13 @@ const purge = defineCommand({
 
     return withDeadLetters(invocation, async (deadLetters, selection) => {
       const { queue } = deadLetters;
-      // The number in the question becomes the limit, so that letters which arrive meanwhile stay.
-      const limit = mustAsk ? await look(deadLetters, selection) : selection.limit;
-      if (mustAsk && limit && !(await terminal.confirm(`Delete ${letters(limit)} from ${quote(queue)} for good?`))) {
+      // Letters that arrive while the question is open must stay.
+      const ids = mustAsk ? await idsOf(deadLetters, selection) : undefined;
+      if (ids?.length && !(await terminal.confirm(`Delete ${letters(ids.length)} from ${quote(queue)} for good?`))) {
         terminal.note('Nothing was purged.');
         return Exit.failed;
       }
-      reportChange(terminal, 'purge', queue, await deadLetters.purge({ ...selection, limit, dryRun }), dryRun);
+      reportChange(terminal, 'purge', queue, await deadLetters.purge({ ...selection, ids, dryRun }), dryRun);
       return Exit.ok;
     });
   },

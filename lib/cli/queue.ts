@@ -3,7 +3,7 @@ import type { BindingDefinition } from '../broker/port.js';
 import { forwarded } from '../forwarding/forwarder.js';
 import type { ReceivedMessage } from '../receiving/received-message.js';
 import { keptDeath, type Send } from '../forwarding/republisher.js';
-import { scan } from '../dead-letter/scan.js';
+import { QueueReader } from '../admin/dead-letters/queue-reader.js';
 import type { WireMessage } from '../message/message.js';
 import { Header, isDeadLetterQueue, isDelayQueue, logicalQueueOf, partitionNames } from '../message/stored-format.js';
 import type { Services } from '../runtime/services.js';
@@ -11,6 +11,7 @@ import { MOST_PARTITIONS } from '../topology/plan/options.js';
 import { asWritten, intoPartitions, partitionsOf } from '../topology/plan/partitions.js';
 import { DEFAULTS } from '../util/defaults.js';
 import { quote, TopologyError } from '../util/errors.js';
+import { ignore } from '../util/waiting.js';
 import { defineCommand, misuse, wholeNumber, type Flags, type Invocation } from './command.js';
 import { brokerOptions, CONNECTION_FLAGS, withClient } from './connect.js';
 import { hasExchange, hasQueue, noSuch, requireQueue } from './lookup.js';
@@ -86,15 +87,19 @@ const move = defineCommand({
 
       let moved = dryRun ? total : 0;
       for (const part of dryRun ? [] : parts) {
-        const before = moved;
-        const visit = async (page: ReceivedMessage[]): Promise<number> => {
-          await movePage(page, to, services);
-          terminal.progress({ seen: Math.min(total, (moved += page.length)), total });
-          return moved - before;
-        };
-        await connector.withChannel('move messages', (channel) =>
-          scan(channel, connector.clock, part, () => limit - moved, visit),
-        );
+        await connector.withChannel('move messages', async (channel, pair) => {
+          const reader = await QueueReader.open(channel, pair, connector.clock, part);
+          const goal = Math.min(limit, moved + reader.total);
+          try {
+            for (let page; moved < goal && (page = await reader.take(goal - moved)).length > 0;) {
+              await movePage(page, to, services);
+              await reader.confirmAcks();
+              terminal.progress({ seen: Math.min(total, (moved += page.length)), total });
+            }
+          } finally {
+            await reader.requeue().catch(ignore);
+          }
+        });
       }
       terminal.result({ from, to, moved, dryRun }, () => [
         `${dryRun ? 'Would move' : 'Moved'} ${counted(moved, 'message')} from ${quote(from)} to ${quote(to)}.`,

@@ -74,6 +74,7 @@ export const publish = defineCommand({
     ...MESSAGE_FLAGS,
     delay: { value: 'duration', help: 'wait in the broker this long first' },
     ttl: { value: 'duration', help: 'expire after this long in its queue' },
+    'partition-key': { value: 'key', help: 'messages with one key keep their order in a partitioned queue' },
     'no-declare': { help: 'do not create the queues that --delay waits in' },
     ...NAMESPACE_FLAG,
     ...CONNECTION_FLAGS,
@@ -90,7 +91,7 @@ export const publish = defineCommand({
       { namespace, topology: flags['no-declare'] ? 'none' : 'declare' },
       async (client, { services }) => {
         await client
-          .publish(routingKey, content, { ...options, messageId, delay, ttl })
+          .publish(routingKey, content, { ...options, messageId, delay, ttl, partitionKey: flags['partition-key'] })
           .catch((error: unknown) => inCommandTerms(error, invocation, services));
         const warning = await services.delayer.unattended();
         if (warning) terminal.note(warning);

@@ -1,9 +1,9 @@
 import { destinationOf } from '../message/compose.js';
 import { summarize } from '../message/describe.js';
 import type { FieldTable, WireMessage } from '../message/message.js';
-import { Header } from '../message/stored-format.js';
+import { Header, isDeadLetterQueue } from '../message/stored-format.js';
 import type { SendTerms } from '../publishing/publisher.js';
-import { deathHeaders, type DeadLetterInfo } from '../receiving/death-record.js';
+import { deathHeaders, nextDeathOrder, type DeadLetterInfo } from '../receiving/death-record.js';
 import { StoredMessage } from '../receiving/stored-message.js';
 import { generatedQueue } from '../topology/plan/topology.js';
 import { messageOf, printable, quote } from '../util/errors.js';
@@ -21,9 +21,20 @@ export interface FirstChoice {
   fallsBackAfter(error: unknown): boolean;
 }
 
+/** What RabbitMQ 4.3 gives a message that has no priority. */
+const DEFAULT_PRIORITY = 4;
+
+/** A lower priority would hide an old dead letter behind all newer ones, where `peek` does not read. It moves to a header. */
+function withoutLowPriority(copy: WireMessage): WireMessage {
+  const { priority = DEFAULT_PRIORITY, ...properties } = copy.properties;
+  if (priority >= DEFAULT_PRIORITY) return copy;
+  return { ...copy, properties: { ...properties, headers: { ...properties.headers, [Header.priority]: priority } } };
+}
+
 /** Writes dead letters, for consumers, the relay of delays and the outbox alike. */
 export class DeadLetterer {
   private declaring?: Promise<void>;
+  private lastOrder = 0;
 
   constructor(private readonly services: ForwardingServices) {}
 
@@ -31,7 +42,8 @@ export class DeadLetterer {
   copy(message: StoredMessage, death: Death, added?: FieldTable): WireMessage {
     const { republisher, connector } = this.services;
     const record = deathHeaders({ ...death, time: new Date(connector.clock.now()), error: summarize(death.error) });
-    return republisher.copy(message, message, { ...record, ...added });
+    this.lastOrder = nextDeathOrder(this.lastOrder);
+    return republisher.copy(message, message, { ...record, [Header.deadOrder]: this.lastOrder, ...added });
   }
 
   /** Resolves to the place that took the copy. */
@@ -39,7 +51,9 @@ export class DeadLetterer {
     const { publisher, topology } = this.services;
     if (first) {
       try {
-        await first.send({ ...copy, ...first.address });
+        const { exchange, routingKey } = first.address;
+        const isOwnQueue = exchange === '' && isDeadLetterQueue(routingKey);
+        await first.send({ ...(isOwnQueue ? withoutLowPriority(copy) : copy), ...first.address });
         return first.address;
       } catch (error) {
         if (!first.fallsBackAfter(error)) throw error;
@@ -50,7 +64,7 @@ export class DeadLetterer {
       .ensure({ queues: [generatedQueue(parked.routingKey)] })
       .finally(() => (this.declaring = undefined));
     await this.declaring;
-    await publisher.send({ ...copy, ...parked }, terms);
+    await publisher.send({ ...withoutLowPriority(copy), ...parked }, terms);
     return parked;
   }
 

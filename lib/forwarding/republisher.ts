@@ -34,6 +34,7 @@ export function keptDeath({ death, wireHeaders }: ReceivedMessage): FieldTable {
   return death
     ? {
         ...deathHeaders(death),
+        [Header.deadOrder]: wireHeaders[Header.deadOrder],
         [Header.deadBefore]: wireHeaders[Header.deadBefore],
         [Header.deadCount]: wireHeaders[Header.deadCount],
       }

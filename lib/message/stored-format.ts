@@ -15,6 +15,7 @@ export const Header = {
   partitionDigit: (base: number) => `warren-partition-${base}`,
   priority: 'warren-priority',
   scan: 'warren-scan',
+  scanIdentity: 'warren-scan-identity',
   unclaimedSince: 'warren-unclaimed-since',
   unclaimedFor: 'warren-unclaimed-for',
   unclaimedOffers: 'warren-unclaimed-offers',
@@ -32,6 +33,7 @@ export const Header = {
   deadRoutingKey: 'warren-dead-routing-key',
   deadAttempts: 'warren-dead-attempts',
   deadTime: 'warren-dead-time',
+  deadOrder: 'warren-dead-order',
   deadErrorName: 'warren-dead-error-name',
   deadErrorMessage: 'warren-dead-error-message',
   deadErrorStack: 'warren-dead-error-stack',
@@ -74,6 +76,13 @@ export const isDeliveryCount = (name: string): boolean => name === 'x-delivery-c
 const DEAD_LETTER_SUFFIX = '.dlq';
 export const deadLetterQueueOf = (queue: string): string => queue + DEAD_LETTER_SUFFIX;
 export const isDeadLetterQueue = (queue: string): boolean => queue.endsWith(DEAD_LETTER_SUFFIX);
+
+const BROWSE_LOCK_SUFFIX = '.v2.browse-lock';
+/** An exclusive queue that exists while a process browses `queue`. It has no namespace, so all applications share it. */
+export const browseLockOf = (queue: string): string =>
+  // A name holds 255 bytes. Two long names that share a lock only wait for each other.
+  Buffer.from(queue).toString('utf8', 0, 250 - BROWSE_LOCK_SUFFIX.length) + BROWSE_LOCK_SUFFIX;
+export const isBrowseLock = (queue: string): boolean => queue.endsWith(BROWSE_LOCK_SUFFIX);
 
 /** The queues and exchanges behind the one name of a partitioned queue. */
 export const partitionNames = (queue: string) => ({

@@ -1,4 +1,5 @@
 import { isRecord } from '../util/checks.js';
+import { realNow } from '../util/real-time.js';
 import type { ErrorSummary } from '../message/describe.js';
 import { asCount, asText, asTexts } from '../message/headers.js';
 import type { FieldTable } from '../message/message.js';
@@ -39,6 +40,9 @@ export function deathHeaders(death: DeadLetterInfo): FieldTable {
     [Header.deadErrorCause]: death.error?.cause,
   };
 }
+
+/** Microseconds since 1970, and always more than `previous`. It orders the deaths of one millisecond. */
+export const nextDeathOrder = (previous: number): number => Math.max(previous + 1, Math.floor(realNow() * 1000));
 
 const reasonIn = (value: unknown): DeadLetterInfo['reason'] | undefined => REASONS.find((reason) => reason === value);
 const timeAt = (value: string | number): Date => new Date(new Date(value).getTime() || 0);

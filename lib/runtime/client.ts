@@ -9,9 +9,7 @@ import { destinationOf, PUBLISH_CHECKS, type MessageOptions, type PublishOptions
 import { DEFAULTS } from '../util/defaults.js';
 import { formatDuration, toMilliseconds, type Duration } from '../util/duration.js';
 import { quote, RpcTimeoutError } from '../util/errors.js';
-import { DeadLetters } from '../dead-letter/dead-letters.js';
-import type { PulledMessage } from '../dead-letter/puller.js';
-import { Turns } from '../dead-letter/turns.js';
+import type { DeadLetters } from '../admin/dead-letters/dead-letters.js';
 import type { Call, CallObserver } from '../rpc/call.js';
 import type { CallStyle } from '../rpc/caller.js';
 import { NATIVE_PROTOCOL } from '../rpc/protocol.js';
@@ -21,6 +19,7 @@ import { inTime } from '../util/in-time.js';
 import { ignore } from '../util/waiting.js';
 import { hideFields } from '../util/hidden-fields.js';
 import { noDatabase } from './database.js';
+import type { PulledMessage } from './puller.js';
 import type { Runtime } from './runtime.js';
 import { statusOf } from './status.js';
 
@@ -57,7 +56,6 @@ const throwRevived = (error: unknown): never => {
 /** Publishes, calls and inspects. Every call takes a contract or the routing key first; with no `exchange`, that is a queue's name. */
 export class RabbitClient {
   private readonly runtime: Runtime;
-  private readonly scans = new Turns();
 
   /** @internal */
   constructor(runtime: Runtime) {
@@ -170,8 +168,7 @@ export class RabbitClient {
   deadLetters<T = unknown>(source: string, where: { queue?: string } = {}): DeadLetters<T> {
     aName(source, 'The queue');
     options({ queue: aName })(where, '');
-    const { services, consumers } = this.runtime;
-    return new DeadLetters(services, this.scans, source, where.queue ?? consumers.deadLetterQueueOf(source));
+    return this.runtime.deadLetters(source, where.queue);
   }
 
   /** How many messages wait in a queue, and how many consumers it has. */

@@ -6,7 +6,8 @@ import { toMilliseconds } from '../util/duration.js';
 import type { Log } from '../util/logger.js';
 import { realNow, setTimeout } from '../util/real-time.js';
 import { settlesWithin } from '../util/waiting.js';
-import { Puller } from '../dead-letter/puller.js';
+import { DeadLetters } from '../admin/dead-letters/dead-letters.js';
+import { DeadLetterLocks } from '../admin/dead-letters/lock.js';
 import { optionsOf } from '../topology/plan/options.js';
 import type { TopologyNeed } from '../topology/plan/plan-topology.js';
 import { Consumers } from './consumers.js';
@@ -18,6 +19,7 @@ import type { AttachedDatabase } from './database.js';
 import type { DelayedPublishOptions } from './handler-options.js';
 import type { RabbitModuleOptions } from './module-options.js';
 import { withInbox, type HandlerSpec } from './planned-handler.js';
+import { Puller } from './puller.js';
 import type { Services } from './services.js';
 
 /** What the application's decorators declare for one connection. */
@@ -46,6 +48,7 @@ export class Runtime {
   readonly puller: Puller;
   readonly database?: AttachedDatabase;
   readonly drainTimeout: number;
+  private readonly deadLetterLocks: DeadLetterLocks;
   private readonly startupWait: number | false;
   private attachment?: Attachment;
   private planned?: Promise<void>;
@@ -72,6 +75,7 @@ export class Runtime {
     this.consumers = new Consumers(this.services, options.defaults ?? {}, this.drainTimeout);
     this.contracts = new ContractRegistry(this.services.topology);
     this.puller = new Puller(this.services, (queue) => this.consumers.parkingFor(queue));
+    this.deadLetterLocks = new DeadLetterLocks(this.services.connector);
     const wait = options.startup?.wait ?? DEFAULTS.startupWait;
     this.startupWait = wait === false ? false : toMilliseconds(wait, 'startup.wait');
 
@@ -83,6 +87,11 @@ export class Runtime {
   async declare(origin: string, topology: Owned): Promise<void> {
     this.planTopology(origin, topology);
     if (this.isStarting) await this.declareAdditions();
+  }
+
+  /** The dead letters of `source`, which `queue` holds. */
+  deadLetters<T = unknown>(source: string, queue = this.consumers.deadLetterQueueOf(source)): DeadLetters<T> {
+    return new DeadLetters(this.services, this.deadLetterLocks, source, queue);
   }
 
   attach(attachment: Attachment): void {

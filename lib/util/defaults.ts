@@ -182,29 +182,8 @@ export const DELAYS = {
 export const DEAD_LETTERS = {
   /** A message that has died this often goes to the shared parking queue. */
   mostDeaths: 10,
-  /** How many a look shows. */
+  /** How many `peek` shows. */
   peek: 10,
-  /** A scan's pages grow until they hold that many messages, or about that many bytes. */
-  firstPage: 8,
-  largestPage: 1000,
-  pageBytes: 8 * MiB,
-  /** How long a scan waits for the same client's earlier ones. */
-  turnWait: 30_000,
-  /** After each such silence, a scan asks whether another consumer has emptied the queue. */
-  silence: 100,
-  mostSilences: 50,
-  /** How long a scan waits for the queue to show what it has requeued. */
-  returnWait: 1000,
-  /** RabbitMQ 3 keeps the order of a nack of up to that many messages, and a quorum queue that of so many nacks. */
-  largestOrderedNack: 32,
-  nacksAtOnce: 16,
-  /** How far a scan reads on to keep the order of messages that were returned before. */
-  mostKeptInOrder: 10_000,
-  /** What a look holds to make room in a full queue, with each letter's objects counted as that many bytes. */
-  mostHeldBytes: 256 * MiB,
-  overheadBytes: 2048,
-  /** How often in a row a queue may refuse every copy while a look makes room. */
-  mostRefusals: 20,
 } as const;
 
 /** Times are in milliseconds. */

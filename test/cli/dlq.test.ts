@@ -1,18 +1,20 @@
+import { mkdtemp, rm, writeFile } from 'node:fs/promises';
+import { tmpdir } from 'node:os';
+import { join } from 'node:path';
 import { expect, test } from '@jest/globals';
 import { Controller } from '@nestjs/common';
 import { Payload } from '@nestjs/microservices';
 import { DeadLetter, QueueConsumer } from 'nestjs-warren';
-import { ErrorGroups } from '../../lib/cli/letters.js';
+import { groupLines } from '../../lib/cli/letters.js';
 import { newest } from '../support/rabbit/suites.js';
 import { describeOnBrokers } from '../support/world.js';
 import { HOSTILE, UNSAFE, warren } from './warren.js';
 
-test('errors that all differ fill a bounded number of groups, and each letter is counted', () => {
-  const groups = new ErrorGroups();
-  for (let id = 0; id < 1500; id++) groups.add({ deadLetter: { error: { name: 'Error', message: `${id}` } } } as never);
+test('list says how many groups it leaves out', () => {
+  const lines = groupLines(Array.from({ length: 1500 }, (_, id) => ({ id: `${id}`, error: 'Error', count: 1 })));
 
-  expect(groups.list()).toHaveLength(1001);
-  expect(groups.list()[0]).toMatchObject({ error: '(further errors)', count: 500 });
+  expect(lines).toHaveLength(1002);
+  expect(lines.at(-1)).toMatch(/^500 smaller groups not shown/);
 });
 
 describeOnBrokers(
@@ -51,7 +53,7 @@ describeOnBrokers(
       await failWith(['declined', 'timeout', 'timeout']);
 
       expect((await dlq('list work')).stdout).toMatch(
-        /^3 dead letters in "work.dlq".\nCOUNT .*\n2 .*Z {2}Error: timeout\n1 .*Z {2}Error: declined\n$/,
+        /^3 dead letters in "work.dlq".\nCOUNT .*\n2 .*Z {2}\w{20} {2}Error: timeout\n1 .*Z {2}\w{20} {2}Error: declined\n$/,
       );
       expect(await json('list work.dlq --error time')).toMatchObject({
         queue: 'work.dlq',
@@ -59,9 +61,31 @@ describeOnBrokers(
         groups: [{ error: 'Error: timeout', count: 2 }],
       });
       expect((await dlq('show work --limit 1')).stdout).toMatch(
-        /^id +m0\nsent to +exchange "jobs" with key "job.0"\n[^]*body +{"id":0,"error":"declined"}\n\n1 dead letter shown/,
+        /^id +m0\nletter +\w{20}\nsent to +exchange "jobs" with key "job.0"\n[^]*body +{"id":0,"error":"declined"}\n\n1 dead letter shown/,
       );
       expect(await idsLeft()).toEqual([0, 1, 2]);
+    });
+
+    test('replay takes one group, or one letter with another body', async () => {
+      const handled = await failWith(['GET https://a.test/1 failed', 'declined', 'GET https://b.test/x failed']);
+      const folder = await mkdtemp(join(tmpdir(), 'warren-'));
+      world.onClose(() => rm(folder, { recursive: true }));
+      const [mended, broken] = [join(folder, 'mended.json'), join(folder, 'broken.json')];
+      await Promise.all([writeFile(mended, '{"id":7}'), writeFile(broken, '{')]);
+
+      expect((await dlq(`replay work --body-file ${mended}`)).stderr).toContain('this one has 3');
+      expect((await dlq(`replay work --id m1 --body-file ${broken}`)).stderr).toContain('not valid JSON');
+      const { groups } = await json('list work');
+      expect(groups).toMatchObject([{ error: 'Error: GET * failed', count: 2 }, { count: 1 }]);
+      expect(await json(`replay work --group ${groups[0].id}`)).toMatchObject({ replayed: 2 });
+      expect(await json(`replay work --body-file ${mended}`)).toMatchObject({ replayed: 1 });
+      await world.until(() => expect(handled).toEqual([0, 2, 7]));
+    });
+
+    test('publish sends a partition key', async () => {
+      await world.declareQueue('keyed');
+      await warren(['publish', 'keyed', '1', '--partition-key', 'a'], { url: world.vhost.url });
+      expect((await world.take('keyed'))[0].properties.headers).toMatchObject({ 'warren-partition-key': 'a' });
     });
 
     test('each filter narrows the choice', async () => {

@@ -237,6 +237,22 @@ describeOnBrokers(
       expect(world.logger.problems).toEqual([]);
     });
 
+    test('browses without the right to configure the lock, and waits for another reader', async () => {
+      const { client } = await world.start({ options: { queues: ['q'] } });
+      for (const body of ['1', '2']) await world.send('q.dlq', body);
+      const narrow = await world.start({ options: { url: await urlWith({ configure: '' }), topology: 'none' } });
+
+      let peeked;
+      await client.deadLetters('q').purge({
+        filter: async () => {
+          peeked ??= narrow.client.deadLetters('q').peek();
+          await new Promise((resolve) => setTimeout(resolve, 200));
+          return false;
+        },
+      });
+      expect(await peeked).toMatchObject([{ payload: 1 }, { payload: 2 }]);
+    });
+
     test('looks at dead letters with the right to read alone only where a requeue counts against no limit', async () => {
       await (await world.start({ options: { queues: ['q'] } })).close();
       for (const body of ['1', '2']) await world.send('q.dlq', body);
@@ -246,7 +262,7 @@ describeOnBrokers(
       if (world.version >= '4.3') expect(await letters.peek()).toMatchObject([{ payload: 1 }, { payload: 2 }]);
       else await expect(letters.peek()).rejects.toThrow(/may not write to "amq.default".*None was touched/);
       await world.expectDepth('q.dlq', 2);
-      expect(await letters.purge({ limit: 1 })).toBe(1);
+      expect(await letters.purge()).toBe(2);
     });
   },
   onRabbit,

@@ -3,7 +3,7 @@ import { expect, jest, test } from '@jest/globals';
 import { DeadLetter, QueueConsumer, type DeadLetters } from 'nestjs-warren';
 import { shieldsOf } from '../../lib/cli/shields.js';
 import { GeneratedNames } from '../../lib/message/stored-format.js';
-import { DEAD_LETTERS } from '../../lib/util/defaults.js';
+import { BROWSING } from '../../lib/admin/dead-letters/limits.js';
 import { controllerWith, fail, range, recorder } from '../support/handlers.js';
 import { callManagement, importDefinitions } from '../support/rabbit/node.js';
 import { sleep } from '../support/waiting.js';
@@ -161,7 +161,7 @@ describeOnBrokers(
 
     test('of max-length, a look that would have to hold too much says so, and the letters stay', async () => {
       const letters = await withLettersUnder({ 'max-length': 10, 'delivery-limit': 1 }, 100);
-      const replaced = jest.replaceProperty(DEAD_LETTERS, 'mostHeldBytes', 20_000);
+      const replaced = jest.replaceProperty(BROWSING, 'mostHeldBytes', 20_000);
       world.onClose(() => replaced.restore());
       await expect(letters.peek()).rejects.toThrow('raise the length limit');
       expect(await letters.count()).toBe(100);

@@ -1,8 +1,8 @@
-import type { ConnectionPair } from '../connection/connection-pair.js';
-import type { ReceivedMessage } from '../receiving/received-message.js';
-import type { WireMessage } from '../message/message.js';
-import { UnroutableError } from '../util/errors.js';
-import { Condition } from '../util/waiting.js';
+import type { ConnectionPair } from '../../connection/connection-pair.js';
+import type { ReceivedMessage } from '../../receiving/received-message.js';
+import type { WireMessage } from '../../message/message.js';
+import { UnroutableError } from '../../util/errors.js';
+import { Condition } from '../../util/waiting.js';
 
 export interface Replacement {
   original: ReceivedMessage;

@@ -1,60 +1,80 @@
 import { randomUUID } from 'node:crypto';
-import { hasReplyCode, ReplyCode } from '../broker/broker-error.js';
-import type { ConnectionPair } from '../connection/connection-pair.js';
-import type { ReceivedMessage } from '../receiving/received-message.js';
-import { isWhole, queueAddress } from '../forwarding/republisher.js';
-import type { RelayServices } from '../delay/relay.js';
-import { EMPTY_BODY } from '../message/codecs.js';
-import { encodedSize, omitHeaders } from '../message/headers.js';
-import type { WireMessage } from '../message/message.js';
-import { Header, isDeliveryCount } from '../message/stored-format.js';
-import { systemClock } from '../util/clock.js';
-import { DEAD_LETTERS, DEFAULTS } from '../util/defaults.js';
-import { formatDuration } from '../util/duration.js';
-import { PublishError, quote } from '../util/errors.js';
-import { backoff, settlesWithin } from '../util/waiting.js';
+import { hasReplyCode, ReplyCode } from '../../broker/broker-error.js';
+import type { ConnectionPair } from '../../connection/connection-pair.js';
+import type { ReceivedMessage } from '../../receiving/received-message.js';
+import { isWhole, queueAddress, type Republisher } from '../../forwarding/republisher.js';
+import type { RelayServices } from '../../delay/relay.js';
+import { EMPTY_BODY } from '../../message/codecs.js';
+import { encodedSize, omitHeaders } from '../../message/headers.js';
+import type { FieldTable, WireMessage } from '../../message/message.js';
+import { Header, isDeliveryCount } from '../../message/stored-format.js';
+import { DEFAULTS } from '../../util/defaults.js';
+import { formatDuration } from '../../util/duration.js';
+import { PublishError, quote } from '../../util/errors.js';
+import { backoff, settlesWithin } from '../../util/waiting.js';
 import { sendBurst, type Replacement } from './burst.js';
-import type { TakeMore } from './scan.js';
+import { BROWSING } from './limits.js';
+import { pause, type QueueReader } from './queue-reader.js';
 
-const weightOf = ({ delivery, wireHeaders }: ReceivedMessage): number =>
-  delivery.content.length + encodedSize(wireHeaders) + DEAD_LETTERS.overheadBytes;
+export const weightOf = ({ delivery, wireHeaders }: ReceivedMessage): number =>
+  delivery.content.length + encodedSize(wireHeaders) + BROWSING.overheadBytes;
 
 /** From RabbitMQ 4.3, a nack does not count against a delivery limit. */
-const countsNacks = (version: string): boolean => version.localeCompare('4.3', 'en', { numeric: true }) < 0;
+export const countsNacks = ({ consuming }: ConnectionPair): boolean =>
+  consuming.version.localeCompare('4.3', 'en', { numeric: true }) < 0;
+
+/** The dead letter for its own queue, with `added` headers. Nothing, if it would lose a header. */
+export function copyOf(
+  message: ReceivedMessage,
+  republisher: Republisher,
+  added: FieldTable,
+  priority = message.delivery.properties.priority,
+): WireMessage | undefined {
+  const copy = republisher.copy(message, queueAddress(message.source), {
+    ...omitHeaders(message.wireHeaders, (name) => name === 'CC' || name === 'BCC' || isDeliveryCount(name)),
+    ...added,
+    [Header.priority]: priority === message.priority ? undefined : (message.priority ?? null),
+  });
+  copy.properties.priority = priority;
+  return isWhole(copy, message) ? copy : undefined;
+}
 
 /**
- * Puts back the dead letters that a scan has looked at. Requeuing them is not safe: on a quorum queue, a policy that
- * AMQP cannot read may drop or hide what is returned. So each goes to the back as a copy, and then the rest follow.
+ * Puts dead letters back in a quorum queue before RabbitMQ 4.3. There, every requeue counts against a delivery limit,
+ * which a policy can set and AMQP cannot read. So each goes to the back of the queue as a copy.
  *
- * A length limit does not count what is unacked, so a letter whose copy is refused is held until the scan has taken
+ * A length limit does not count what is unacked, so a dead letter whose copy is refused is held until the reader has taken
  * enough to make room. A queue that is over its limit cannot take all back that way. It gets the others by a requeue,
- * but only as fresh copies, so that returns never add up.
+ * but only as fresh copies, so that requeues never add up.
  */
-export class Rotation {
-  /** A letter has been left in place, so the order is right only once all have gone round. */
-  hasBegun = false;
+export class Copier {
   private readonly id = randomUUID();
-  private makesCopies = false;
   /** Those that wait for their copies, in order. */
   private held: ReceivedMessage[] = [];
   private heldBytes = 0;
-  /** One more return might be too many for some letter. */
-  private hasMetReturned = false;
+  private readonly addedHeaders = new WeakMap<ReceivedMessage, FieldTable>();
+  /** One more requeue might be too many for some dead letter. */
+  private hasMetRequeued = false;
 
-  constructor(
+  private constructor(
     private readonly services: RelayServices,
     private readonly pair: ConnectionPair,
     private readonly queue: string,
   ) {}
 
-  /** Call it before taking any letter: it rejects if they could not be put back safely. */
-  async prepare(action: string): Promise<void> {
-    if (await this.isPlainClassic(action)) return;
-    const obstacle = await this.obstacleToCopies(action);
-    this.makesCopies = obstacle === undefined;
-    if (this.makesCopies || !countsNacks(this.pair.consuming.version)) return;
+  /** Nothing where a requeue is safe. Call it before reading: it rejects if dead letters could not be put back safely. */
+  static async ifNeeded(
+    services: RelayServices,
+    pair: ConnectionPair,
+    queue: string,
+    action: string,
+  ): Promise<Copier | undefined> {
+    const copier = new Copier(services, pair, queue);
+    if (!countsNacks(pair) || (await copier.isPlainClassic(action))) return undefined;
+    const reason = await copier.blockedReason(action);
+    if (reason === undefined) return copier;
     throw new PublishError(
-      `Cannot ${action} in ${quote(this.queue)}: ${obstacle}. They go back as copies, since a delivery limit ` +
+      `Cannot ${action} in ${quote(queue)}: ${reason}. They go back as copies, since a delivery limit ` +
         'may delete what is requeued. None was touched.',
       'not-sent',
     );
@@ -69,27 +89,33 @@ export class Rotation {
     return this.isOwnCopy(message) && message.delivery.properties.priority !== 0;
   }
 
-  /** Copies as many as the queue has room for, and holds the rest. What is never copied is requeued by the scan. */
-  async putBack(letters: ReceivedMessage[]): Promise<void> {
-    if (!this.makesCopies) return;
-    for (const letter of letters) {
-      this.hasBegun = true;
-      this.hasMetReturned ||= letter.deliveryCount > 0;
-      this.held.push(letter);
-      this.heldBytes += weightOf(letter);
-    }
+  /** The next `flush` copies it. */
+  add(letter: ReceivedMessage, headers: FieldTable = {}): void {
+    this.hasMetRequeued ||= letter.deliveryCount > 0;
+    this.held.push(letter);
+    this.heldBytes += weightOf(letter);
+    this.addedHeaders.set(letter, headers);
+  }
+
+  /** Copies as many as the queue has room for, and holds the rest. What is never copied is requeued by the reader. */
+  async flush(): Promise<void> {
     while (this.held.length > 0 && (await this.copyOldest()));
-    if (this.heldBytes > DEAD_LETTERS.mostHeldBytes && !this.hasMetReturned) throw this.tooFull();
+    if (this.heldBytes > BROWSING.mostHeldBytes && !this.hasMetRequeued) throw this.tooFull();
   }
 
   /** After the last page, makes room for those that are still held by taking the first copies out again. */
-  async finish(takeMore: TakeMore): Promise<void> {
+  async finish(reader: QueueReader): Promise<void> {
     for (let refusals = 0; this.held.length > 0;) {
-      if (refusals > DEAD_LETTERS.mostRefusals) throw this.tooFull();
+      if (refusals > BROWSING.mostRefusals) throw this.tooFull();
       const before = this.heldBytes;
-      const taken = await takeMore(this.held.length * 2 ** refusals);
-      if (taken.length === 0) await new Promise<void>((resolve) => systemClock.defer(resolve, backoff(refusals, 100)));
-      await this.putBack(taken.filter((letter) => letter.deliveryCount > 0));
+      let room = Math.min(this.held.length * 2 ** refusals, await reader.ready(), BROWSING.largestPage);
+      if (room === 0) await pause(backoff(refusals, 100));
+      while (room > 0) {
+        const page = await reader.take(Math.min(room, BROWSING.largestOrderedNack));
+        room = page.length === 0 ? 0 : room - page.length;
+        for (const letter of page) if (letter.deliveryCount > 0) this.add(letter);
+      }
+      await this.flush();
       refusals = this.heldBytes < before ? 0 : refusals + 1;
     }
   }
@@ -97,7 +123,7 @@ export class Rotation {
   private tooFull(): PublishError {
     return new PublishError(
       `Queue ${quote(this.queue)} is too far over its length limit to take its dead letters back as copies. They were ` +
-        'requeued, which can count against a delivery limit, so raise the length limit before you look again.',
+        'requeued, which can count against a delivery limit, so raise the length limit before you browse it again.',
       'refused',
     );
   }
@@ -107,7 +133,7 @@ export class Rotation {
     let bytes = 0;
     const beyond = this.held.findIndex((letter, index) => {
       bytes += letter.delivery.content.length;
-      return index >= DEAD_LETTERS.largestPage || (index > 0 && bytes > DEAD_LETTERS.pageBytes);
+      return index >= BROWSING.largestPage || (index > 0 && bytes > BROWSING.pageBytes);
     });
     const letters = this.held.splice(0, beyond < 0 ? Infinity : beyond);
     const sending = this.replacementsFor(letters).then((replacements) => sendBurst(this.pair, replacements));
@@ -129,7 +155,8 @@ export class Rotation {
   private async replacementsFor(letters: ReceivedMessage[]): Promise<Replacement[]> {
     const replacements: Replacement[] = [];
     for (const original of letters) {
-      const copy = this.copyOf(original);
+      const headers = { ...this.addedHeaders.get(original), [Header.scan]: this.id };
+      const copy = copyOf(original, this.services.republisher, headers, this.isOwnCopy(original) ? 0 : undefined);
       if (!copy) continue;
       // One that is over the broker's size limit would close the channel.
       let verdict;
@@ -137,20 +164,6 @@ export class Rotation {
       if (!verdict) replacements.push({ original, copy });
     }
     return replacements;
-  }
-
-  /** Nothing, if it would lose a header. */
-  private copyOf(message: ReceivedMessage): WireMessage | undefined {
-    const { republisher } = this.services;
-    const priority = this.isOwnCopy(message) ? 0 : message.delivery.properties.priority;
-    const kept = {
-      ...omitHeaders(message.wireHeaders, (name) => name === 'CC' || name === 'BCC' || isDeliveryCount(name)),
-      [Header.scan]: this.id,
-      [Header.priority]: priority === message.priority ? undefined : (message.priority ?? null),
-    };
-    const copy = republisher.copy(message, queueAddress(this.queue), kept);
-    copy.properties.priority = priority;
-    return isWhole(copy, message) ? copy : undefined;
   }
 
   /** Declaring it again changes nothing. */
@@ -170,7 +183,7 @@ export class Rotation {
   }
 
   /** Tried afresh, and rolled back: the broker tells a connection of an alarm only when it publishes. */
-  private async obstacleToCopies(action: string): Promise<string | undefined> {
+  private async blockedReason(action: string): Promise<string | undefined> {
     const { connector } = this.services;
     const blocked = 'RabbitMQ is blocking publishes';
     if (connector.status === 'blocked') return blocked;
