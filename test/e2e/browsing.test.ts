@@ -71,7 +71,7 @@ describeOnBrokers('browsing dead letters', (world) => {
     expect((await world.take('q', 35)).map(({ json }) => json)).toEqual(replayed);
   });
 
-  test("letters of one second keep their order, although more arrive while they are browsed", async () => {
+  test('letters of one second keep their order, although more arrive while they are browsed', async () => {
     shrink({ sortBytes: 10_000 });
     const { client } = await world.start({ options: { queues: ['q'] } });
     const death = { queue: 'q', reason: 'expired', count: 1, time: { '!': 'timestamp', value: 1000 } };
@@ -105,7 +105,13 @@ describeOnBrokers('browsing dead letters', (world) => {
 
     expect(new Set(ids).size).toBe(4);
     expect(JSON.parse(JSON.stringify(await other.peek()))).toMatchObject(
-      ids.map((id) => ({ id, payload: 1, routingKey: 'key.1', headers: { tenant: 't=1\n' }, deadLetter: { queue: 'q' } })),
+      ids.map((id) => ({
+        id,
+        payload: 1,
+        routingKey: 'key.1',
+        headers: { tenant: 't=1\n' },
+        deadLetter: { queue: 'q' },
+      })),
     );
     expect([await other.purge({ ids: [ids[1]] }), await other.purge({ ids: [ids[1]] })]).toEqual([1, 0]);
     expect(idsOf(await letters.peek())).toEqual([ids[0], ids[2], ids[3]]);
@@ -184,8 +190,17 @@ describeOnBrokers('browsing dead letters', (world) => {
     const found = (query) => index.search(query).letters.map(({ preview }) => Number(preview));
 
     expect(index.status).toMatchObject({ total: 30, indexed: 20, isCapped: true });
-    expect(index.search({}, { offset: 18, limit: 5 })).toMatchObject({ total: 20, letters: [{ preview: '18' }, { preview: '19' }] });
-    const queries = [{ error: 'TEST/11' }, { body: '9' }, { header: 'tenant=t=7' }, { key: 'key.4' }, { text: 'key.5' }];
+    expect(index.search({}, { offset: 18, limit: 5 })).toMatchObject({
+      total: 20,
+      letters: [{ preview: '18' }, { preview: '19' }],
+    });
+    const queries = [
+      { error: 'TEST/11' },
+      { body: '9' },
+      { header: 'tenant=t=7' },
+      { key: 'key.4' },
+      { text: 'key.5' },
+    ];
     expect(queries.map(found)).toEqual([[11], [9, 19], [7], [4], [5]]);
     const [id] = index.ids({ from: new Date(2), to: new Date(2) });
     expect(index.letter(id)).toMatchObject({
@@ -226,7 +241,10 @@ describeOnBrokers('browsing dead letters', (world) => {
     const [large, binary] = index.ids();
 
     expect(index.search({ body: 'needle' })).toMatchObject({ total: 0, searchedBodyBytes: 65_536 });
-    expect(await index.load(large)).toMatchObject({ isEditable: true, body: { text: expect.stringContaining('needle') } });
+    expect(await index.load(large)).toMatchObject({
+      isEditable: true,
+      body: { text: expect.stringContaining('needle') },
+    });
     expect(index.letter(binary)!.body).toEqual({ format: 'binary', text: 'f'.repeat(65_536), isTruncated: true });
   });
 });

@@ -129,6 +129,7 @@ describeOnBrokers('the stored format', (world) => {
       ...DEAD,
       ...SAVED,
       'warren-dead-time': expect.stringMatching(/Z$/),
+      'warren-dead-order': expect.any(Number),
       'warren-dead-error-stack': expect.stringMatching(/^Error: boom\n/),
     });
   });

@@ -93,13 +93,17 @@ describeOnBrokers(
       expect(Math.min(...waits)).toBeGreaterThanOrEqual(1000);
     });
 
-    test.each(
-      [
-        ['delivery-limit', { 'delivery-limit': 1 }],
-        ['delayed-retry-type', { 'delayed-retry-type': 'all', 'delayed-retry-min': 60_000 }],
-      ].filter(([name]) => name === 'delivery-limit' || world.version >= '4.3'),
-    )('of %s, looking destroys and hides nothing', async (_name, policy) => {
-      await setPolicy(policy as object, '\\.dlq$');
+    if (world.version >= '4.3')
+      test('of delayed-retry-type, browsing says that it has hidden letters, and they come back', async () => {
+        const letters = await withLettersUnder({ 'delayed-retry-type': 'all', 'delayed-retry-min': 3000 }, 12);
+        const replaced = jest.replaceProperty(BROWSING, 'requeueWait', 50);
+        world.onClose(() => replaced.restore());
+        await expect(letters.peek()).rejects.toThrow('delayed-retry-type');
+        await world.expectDepth('q.dlq', 12);
+      });
+
+    test('of delivery-limit, looking destroys and hides nothing', async () => {
+      await setPolicy({ 'delivery-limit': 1 }, '\\.dlq$');
       const { letters } = await withDeadLetters(12);
       await world.expectDepth('q.dlq', 12);
 
@@ -152,22 +156,25 @@ describeOnBrokers(
       expect(seen.sort((a, b) => a - b)).toEqual(range(60));
     });
 
-    test('that drops or hides at the first return, a glance at a long queue keeps every letter', async () => {
-      const hiding = world.version >= '4.3' && { 'delayed-retry-type': 'all', 'delayed-retry-min': 60_000 };
-      const letters = await withLettersUnder({ 'delivery-limit': 0, ...hiding }, 10_001);
+    test('that drops at the first requeue, a glance at a long queue keeps every letter', async () => {
+      const letters = await withLettersUnder({ 'delivery-limit': 0 }, 10_001);
       expect(await letters.peek(1)).toMatchObject([{ payload: 0 }]);
       await world.expectDepth('q.dlq', 10_001);
     }, 60_000);
 
-    test('of max-length, a look that would have to hold too much says so, and the letters stay', async () => {
-      const letters = await withLettersUnder({ 'max-length': 10, 'delivery-limit': 1 }, 100);
-      const replaced = jest.replaceProperty(BROWSING, 'mostHeldBytes', 20_000);
-      world.onClose(() => replaced.restore());
-      await expect(letters.peek()).rejects.toThrow('raise the length limit');
-      expect(await letters.count()).toBe(100);
-      // Where that return has counted, the next look cannot afford another.
-      if (world.version < '4.3') expect(await payloadsOf(letters)).toEqual(range(100));
-    });
+    // From 4.3, nothing is copied, so nothing waits for room.
+    if (world.version < '4.3')
+      test('of max-length, a look that would have to hold too much says so, and the letters stay', async () => {
+        const letters = await withLettersUnder({ 'max-length': 10, 'delivery-limit': 1 }, 100);
+        const replaced = jest.replaceProperty(BROWSING, 'mostHeldBytes', 20_000);
+        world.onClose(() => replaced.restore());
+        // A queue that fits in memory is emptied first, and so has room for its copies.
+        const small = jest.replaceProperty(BROWSING, 'sortBytes', 10_000);
+        await expect(letters.peek().finally(() => small.restore())).rejects.toThrow('raise the length limit');
+        expect(await letters.count()).toBe(100);
+        // Where that return has counted, the next look cannot afford another.
+        expect(await payloadsOf(letters)).toEqual(range(100));
+      });
 
     test('of expires and message-ttl, the shields in the definitions keep delays and dead letters', async () => {
       const decorators = [QueueConsumer('q'), DeadLetter({ queue: 'failed (a+b)' })];
