@@ -4,7 +4,7 @@ import { randomUUID } from 'node:crypto';
 import { NestFactory } from '@nestjs/core';
 import { connect } from 'amqplib';
 import { RabbitClient, RabbitModule } from 'nestjs-warren';
-import { DeadLetterIndex } from '../../dist/esm/admin/dead-letters/letter-index.js';
+import { DeadLetterIndex } from '../../dist/modules/admin/dead-letters/letter-index.js';
 import { startNode } from '../support/rabbit/node.js';
 
 const FRAMES = Array.from({ length: 8 }, (_, depth) => `\n    at Shop.step${depth} (/app/dist/shop.js:${depth}:1)`);

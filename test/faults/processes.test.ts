@@ -126,7 +126,8 @@ describeOnBrokers(
         {},
         'jobs.dlq',
       );
-      expect(await launch(world, 'replayer', { dieAfter: total / 2 }).exited).toMatchObject({ signal: 'SIGKILL' });
+      // A replay sends 1,000 at a time, so this is the first letter of the second batch.
+      expect(await launch(world, 'replayer', { dieAfter: total / 2 + 1 }).exited).toMatchObject({ signal: 'SIGKILL' });
       await world.until(async () => {
         const [replayed, left] = [await world.depth('jobs'), await world.depth('jobs.dlq')];
         expect(Math.min(replayed, left)).toBeGreaterThan(0);

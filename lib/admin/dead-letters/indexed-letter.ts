@@ -64,9 +64,8 @@ interface Common {
   properties: MessageProperties;
   death?: Omit<DeadLetterInfo, 'time' | 'error' | 'routingKey'>;
   name?: string;
-  /** The stack, without the error at its start if `hasHead`. */
-  frames?: string;
-  hasHead?: boolean;
+  /** The parts of the stack around the error's message, which differs from one dead letter to the next. */
+  stack?: string[];
 }
 
 type Own = [timestamp: number | null, correlationId: string | null, details: string | null, cause: string | null];
@@ -139,7 +138,7 @@ export class EntryPacker {
     const death = shown.deadLetter;
     const error = errorOf(death);
     const stack = death?.error?.stack;
-    const hasHead = stack?.startsWith(error);
+    const message = death?.error?.message;
     const common: Common = {
       exchange: shown.exchange,
       format: body.format,
@@ -147,8 +146,7 @@ export class EntryPacker {
       properties,
       death: death && { reason: death.reason, queue: death.queue, exchange: shown.exchange, attempts: death.attempts },
       name: death?.error?.name,
-      frames: hasHead ? stack?.slice(error.length) : stack,
-      hasHead,
+      stack: stack === undefined ? undefined : message ? stack.split(message) : [stack],
     };
     const own = [timestamp, correlationId, death?.error?.details, death?.error?.cause];
     const headers = Object.entries(shown.headers).map(
@@ -223,7 +221,7 @@ export function rowOf(entry: Entry, common = JSON.parse(entry.common) as Common)
 
 export function letterOf(entry: Entry): IndexedLetter {
   const common = JSON.parse(entry.common) as Common;
-  const { exchange, format, death, name, frames, hasHead } = common;
+  const { exchange, format, death, name, stack } = common;
   const [timestamp, correlationId, details, cause] = JSON.parse(entry.own) as Own;
   const { routingKey, messageId, isTruncated } = entry;
   const headers = (entry.headers ? entry.headers.split('\n') : []).map((line): [string, string] => {
@@ -236,7 +234,7 @@ export function letterOf(entry: Entry): IndexedLetter {
       : {
           name,
           message: entry.error.slice(name.length + 2),
-          stack: hasHead ? entry.error + frames : frames,
+          stack: stack?.join(entry.error.slice(name.length + 2)),
           details: details ?? undefined,
           cause: cause ?? undefined,
         };
