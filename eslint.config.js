@@ -25,7 +25,8 @@ const allowedImports = {
   nest: layers.flat(),
   testing: [...layers.flat(), 'nest'],
   postgres: [...layers.flat(), 'nest'],
-  cli: [...layers.flat(), 'testing', 'nest', 'postgres'],
+  dashboard: [...layers.flat(), 'nest'],
+  cli: [...layers.flat(), 'testing', 'nest', 'postgres', 'dashboard'],
 };
 
 const nestInternals = {
@@ -79,7 +80,7 @@ export default defineConfig(
     },
   },
   {
-    files: ['lib/**/*.ts'],
+    files: ['lib/**/*.{ts,tsx}'],
     extends: [tseslint.configs.recommendedTypeChecked],
     languageOptions: { parserOptions: { projectService: true, tsconfigRootDir: import.meta.dirname } },
     rules: {
@@ -100,6 +101,27 @@ export default defineConfig(
   {
     files: ['lib/nest/internals.ts', 'lib/nest/handler-internals.ts'],
     rules: restrictImports(otherFoldersThan('nest', allowedImports.nest), amqplib),
+  },
+  {
+    files: ['lib/dashboard/page/**'],
+    languageOptions: { globals: globals.browser },
+    rules: {
+      'no-restricted-imports': [
+        'error',
+        {
+          patterns: [
+            { regex: '^(node:|(\\.\\./){2})', allowTypeImports: true, message: 'The page runs in a browser.' },
+          ],
+        },
+      ],
+      'no-restricted-syntax': [
+        'error',
+        {
+          selector: 'JSXAttribute[name.name=/^(dangerouslySetInnerHTML|innerHTML|style)$/]',
+          message: "A message's text stays text, and the content security policy allows no inline style.",
+        },
+      ],
+    },
   },
   {
     files: ['test/**'],

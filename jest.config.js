@@ -13,7 +13,10 @@ export default {
   transform: { '\\.ts$': ['@swc/jest', swc] },
   moduleNameMapper: {
     '^nestjs-warren$': '<rootDir>/lib/index.ts',
-    '^nestjs-warren/(testing|contracts|postgres)$': '<rootDir>/lib/$1/index.ts',
+    '^nestjs-warren/(testing|contracts|postgres|dashboard)$': '<rootDir>/lib/$1/index.ts',
+    '^\\./page-bundle\\.js$': '<rootDir>/test/support/page-bundle.ts',
+    // Fastify's middleware plugin requires a version that is ESM alone, which jest cannot do on Node 20. Nest's serves.
+    '^path-to-regexp$': '<rootDir>/node_modules/path-to-regexp',
     '^(\\.{1,2}/.*)\\.js$': '$1',
   },
   modulePathIgnorePatterns: ['<rootDir>/dist', '<rootDir>/.cache'],

@@ -3,7 +3,7 @@ import { quote } from '../util/errors.js';
 import { defineCommand } from './command.js';
 import { CONNECTION_FLAGS, NAMESPACE_FLAG, withClient } from './connect.js';
 
-async function untilSignalled(): Promise<void> {
+export async function untilSignalled(): Promise<void> {
   const done = new AbortController();
   await Promise.race(['SIGINT', 'SIGTERM'].map((name) => once(process, name, { signal: done.signal })));
   done.abort();

@@ -2,6 +2,7 @@ import { createRequire } from 'node:module';
 import { messageOf, quote, RabbitError, RpcRemoteError } from '../util/errors.js';
 import { asyncapi } from './asyncapi.js';
 import { misuse, parse, UsageError, type Command } from './command.js';
+import { dashboard } from './dashboard.js';
 import { DLQ_COMMANDS } from './dlq.js';
 import { doctor } from './doctor.js';
 import { Exit, exitCodeOf } from './exit-codes.js';
@@ -18,6 +19,7 @@ import { topology } from './topology.js';
 const COMMANDS = [
   status,
   doctor,
+  dashboard,
   ...DLQ_COMMANDS,
   ...QUEUE_COMMANDS,
   publish,

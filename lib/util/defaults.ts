@@ -436,3 +436,22 @@ export const CLI = {
   /** Error messages may hold ids, and then there are as many errors as letters. */
   mostGroups: 1000,
 } as const;
+
+export const DASHBOARD = {
+  /** How long all open pages are given the same counts. */
+  shareFor: 1500,
+  progressEvery: 250,
+  /** Fastify's own default. */
+  largestRequest: 1024 * 1024,
+  pageSize: 50,
+  mostGroups: 200,
+  keysNamed: 5,
+  idsLogged: 50,
+  /** A connection keeps this many indexes of dead letters, with this many letters in all, for this long. */
+  mostIndexes: 3,
+  mostLetters: 100_000,
+  keepIndexFor: 600_000,
+  /** A queue of up to this many letters is cheap to scan, so opening it does that if its index is older than this. */
+  smallQueue: 1000,
+  rescanSmallAfter: 5000,
+} as const;

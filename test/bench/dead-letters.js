@@ -5,7 +5,9 @@ import { NestFactory } from '@nestjs/core';
 import { connect } from 'amqplib';
 import { RabbitClient, RabbitModule } from 'nestjs-warren';
 import { DeadLetterIndex } from '../../dist/modules/admin/dead-letters/letter-index.js';
+import { RabbitDashboardModule } from 'nestjs-warren/dashboard';
 import { startNode } from '../support/rabbit/node.js';
+import { measureDashboard } from './dashboard.js';
 
 const FRAMES = Array.from({ length: 8 }, (_, depth) => `\n    at Shop.step${depth} (/app/dist/shop.js:${depth}:1)`);
 const SOURCES = { short: [1000, 250], long: [100_000, 250], large: [300, 1e6] };
@@ -83,10 +85,17 @@ async function measure(client) {
 const node = await startNode({ version: '4.3' });
 try {
   const rabbit = RabbitModule.forRoot({ url: node.url, queues: Object.keys(SOURCES) });
-  const app = await NestFactory.createApplicationContext({ module: class {}, imports: [rabbit] }, { logger: false });
+  const dashboard = RabbitDashboardModule.register({
+    path: 'queues',
+    authorize: () => ({ user: 'bench', canWrite: true }),
+  });
+  const app = await NestFactory.create({ module: class {}, imports: [rabbit, dashboard] }, { logger: false });
+  await app.listen(0, '127.0.0.1');
   try {
     await fill(node.url);
-    await measure(app.get(RabbitClient));
+    if (process.argv.includes('--dashboard'))
+      await measureDashboard(`${await app.getUrl()}/queues`, { timed, megabytesInUse });
+    else await measure(app.get(RabbitClient));
   } finally {
     await app.close();
   }

@@ -35,6 +35,7 @@ const examples = new Map(
 const entryPoints = {
   'nestjs-warren': [resolve('lib/index.ts')],
   'nestjs-warren/contracts': [resolve('lib/contracts/index.ts')],
+  'nestjs-warren/dashboard': [resolve('lib/dashboard/index.ts')],
   'nestjs-warren/postgres': [resolve('lib/postgres/index.ts')],
   'nestjs-warren/testing': [resolve('lib/testing/index.ts')],
 };

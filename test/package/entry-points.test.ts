@@ -9,7 +9,15 @@ const load = async () => JSON.parse((await mustRun(process.execPath, ['test/pack
 function partsIn(urls) {
   const files = urls.filter((url) => url.includes('/dist/esm/') && !url.includes('/node_modules/'));
   const code = files.map((url) => readFileSync(new URL(url), 'utf8')).join('\n');
-  const parts = ['ContractError', 'RabbitClient', 'MemoryServer', 'MemoryBroker', 'OutboxRelay', 'Terminal'];
+  const parts = [
+    'ContractError',
+    'RabbitClient',
+    'MemoryServer',
+    'MemoryBroker',
+    'OutboxRelay',
+    'Terminal',
+    'Dashboard',
+  ];
   return parts.filter((name) => new RegExp(`\\bclass ${name}\\b`).test(code));
 }
 
@@ -27,12 +35,28 @@ test('import and require give one copy, which loads neither the command, the out
   expect(loaded.filter((url) => unwanted.test(url) && !url.includes('/rxjs/'))).toEqual([]);
 });
 
+test.each(['esm', 'cjs'])('the %s build of the dashboard serves its page', async (format) => {
+  const program = `
+    const { NestFactory } = await import('@nestjs/core');
+    const { RabbitModule } = await import('./dist/${format}/index.js');
+    const { RabbitDashboardModule } = await import('./dist/${format}/dashboard/index.js');
+    const dashboard = RabbitDashboardModule.register({ path: 'queues', authorize: () => ({ user: 'test' }) });
+    const root = { module: class {}, imports: [RabbitModule.forRoot({ url: 'memory://' }), dashboard] };
+    const app = await NestFactory.create(root, { logger: false });
+    await app.listen(0, '127.0.0.1');
+    console.log(await (await fetch(await app.getUrl() + '/queues?asset=script')).text());
+    await app.close();`;
+  const { stdout } = await mustRun(process.execPath, ['--input-type=module', '--eval', program]);
+
+  expect(stdout).toContain('Needs attention');
+});
+
 test('the main entry point loads nothing of the memory broker or the test kit', async () => {
   expect(partsIn((await load()).byMain)).toEqual(['ContractError', 'RabbitClient']);
 });
 
 test.each(['esm', 'cjs'])('no declaration that the %s entry points reach holds an any', async (format) => {
-  const entries = ['index', 'contracts/index', 'postgres/index', 'testing/index'].map(
+  const entries = ['index', 'contracts/index', 'dashboard/index', 'postgres/index', 'testing/index'].map(
     (entry) => `dist/${format}/${entry}.d.ts`,
   );
   const { stdout } = await mustRun(process.execPath, ['test/package/find-any.js', ...entries]);

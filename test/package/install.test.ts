@@ -1,6 +1,6 @@
 import { createHash } from 'node:crypto';
 import { existsSync, readdirSync, readFileSync, statSync } from 'node:fs';
-import { mkdir, mkdtemp, rm } from 'node:fs/promises';
+import { mkdir, mkdtemp, rm, writeFile } from 'node:fs/promises';
 import { tmpdir } from 'node:os';
 import { delimiter, dirname, join } from 'node:path';
 import { pathToFileURL } from 'node:url';
@@ -114,6 +114,22 @@ describe.each(['nest11-cjs', 'nest12-esm'])('in the project %s, the packed packa
 
     expect([errors, warnings, readdirSync(join(cwd, 'bundle'))]).toEqual([[], [], ['main.cjs']]);
     expect((await node('bundle/main.cjs')).stdout).toContain('charged order 7');
+  });
+
+  slowTest('has a dashboard that webpack bundles, page and all, into one file', async () => {
+    await writeFile(join(cwd, 'dashboard.cjs'), "module.exports = require('nestjs-warren/dashboard');");
+    const stats = await promisify(webpack)({
+      mode: 'none',
+      target: 'node',
+      context: cwd,
+      entry: './dashboard.cjs',
+      output: { path: join(cwd, 'dashboard-bundle'), filename: 'main.cjs' },
+      externals: [/^@nestjs\//],
+    } as never);
+    const { errors, warnings } = (stats as any).toJson({ all: false, errors: true, warnings: true });
+
+    expect([errors, warnings, readdirSync(join(cwd, 'dashboard-bundle'))]).toEqual([[], [], ['main.cjs']]);
+    expect(readFileSync(join(cwd, 'dashboard-bundle/main.cjs'), 'utf8')).toContain('Needs attention');
   });
 
   slowTest('passes an e2e test on the memory broker', async () => {

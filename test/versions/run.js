@@ -6,7 +6,7 @@ import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
 
 const ROOT = fileURLToPath(new URL('../..', import.meta.url));
-const PACKAGES = ['common', 'core', 'microservices', 'platform-express', 'testing'];
+const PACKAGES = ['common', 'core', 'microservices', 'platform-express', 'platform-fastify', 'testing'];
 /** These are numbered apart from Nest. */
 const COMPANIONS = { 11: ['config@4', 'terminus@11'], 12: ['config@12', 'terminus@12'] };
 

@@ -2,7 +2,7 @@
 import type { BindingDefinition } from '../../broker/port.js';
 import type { DeadLetterTarget } from '../../forwarding/parking.js';
 import { asText } from '../../message/headers.js';
-import { isCounterQueue, isDelayQueue, type GeneratedNames } from '../../message/stored-format.js';
+import { isBrowseLock, isCounterQueue, isDelayQueue, type GeneratedNames } from '../../message/stored-format.js';
 import { asWritten } from '../../topology/plan/partitions.js';
 import { isBuiltInExchange, mergeTopologies, type PlannedQueue, type Topology } from '../../topology/plan/topology.js';
 import type { Application } from './application.js';
@@ -107,7 +107,11 @@ export async function listTopology(management: Management, plan: Topology): Prom
   ]);
   const sources = new Set(bindings.map(({ source }) => source));
   const common = ({ name, arguments: table }: ListedQueue) => {
-    const generated = isDelayQueue(name) || isCounterQueue(name) || /\.v1\.(part|instance|unhashed|end)/.test(name);
+    const generated =
+      isDelayQueue(name) ||
+      isCounterQueue(name) ||
+      isBrowseLock(name) ||
+      /\.v1\.(part|instance|unhashed|end)/.test(name);
     return { name, arguments: table, generated, durable: true, autoDelete: false, stated: [] };
   };
   const listed = {

@@ -1,6 +1,7 @@
 // A census as people think of it: one line for each queue they named, and one for each namespace.
 import {
   deadLetterQueueOf,
+  isBrowseLock,
   isCounterQueue,
   isDeadLetterQueue,
   isDelayQueue,
@@ -141,7 +142,7 @@ export function overviewOf(
 ): Overview {
   const own = application && scope === 'application' ? new Set(lastingQueuesOf(application)) : undefined;
   const shared = groupBy(
-    census.filter(({ name }) => !isCounterQueue(name)),
+    census.filter(({ name }) => !isCounterQueue(name) && !isBrowseLock(name)),
     ({ name }) => namespaceOf(name),
   );
   const named = (shared.get(undefined) ?? []).filter(({ name }) => own?.has(name) ?? true);
