@@ -108,6 +108,7 @@ function tasks(world: World) {
     await press(page, 'Discard selected');
     await confirm(page, 'Discard', 'Discarded 1 dead letter');
     await see(page, 'No dead letters');
+    await page.locator('h1:focus').waitFor();
 
     await page.goto(link);
     await see(page, 'This dead letter is gone');

@@ -170,6 +170,26 @@ describeOnBrokers(
       );
       world.goAway();
       await world.until(async () => expect((await call('overview')).result).toEqual({ outage: expect.any(String) }));
+      world.comeBack();
+      await world.until(async () => expect((await call('overview')).result.figures).toBeDefined());
+    });
+
+    test('reports an open breaker, and browses the parking queue', async () => {
+      shareNoCounts();
+      const { call, client, server } = await startDashboard(world, { options: { queues: ['warren.parked'] } });
+      await server.subscribe({ queue: 'mail', breaker: { failures: 1, coolDown: '1h' } }, () =>
+        Promise.reject(new Error('down')),
+      );
+      await client.publish('mail', 1);
+      await world.send('warren.parked', 'stray');
+
+      await world.until(async () =>
+        expect((await call('overview')).result.figures.problems).toMatchObject([
+          { text: expect.stringContaining('"mail": Its breaker is open'), isLocal: true },
+          { kind: 'dead-letters', queue: 'warren.parked' },
+        ]),
+      );
+      expect((await call('letters', { queue: 'warren.parked' })).result.letters).toMatchObject([{ preview: 'stray' }]);
     });
 
     test('asks about a missing queue once, however many pages poll', async () => {

@@ -81,14 +81,22 @@ export const Notice = ({ tone = 'neutral', children }: { tone?: string; children
   </div>
 );
 
-export function ProgressBar({ progress, label }: { progress?: Progress; label: string }) {
+export function ProgressBar({
+  progress,
+  label,
+  verb = 'Read',
+}: {
+  progress?: Pick<Progress, 'seen' | 'total'>;
+  label: string;
+  verb?: string;
+}) {
   const { seen = 0, total = 0 } = progress ?? {};
   const waiting = progress ? 'Waiting for the queue. Someone else may be reading it.' : '';
   return (
     <div class="progress" role="status">
       <strong>{label}</strong>
       {total > 0 ? <progress value={seen} max={total} aria-label={label} /> : <progress aria-label={label} />}
-      <span class="muted">{total > 0 ? `Read ${number(seen)} of ${number(total)}` : waiting}</span>
+      <span class="muted">{total > 0 ? `${verb} ${number(seen)} of ${number(total)}` : waiting}</span>
     </div>
   );
 }

@@ -75,7 +75,6 @@ export function ActionDialog({ place, proposal, onClose }: Props) {
 
   const letters = counted(count, 'dead letter');
   const question = body === undefined ? `${words.verb} ${letters}?` : 'Edit and replay';
-  const isScanning = progress?.phase === 'scanning';
   return (
     <dialog
       ref={dialog}
@@ -98,10 +97,11 @@ export function ActionDialog({ place, proposal, onClose }: Props) {
       </header>
       {isRunning && (
         <>
-          <ProgressBar
-            progress={progress}
-            label={isScanning ? 'Checking the list' : `${number(progress?.chosen ?? 0)} of ${number(count)} done`}
-          />
+          {progress?.phase === 'acting' && progress.chosen > 0 ? (
+            <ProgressBar progress={{ seen: progress.chosen, total: count }} label={words.doing} verb={words.done} />
+          ) : (
+            <ProgressBar progress={progress} label="Finding them in the queue" />
+          )}
           <p class="muted">This goes on even if you close the page.</p>
         </>
       )}

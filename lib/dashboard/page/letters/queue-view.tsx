@@ -78,11 +78,14 @@ export function QueueView({ place, params, live, canWrite }: LetterProps) {
   const search = (next: Filters): void => location.assign(linkTo('dead-letters', { queue, ...next }));
   const closeDialog = (outcome?: string): void => {
     propose(undefined);
+    // The button that opened the dialog may be about to go.
+    if (outcome) document.querySelector('h1')?.focus({ preventScroll: true });
     if (outcome === 'done' && 'filters' in (proposal?.selection ?? {}) && Object.keys(filters).length > 0) search({});
     else if (outcome) reload();
   };
 
-  const lead = list && `${counted(list.scan.total, 'dead letter')}, read ${ago(Date.now() - list.scannedAt)}.`;
+  const lead =
+    list && !progress && `${counted(list.scan.total, 'dead letter')}, read ${ago(Date.now() - list.scannedAt)}.`;
   const isShown = list && error === undefined && !progress;
   return (
     <>
