@@ -94,12 +94,15 @@ describeOnBrokers(
     });
 
     if (world.version >= '4.3')
-      test('of delayed-retry-type, browsing says that it has hidden letters, and they come back', async () => {
+      test('of delayed-retry-type, browsing says that it has hidden letters, and later calls miss none', async () => {
         const letters = await withLettersUnder({ 'delayed-retry-type': 'all', 'delayed-retry-min': 3000 }, 12);
         const replaced = jest.replaceProperty(BROWSING, 'requeueWait', 50);
         world.onClose(() => replaced.restore());
-        await expect(letters.peek()).rejects.toThrow('delayed-retry-type');
-        await world.expectDepth('q.dlq', 12);
+        const other = (await world.start()).client.deadLetters('q');
+        // A new arrival must not pass for those that are hidden.
+        const filter = async ({ payload }) => (payload === 0 && (await world.send('q.dlq', '12')), false);
+        await expect(letters.purge({ filter })).rejects.toThrow('delayed-retry-type');
+        expect(await Promise.all([letters.count(), other.count()])).toEqual([13, 13]);
       });
 
     test('of delivery-limit, looking destroys and hides nothing', async () => {

@@ -91,15 +91,22 @@ export class Browser {
       await this.release(pass, [...pass.buffer.values()]);
       await copier?.finish(reader);
     } catch (error) {
-      await reader.requeue().catch(ignore);
+      await this.requeue(reader).catch(ignore);
       throw error;
     }
-    if (!(await reader.requeue()) && !countsNacks(pair))
-      throw new TopologyError(
-        `The dead letters that this call left in ${quote(queue)} have not reappeared. If a policy sets ` +
-          '"delayed-retry-type" on that queue, they are hidden until its delay ends, and calls will miss them until ' +
-          'then. Take the queue out of that policy.',
-      );
+    await this.requeue(reader);
+  }
+
+  private async requeue(reader: QueueReader): Promise<void> {
+    const { lease, queue } = this;
+    const fullCount = await reader.requeue();
+    if (fullCount === undefined || countsNacks(lease.pair)) return;
+    lease.keepUntilCount = fullCount;
+    throw new TopologyError(
+      `The dead letters that this call left in ${quote(queue)} have not reappeared. If a policy sets ` +
+        '"delayed-retry-type" on that queue, they are hidden until its delay ends, and other calls must wait until ' +
+        'then. Take the queue out of that policy.',
+    );
   }
 
   /** Reads the dead letters that the queue holds now. After the first pass, resolves to the wanted ids among them. */

@@ -19,6 +19,9 @@ export const BROWSING = {
   /** How long a reader waits for requeued messages to show, in a queue with and without other consumers. */
   contestedRequeueWait: 1000,
   requeueWait: 5000,
+  /** While a policy hides them, the lock is kept for at most this long, since they may also have expired. */
+  longestHiding: 600_000,
+  hidingPoll: 250,
   /** RabbitMQ 3 keeps the order of a nack of up to that many messages, and a quorum queue that of so many nacks. */
   largestOrderedNack: 32,
   nacksAtOnce: 16,

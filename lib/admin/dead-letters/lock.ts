@@ -24,6 +24,8 @@ export interface Lease {
   isExclusive: boolean;
   /** Set while the holder waits for a filter, so that the filter itself can ask for the count. */
   count?: () => Promise<number>;
+  /** Set if the broker hides what the holder has put back. The lock outlasts the call until the queue shows so many. */
+  keepUntilCount?: number;
 }
 
 async function onChannel<T>(pair: ConnectionPair, work: (channel: BrokerChannel) => Promise<T>): Promise<T> {
@@ -52,6 +54,7 @@ export class DeadLetterLocks {
   hold<T>(queue: string, action: string, work: (lease: Lease) => Promise<T>): Promise<T> {
     const deadline = realNow() + BROWSING.lockWait;
     const before = this.lastInLine.get(queue);
+    let released: Promise<void> | undefined;
     const result = (async () => {
       if (before && !(await settlesWithin(BROWSING.lockWait, before))) throw busy(queue, action, 'another call');
       return this.connector.withConnection(action, async (pair) => {
@@ -63,18 +66,38 @@ export class DeadLetterLocks {
             return work(lease);
           });
         } finally {
+          const count = this.leases.get(queue)?.keepUntilCount;
           this.leases.delete(queue);
-          if (isExclusive) await onChannel(pair, (channel) => channel.deleteQueue(browseLockOf(queue))).catch(ignore);
+          const release = async (): Promise<void> => {
+            if (isExclusive) await onChannel(pair, (channel) => channel.deleteQueue(browseLockOf(queue))).catch(ignore);
+          };
+          if (count === undefined) await release();
+          else released = untilShown(pair, queue, count).then(release, release);
         }
       });
     })();
-    const ended = Promise.allSettled([before, result]).then(() => {
+    const ended = Promise.allSettled([before, result]).then(async () => {
+      await released;
       if (this.lastInLine.get(queue) === ended) this.lastInLine.delete(queue);
     });
     this.lastInLine.set(queue, ended);
     return result;
   }
 }
+
+function untilShown(pair: ConnectionPair, queue: string, count: number): Promise<void> {
+  const deadline = realNow() + BROWSING.longestHiding;
+  return onChannel(pair, async (channel) => {
+    while (realNow() < deadline && (await channel.checkQueue(queue)).messages < count) await pause(BROWSING.hidingPoll);
+  });
+}
+
+/** Whether another connection has the lock. The broker logs either answer as an error, so ask seldom. */
+export const isLockedElsewhere = (pair: ConnectionPair, queue: string): Promise<boolean> =>
+  onChannel(pair, (channel) => channel.checkQueue(browseLockOf(queue))).then(
+    () => false,
+    (error: unknown) => hasReplyCode(error, ReplyCode.resourceLocked),
+  );
 
 /** Resolves to whether the lock is exclusive. */
 async function acquire(pair: ConnectionPair, queue: string, action: string, deadline: number): Promise<boolean> {

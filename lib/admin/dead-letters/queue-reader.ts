@@ -69,12 +69,12 @@ export class QueueReader {
 
   /**
    * Ends the reading, and resolves when the queue shows the messages again, which a quorum queue does a moment after the
-   * nack. Resolves to false if it shows none of them, although no consumer can have taken them.
+   * nack. If most stay away, although no consumer can have taken them, it resolves to the count that would include them.
    */
-  async requeue(): Promise<boolean> {
+  async requeue(): Promise<number | undefined> {
     try {
       await this.confirmAcks();
-      if (this.held === 0) return true;
+      if (this.held === 0) return undefined;
       const before = await this.ready();
       let expected = before;
       let isShowing = true;
@@ -87,7 +87,9 @@ export class QueueReader {
         if (isBatchFull || this.pages[index + 1]?.channel !== channel) isShowing &&= await this.reaches(expected);
       }
       await this.confirmAcks();
-      return isShowing || this.hasConsumers || (await this.ready()) > before;
+      // A few may have expired, and a few new arrivals must not pass for the others.
+      const isBack = isShowing || this.hasConsumers || (await this.ready()) >= (before + expected) / 2;
+      return isBack ? undefined : expected;
     } finally {
       await Promise.all(this.channels.slice(1).map((channel) => channel.close()));
     }
