@@ -1,4 +1,5 @@
 import { hostname } from 'node:os';
+import { isLockedElsewhere } from '../admin/dead-letters/lock.js';
 import { diagramOf, failureTargetsOf, listTopology, type Diagram } from '../admin/queues/diagram.js';
 import type { Management } from '../admin/queues/management.js';
 import { overviewOf, type Overview } from '../admin/queues/overview.js';
@@ -81,7 +82,7 @@ export class Monitor {
       this.survey(),
       this.measureOutbox(),
     ]);
-    const letterSources = this.noteLetterSources(overview);
+    const letterSources = await this.noteLetterSources(overview);
     const consumed = new Set(runtime.consumers.queues);
     const queues = overview.queues.map((queue) => ({
       ...queue,
@@ -136,11 +137,16 @@ export class Monitor {
   }
 
   /** Also puts back into `overview` the counts of the queues that are being read. */
-  private noteLetterSources({ queues, namespaces }: Overview): LetterSource[] {
-    const { namespace, parked } = this.subject.runtime.services.topology.names;
+  private async noteLetterSources({ queues, namespaces }: Overview): Promise<LetterSource[]> {
+    const { topology, connector } = this.subject.runtime.services;
+    const { namespace, parked } = topology.names;
     const sources: LetterSource[] = [];
-    const note = (name: string, holder: string, counted: number | null): number | null => {
-      const count = (this.isBeingRead(holder) ? this.letterSources.get(name)?.count : undefined) ?? counted;
+    const note = async (name: string, holder: string, counted: number | null): Promise<number | null> => {
+      const last = this.letterSources.get(name)?.count;
+      const hasFallen = counted !== null && counted < (last ?? 0);
+      const isHeld =
+        this.isBeingRead(holder) || (hasFallen && connector.pair && (await isLockedElsewhere(connector.pair, holder)));
+      const count = (isHeld ? last : undefined) ?? counted;
       const source = { name, holder, count, isShared: holder !== name && holder !== deadLetterQueueOf(name) };
       sources.push(source);
       this.letterSources.set(name, source);
@@ -148,9 +154,9 @@ export class Monitor {
     };
     for (const queue of queues)
       if (queue.deadLetterQueue !== null)
-        queue.deadLetters = note(queue.name, queue.deadLetterQueue, queue.deadLetters);
+        queue.deadLetters = await note(queue.name, queue.deadLetterQueue, queue.deadLetters);
     const own = namespaces.find((each) => each.namespace === namespace);
-    if (own && (own.parked || this.letterSources.has(parked))) own.parked = note(parked, parked, own.parked);
+    if (own && (own.parked || this.letterSources.has(parked))) own.parked = await note(parked, parked, own.parked);
     return sources;
   }
 

@@ -8,6 +8,7 @@ import { map } from 'rxjs';
 import { MemoryChannel } from '../../lib/broker/memory/memory-channel.js';
 import { DASHBOARD } from '../../lib/util/defaults.js';
 import { http, startDashboard } from '../support/dashboard.js';
+import { newest } from '../support/rabbit/suites.js';
 import { describeOnBrokers } from '../support/world.js';
 
 const FAILURES = [{ error: 'Order 1 timed out' }, { error: 'The card is blocked' }, { error: 'Order 22 timed out' }];
@@ -245,6 +246,32 @@ describeOnBrokers(
       await world.until(() => expect(payments.handled).toMatchObject([{ payload }]));
     });
 
+    test('does not show in the stack an error message that redact has changed', async () => {
+      const redact = (letter) => {
+        const error = { ...letter.deadLetter.error, message: 'card hidden' };
+        return { ...letter, payload: {}, deadLetter: { ...letter.deadLetter, error } };
+      };
+      const { call, fail } = await startDashboard(world, { dashboard: { redact } });
+      await fail([{ error: 'card 4111-secret' }]);
+      const { result } = await call('letter', { id: (await call('letters')).result.letters[0].id });
+
+      expect(result.letter.deadLetter.error.stack).toMatch(/at Payments\.charge/);
+      expect(JSON.stringify(result)).not.toContain('secret');
+    });
+
+    test('keeps its count of dead letters while another process holds them', async () => {
+      const replaced = jest.replaceProperty(DASHBOARD as { shareFor: number }, 'shareFor', 0);
+      world.onClose(() => replaced.restore());
+      const { call, fail } = await startDashboard(world);
+      const other = (await world.start()).client.deadLetters('payments');
+      const count = async () => (await call('overview')).result.figures.letterSources[0].count;
+      await fail([{ error: 'declined' }]);
+
+      const counts = [await count()];
+      await other.purge({ filter: async () => counts.push(await count()) > 0 });
+      expect([...counts, await count()]).toEqual([1, 1, 0]);
+    });
+
     test('on two instances, opens any link, and shows no letter that the person has removed', async () => {
       const [one, other] = [await startDashboard(world), await startDashboard(world, { platform: 'Fastify' })];
       await one.fail(FAILURES);
@@ -266,4 +293,26 @@ describeOnBrokers(
     });
   },
   { only: ({ node }) => !node },
+);
+
+describeOnBrokers(
+  'the dashboard with the management API',
+  (world) =>
+    test("lists and browses another application's dead letters", async () => {
+      await world.start({ options: { queues: ['foreign'] } });
+      await world.send('foreign.dlq', '1');
+      await world.expectDepth('foreign.dlq', 1);
+      const management = `http://127.0.0.1:${world.node.managementPort}`;
+      const { call } = await startDashboard(world, { dashboard: { management } });
+
+      await world.until(async () => {
+        const { scope, letterSources } = (await call('overview')).result.figures;
+        expect([scope, letterSources]).toEqual([
+          'virtual host',
+          expect.arrayContaining([expect.objectContaining({ name: 'foreign', count: 1 })]),
+        ]);
+      });
+      expect((await call('letters', { queue: 'foreign' })).result.letters).toMatchObject([{ preview: '1' }]);
+    }),
+  { only: ({ node }) => Boolean(node) && newest(node.version) },
 );

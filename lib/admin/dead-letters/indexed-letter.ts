@@ -130,6 +130,7 @@ export class EntryPacker {
 
   pack(letter: DeadLetterMessage, identity: Identity, bodyBytes: number): Entry {
     const pristine = letter.toJSON();
+    const storedMessage = pristine.deadLetter?.error?.message;
     const shown = this.redact ? redacted(letter.reread(), pristine, this.redact) : pristine;
     const fields = Object.keys(pristine) as (keyof DeadLetterData)[];
     const isRedacted = shown !== pristine && fields.some((name) => !isDeepStrictEqual(shown[name], pristine[name]));
@@ -138,7 +139,6 @@ export class EntryPacker {
     const death = shown.deadLetter;
     const error = errorOf(death);
     const stack = death?.error?.stack;
-    const message = death?.error?.message;
     const common: Common = {
       exchange: shown.exchange,
       format: body.format,
@@ -146,7 +146,8 @@ export class EntryPacker {
       properties,
       death: death && { reason: death.reason, queue: death.queue, exchange: shown.exchange, attempts: death.attempts },
       name: death?.error?.name,
-      stack: stack === undefined ? undefined : message ? stack.split(message) : [stack],
+      // A stack repeats the stored message. Cutting that out makes the stack show the redacted one.
+      stack: stack === undefined ? undefined : storedMessage ? stack.split(storedMessage) : [stack],
     };
     const own = [timestamp, correlationId, death?.error?.details, death?.error?.cause];
     const headers = Object.entries(shown.headers).map(
