@@ -1,5 +1,7 @@
+import { crc32 } from 'node:zlib';
 import { expect, jest, test } from '@jest/globals';
 import { DeadLettersBusyError, QueueConsumer } from 'nestjs-warren';
+import { MemoryBroker } from 'nestjs-warren/testing';
 import { causeOf, maskVariables } from '../../lib/admin/dead-letters/groups.js';
 import { DeadLetterIndex } from '../../lib/admin/dead-letters/letter-index.js';
 import { BROWSING } from '../../lib/admin/dead-letters/limits.js';
@@ -184,6 +186,46 @@ describeOnBrokers('browsing dead letters', (world) => {
   });
 
   if (world.node) return;
+
+  test.each(['3.10', '4.0'] as const)(
+    'as %s, looking outlasts the delivery limit and keeps ids and order',
+    async (version) => {
+      const broker = new MemoryBroker({ version });
+      const { client } = await world.start({ options: { broker, queues: ['q'] } });
+      for (const number of range(3)) await client.publish('q.dlq', number);
+      const letters = client.deadLetters<number>('q');
+      const ids = idsOf(await letters.peek());
+
+      for (let round = 0; round < 25; round++) expect(payloadsOf(await letters.peek(1))).toEqual([0]);
+      expect(await letters.replay({ ids: [ids[1]] })).toBe(1);
+      expect(idsOf(await letters.peek())).toEqual([ids[0], ids[2]]);
+    },
+  );
+
+  test("a transformed letter goes back to its key's partition", async () => {
+    const handle = recorder((payload) => payload < 0 && fail());
+    const queue = { name: 'q', partitions: 6, type: 'classic' as const };
+    const { client, server } = await world.start({ controllers: [controllerWith([QueueConsumer({ queue })], handle)] });
+    await client.publish('q', -1, { partitionKey: 'b' });
+    await world.expectDepth('q.dlq', 1);
+    await server.pause('q');
+
+    expect(await client.deadLetters('q').replay({ transform: () => 1 })).toBe(1);
+    const partition = `q.v1.part.${crc32('b') % 6}-of-6`;
+    expect(await world.take(partition, 1)).toMatchObject([{ json: 1 }]);
+  });
+
+  test('a transformed letter of the shared parking queue goes to the queue that it left', async () => {
+    const { client } = await world.start({ options: { queues: ['q', 'warren.parked'] } });
+    const headers = { 'warren-dead-reason': 'rejected', 'warren-dead-queue': 'q', 'warren-dead-routing-key': 'q' };
+    await world.send('warren.parked', '1', { headers });
+    await world.expectDepth('warren.parked', 1);
+
+    expect(await client.deadLetters<number>('warren.parked').replay({ transform: ({ payload }) => payload + 1 })).toBe(
+      1,
+    );
+    expect(await world.take('q', 1)).toMatchObject([{ json: 2 }]);
+  });
 
   test('an index keeps the oldest up to its cap, searches them, and follows its own actions', async () => {
     const index = await DeadLetterIndex.build(await withStored(range(30).reverse()), { cap: 20 });

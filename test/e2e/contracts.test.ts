@@ -81,6 +81,9 @@ describeOnBrokers('a contract', (world) => {
           depth: null,
         }),
       ).not.toContain(SECRET);
+
+      await client.deadLetters('bookings').replay({ transform: () => good });
+      await world.until(() => expect(handler.payloads()).toEqual([doubled, doubled]));
     });
 
     test('checks requests and replies at both ends', async () => {

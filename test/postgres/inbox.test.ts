@@ -57,6 +57,17 @@ describeWithPostgres('@Inbox', (world, site) => {
     await expectNotes(['dead', 'q']);
   });
 
+  test('runs a dead letter that is replayed with a new payload', async () => {
+    const handle = (payload, context) => note(context, payload).then(() => payload === 'broken' && fail());
+    const { client } = await site.start({ controllers: inbox(handle) });
+    await client.publish('q', 'broken', { messageId: 'm' });
+    await world.expectDepth('q.dlq', 1);
+
+    await client.deadLetters('q').replay({ transform: () => 'mended' });
+
+    await expectNotes(['mended']);
+  });
+
   test('parks a message with no id, with the reason', async () => {
     const handle = recorder();
     const Handlers = controllerOf({
