@@ -245,6 +245,7 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
   schedule(job: Job): void {
     const { source } = job;
     source.watch(job.first.receivedAt);
+    if (job.key !== undefined && !job.isRepeat) source.sawKey(job.key);
     this.keyLimits?.setConcurrency(job);
     if (job.holdsKey && job.key !== undefined) this.keyLimits?.hold(job.key, job.notBefore);
     if (source.holds(job.first)) this.workload.add(job);

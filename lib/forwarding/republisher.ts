@@ -124,7 +124,7 @@ export class Republisher {
   ): Promise<boolean> {
     const isWanted = (): boolean => isOurs(message);
     const terms = { mandatory: true, isWanted, onUnsaved: () => void this.unsaved.add(message) };
-    const acknowledge = (): void => message.channel.ack(message.delivery.tag);
+    const acknowledge = (): void => message.sendAck();
     this.moving.add(message);
     try {
       return await forward({ isWanted, send: () => send(terms), acknowledge, recover });

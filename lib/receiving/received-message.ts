@@ -70,7 +70,12 @@ export class ReceivedMessage extends StoredMessage {
   }
 
   ack(): void {
-    if (this.claim('acked')) this.channel.ack(this.delivery.tag);
+    if (this.claim('acked')) this.sendAck();
+  }
+
+  /** For one that is claimed. After an early ack its tag may be another message's, since a renewed channel counts afresh. */
+  sendAck(): void {
+    if (!this.isAckedEarly) this.channel.ack(this.delivery.tag);
   }
 
   requeue(): void {

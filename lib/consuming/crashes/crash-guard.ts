@@ -90,15 +90,18 @@ export class CrashGuard {
     isolation.ended();
   }
 
-  /** Resolves when the messages may run. Call the result when they have, and have been settled. */
-  async watch(messages: readonly ReceivedMessage[], isRunning: boolean): Promise<() => void> {
+  /** Resolves when the messages may run. Call the result when they have run and been settled, or will not run now. */
+  async watch(messages: readonly ReceivedMessage[], isRunning: boolean): Promise<(hasRun: boolean) => void> {
     const endTurn = await this.prepare('handling', messages, isRunning);
     // A process can also die between the end of a handler and its ack.
     const clear = async (message: ReceivedMessage): Promise<void> => {
       await message.channel.confirmSettlements();
       await this.clear('handling', message);
     };
-    return () => void Promise.all(messages.map(clear)).catch(ignore).then(endTurn);
+    return (hasRun) => {
+      const written = hasRun ? Promise.all(messages.map(clear)) : this.note('handling', messages, 0);
+      void written.catch(ignore).then(endTurn);
+    };
   }
 
   /** The message is being dead-lettered, and starts afresh if it is replayed. */
@@ -108,16 +111,19 @@ export class CrashGuard {
 
   /**
    * From now on, a death of the process does not count against this channel's messages. A lost channel counts a little,
-   * because a handler that holds the event loop can cause one.
+   * because a handler that holds the event loop can cause one. While the consumer goes on, earlier deaths stay
+   * unexplained: the message that caused them may lie behind those that this channel has seen.
    */
-  async endSession(channel: ConsumerChannel, isLost: boolean): Promise<void> {
+  async endSession(channel: ConsumerChannel, ending: 'lost' | 'restarted' | 'stopped'): Promise<void> {
     const session = this.sessions.get(channel);
     if (!session) return;
     this.sessions.delete(channel);
     const { board } = this;
+    const isLost = ending === 'lost';
+    const isExplained = ending === 'stopped' && session.untried.size === 0;
     const added = isLost ? CRASHES.weights.lostChannel : 0;
     const writes = Array.from(session.scores, ([entry, score]) => board.write(entry, score + added));
-    const deaths = Math.max(Number(isLost), session.untried.size > 0 ? session.deaths : 0);
+    const deaths = Math.max(Number(isLost), isExplained ? 0 : session.deaths);
     await Promise.all([...writes, board.write(session.queueEntry, deaths)]);
   }
 

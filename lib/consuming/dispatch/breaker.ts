@@ -37,8 +37,8 @@ interface Span {
 }
 
 interface Failure extends Span {
-  /** The next success has shown that the provider was up, and so that the message is bad. */
-  wasOwn: boolean;
+  /** The next success, if that has shown that the provider was up, and so that the message is bad. */
+  proof?: Span;
 }
 
 /** The failures since the last success. */
@@ -94,6 +94,11 @@ export class Breaker implements Gate<Run> {
     if (this.probe === 'next') this.probe = run;
   }
 
+  /** For a run that had to wait after it was admitted. */
+  stillAdmits(run: Run): boolean {
+    return this.state === 'closed' || this.probe === run;
+  }
+
   hasFailed({ attempt, identity }: Run['messages'][number]): boolean {
     return attempt > 1 || this.failures.has(identity);
   }
@@ -131,16 +136,18 @@ export class Breaker implements Gate<Run> {
 
   private judge(run: Run, error: unknown): boolean {
     const { streak, rule } = this;
-    if (!this.isOpen && this.isKnownBad(run)) return true;
+    const start = this.starts.get(run) ?? 0;
+    // A run that began before the proof may still have met the end of an outage.
+    if (!this.isOpen && this.isKnownBad(run, start)) return true;
     const isAlone = this.state === 'closed' && streak.length === 0 && !this.host.hasOtherWork();
     if (isAlone && run.messages.some(this.isLoneFailure)) return true;
 
-    const failure = { start: this.starts.get(run) ?? 0, end: ++this.counter, wasOwn: false };
+    const failure = { start, end: ++this.counter };
     for (const { identity } of run.messages) {
       const earlier = this.failures.get(identity);
       if (earlier) streak.failures.delete(earlier);
       else streak.hasNewFailure = true;
-      if (!earlier?.wasOwn) this.failures.set(identity, failure);
+      if (!earlier?.proof) this.failures.set(identity, failure);
     }
     streak.newestStart = Math.max(streak.newestStart, failure.start);
     if (!this.isOpen || !streak.hasNewFailure) streak.failures.add(failure);
@@ -153,8 +160,8 @@ export class Breaker implements Gate<Run> {
     return false;
   }
 
-  private isKnownBad({ messages }: Run): boolean {
-    return messages.some(({ identity }) => this.failures.get(identity)?.wasOwn);
+  private isKnownBad({ messages }: Run, by = Infinity): boolean {
+    return messages.some(({ identity }) => (this.failures.get(identity)?.proof?.start ?? Infinity) < by);
   }
 
   /** A message that keeps failing while no other does is bad, even if no further message comes to prove it. */
@@ -175,7 +182,7 @@ export class Breaker implements Gate<Run> {
     if (streak.length === 0) return;
     // The end of an outage proves nothing. But it was none if only old failures recurred, and every new message succeeded.
     if (state !== 'open' || (!streak.hasNewFailure && this.isUntried(run)))
-      for (const failure of streak.failures) failure.wasOwn = follows(success, failure);
+      for (const failure of streak.failures) failure.proof = follows(success, failure) ? success : undefined;
     this.streak = new Streak();
     this.state = 'closed';
     this.probe = this.lastError = undefined;

@@ -36,9 +36,21 @@ export interface DispatchRules<Job> {
 }
 
 /** The jobs of one key. It exists only while the key has any. */
-class Lane<Job extends Linked<Job>> extends JobList<Job> {
+class Lane<Job extends Dispatchable<Job>> extends JobList<Job> {
   /** How many are running, ready or delayed. The list holds those behind them. */
   active = 0;
+  /** At most one is ready at a time, so that a key has one turn in each round, whatever its concurrency. */
+  hasReady = false;
+
+  hasRoomFor(job: { keyConcurrency: number }): boolean {
+    return !this.hasReady && this.active < job.keyConcurrency;
+  }
+
+  /** Only a retry is older than the jobs that wait, and it belongs near the front. */
+  enqueue(job: Job): void {
+    const isNewest = !this.last || this.last.sequence < job.sequence;
+    this.insert(job, isNewest ? undefined : this.find((other) => other.sequence > job.sequence));
+  }
 }
 
 /** Starts jobs: up to a limit at once, up to a limit for each key, and only past every gate. */
@@ -72,14 +84,10 @@ export class Dispatcher<Job extends Dispatchable<Job>> {
   }
 
   add(job: Job): void {
-    const { key, sequence } = job;
+    const { key } = job;
     if (key !== undefined) {
       const lane = this.lanes.get(key) ?? new Lane<Job>();
-      if (lane.first || lane.active >= job.keyConcurrency) {
-        // Only a retry is older than the jobs that wait, and it belongs near the front.
-        const isNewest = !lane.last || lane.last.sequence < sequence;
-        return lane.insert(job, isNewest ? undefined : lane.find((other) => other.sequence > sequence));
-      }
+      if (lane.first || !lane.hasRoomFor(job)) return lane.enqueue(job);
       if (lane.active++ === 0) this.lanes.set(key, lane);
     }
     this.makeReady(job);
@@ -109,16 +117,15 @@ export class Dispatcher<Job extends Dispatchable<Job>> {
 
   /** Removes the jobs that match and have not started. */
   withdraw(matches: (job: Job) => boolean): Job[] {
-    const takeFrom = (list: JobList<Job>): Job[] => {
-      const taken = [...list].filter(matches);
-      for (const job of taken) list.remove(job);
+    const behind = [...this.lanes.values()].flatMap((lane) => {
+      const taken = [...lane].filter(matches);
+      for (const job of taken) lane.remove(job);
       return taken;
-    };
-    const behind = [...this.lanes.values()].flatMap(takeFrom);
-    const firsts = [...takeFrom(this.ready), ...[...this.delayed.keys()].filter(matches)];
+    });
+    const firsts = [...this.ready, ...this.delayed.keys()].filter(matches);
     for (const job of firsts) {
       this.delayed.get(job)?.cancel();
-      this.delayed.delete(job);
+      if (!this.delayed.delete(job)) this.takeReady(job);
       this.passKey(job);
     }
     this.wake();
@@ -129,19 +136,42 @@ export class Dispatcher<Job extends Dispatchable<Job>> {
     const lane = key === undefined ? undefined : this.lanes.get(key);
     if (key === undefined || !lane) return;
     lane.active--;
-    while (lane.first && lane.active < lane.first.keyConcurrency) {
+    this.advance(lane);
+    if (lane.active === 0) this.lanes.delete(key);
+  }
+
+  private laneOf({ key }: Job): Lane<Job> | undefined {
+    return key === undefined ? undefined : this.lanes.get(key);
+  }
+
+  /** Its key's next job, if that may run beside it, goes to the end of the line. */
+  private takeReady(job: Job): void {
+    this.ready.remove(job);
+    const lane = this.laneOf(job);
+    if (!lane) return;
+    lane.hasReady = false;
+    this.advance(lane);
+  }
+
+  private advance(lane: Lane<Job>): void {
+    while (lane.first && lane.hasRoomFor(lane.first)) {
       const next = lane.first;
       lane.remove(next);
       lane.active++;
       this.makeReady(next, this.rules.followsArrival ? (other) => other.sequence > next.sequence : undefined);
     }
-    if (lane.active === 0) this.lanes.delete(key);
   }
 
   private makeReady(job: Job, goesBefore?: (other: Job) => boolean): void {
     const wait = job.notBefore && job.notBefore - this.clock.now();
     const { ready } = this;
     if (wait > 0) return this.delay(job, wait);
+    const lane = this.laneOf(job);
+    if (lane?.hasReady) {
+      lane.active--;
+      return lane.enqueue(job);
+    }
+    if (lane) lane.hasReady = true;
     if (goesBefore || !job.turn) {
       job.turn = ++this.lastTurn;
       return ready.insert(job, goesBefore && ready.find(goesBefore));
@@ -165,14 +195,16 @@ export class Dispatcher<Job extends Dispatchable<Job>> {
     for (let job; (job = this.ready.first);) {
       const wait = this.rules.delayOf?.(job) ?? 0;
       if (wait <= 0) return job;
-      this.ready.remove(job);
+      this.takeReady(job);
       this.delay(job, wait);
     }
     return undefined;
   }
 
   private isAdmitted(job: Job): boolean {
-    const startable = Math.min(this.ready.size, this.rules.concurrency - this.running.size);
+    const lane = job.keyConcurrency > 1 ? this.laneOf(job) : undefined;
+    const following = lane ? Math.max(0, Math.min(lane.size, job.keyConcurrency - lane.active)) : 0;
+    const startable = Math.min(this.ready.size + following, this.rules.concurrency - this.running.size);
     for (const gate of this.rules.gates) if (!gate.admits(job, startable)) return false;
     return true;
   }
@@ -182,7 +214,7 @@ export class Dispatcher<Job extends Dispatchable<Job>> {
     if (this.isStarting) return;
     this.isStarting = true;
     for (let job; this.hasFreeSlot && (job = this.nextReady()) && this.isAdmitted(job);) {
-      this.ready.remove(job);
+      this.takeReady(job);
       this.running.insert(job);
       for (const gate of this.rules.gates) gate.started?.(job);
       // Each job gets its own async scope, or what one handler sets with `enterWith` would reach the next.

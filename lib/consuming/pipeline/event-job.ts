@@ -28,8 +28,11 @@ export interface EventHandler extends Callable {
   reload(message: ReceivedMessage): Promise<unknown>;
 }
 
-/** For a handler that gave up because `context.stopping` had aborted, or that could not start. */
+/** For a handler that gave up because `context.stopping` had aborted. */
 const RUN_LATER: Outcome = { kind: 'deferred', delay: 0, isInPlace: true };
+
+/** For a handler that could not start. */
+const START_LATER: Outcome = { ...RUN_LATER };
 
 /** Runs a handler for an event or a batch of them, and finds the outcome of each. */
 export class EventJob extends Job {
@@ -112,19 +115,24 @@ export class EventJob extends Job {
   }
 
   protected begin(): void {
-    if (!this.load) return this.handler.ack === 'on-delivery' ? this.ackAndRun() : this.run();
+    if (!this.load) return this.acksEarly ? this.ackAndRun() : this.run();
     this.load().then(
       (payload) => {
         this.payload = payload;
-        this.run();
+        if (this.acksEarly) this.ackAndRun();
+        else this.run();
       },
       (error: unknown) => this.end(failure(error)),
     );
   }
 
   protected override postpone(): void {
-    for (const message of this.messages) this.apply(message, RUN_LATER);
+    for (const message of this.messages) this.apply(message, START_LATER);
     this.finish();
+  }
+
+  protected override get acksEarly(): boolean {
+    return this.handler.ack === 'on-delivery';
   }
 
   protected override pauseTimeout(): void {
@@ -169,6 +177,7 @@ export class EventJob extends Job {
   private repeat(message: ReceivedMessage, outcome: RunAgain): void {
     const { kind, delay, holdsKey = false } = outcome;
     const again = message.again(kind === 'retried' ? message.attempt + 1 : message.attempt);
+    if (outcome === START_LATER) again.crashScore = message.crashScore;
     const { host, key } = this;
     const notBefore = delay && host.clock.now() + delay;
     const last = (this.repeats ??= []).at(-1);

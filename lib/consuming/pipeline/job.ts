@@ -14,6 +14,7 @@ import {
 import { failure, MiddlewareRun, type Ending, type Layered, type Next } from './middleware-run.js';
 import type { ReceivedMessage } from '../../receiving/received-message.js';
 import type { Log } from '../../util/logger.js';
+import { ignore } from '../../util/waiting.js';
 import type { CrashGuard } from '../crashes/crash-guard.js';
 import type { Breaker } from '../dispatch/breaker.js';
 import type { Dispatchable } from '../dispatch/dispatcher.js';
@@ -47,7 +48,7 @@ export interface JobHost {
   readonly savedWaits?: Pick<SavedWaits, 'saveRetry' | 'clearRetry'>;
   readonly mover: Pick<Mover, 'describe'>;
   readonly crashGuard: Pick<CrashGuard, 'watch'>;
-  readonly breaker?: Pick<Breaker, 'isOpen' | 'ended'>;
+  readonly breaker?: Pick<Breaker, 'isOpen' | 'ended' | 'stillAdmits'>;
   readonly rateLimit?: Pick<RateLimit, 'isValid' | 'renew'>;
   sourceOf(message: ReceivedMessage): Source;
   schedule(job: Job): void;
@@ -113,7 +114,7 @@ export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, Conte
   /** Set while it waits for the crash guard or the rate limit. */
   private waitKind?: Activity['kind'];
   private cancelWait?: (reason: Error) => void;
-  private endWatch?: () => void;
+  private endWatch?: (hasRun: boolean) => void;
   private operation?: Operation;
   private middleware?: MiddlewareRun;
 
@@ -195,20 +196,11 @@ export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, Conte
     if (!rateLimit || !this.permit || rateLimit.isValid(this.permit))
       return keyLimits ? keyLimits.enter(this, method) : method();
     this.pauseTimeout();
-    this.waitKind = 'waiting';
-    const renewed = new Promise<Permit>((resolve, reject) => {
-      if (this.abortReason) return reject(this.abortReason);
-      const cancel = rateLimit.renew(resolve);
-      this.cancelWait = (reason) => (cancel(), reject(reason));
+    return this.renewPermit(rateLimit).then(() => {
+      this.startedAt = this.host.clock.now();
+      this.startTimeout();
+      return this.enterMethod(method);
     });
-    return renewed
-      .finally(() => (this.waitKind = this.cancelWait = undefined))
-      .then((permit) => {
-        this.permit = permit;
-        this.startedAt = this.host.clock.now();
-        this.startTimeout();
-        return this.enterMethod(method);
-      });
   }
 
   /** Asks a long handler to end soon. */
@@ -289,7 +281,7 @@ export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, Conte
     if (!this.holdsSlot) return;
     this.holdsSlot = false;
     this.overtime?.cancel();
-    this.endWatch?.();
+    this.endWatch?.(true);
     this.host.keyLimits?.ended(this);
     this.host.release(this);
   }
@@ -299,8 +291,13 @@ export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, Conte
     return false;
   }
 
-  /** Ends it unrun, and schedules its messages again. Only events have limits for each key, which ask for that. */
+  /** Ends it unrun, and schedules its messages again. Only events are postponed. */
   protected postpone(): void {}
+
+  /** Whether the broker forgets its messages once it begins. */
+  protected get acksEarly(): boolean {
+    return false;
+  }
 
   /** Time that is not the handler's begins. */
   protected pauseTimeout(): void {}
@@ -364,18 +361,35 @@ export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, Conte
     this.host.breaker?.ended(this, this.hasSucceeded);
   }
 
+  private async renewPermit(rateLimit: Pick<RateLimit, 'renew'>): Promise<void> {
+    this.waitKind = 'waiting';
+    this.permit = await new Promise<Permit>((resolve, reject) => {
+      if (this.abortReason) return reject(this.abortReason);
+      const cancel = rateLimit.renew(resolve);
+      this.cancelWait = (reason) => (cancel(), reject(reason));
+    }).finally(() => (this.waitKind = this.cancelWait = undefined));
+  }
+
   /** Waits until the broker has on record that it runs. */
   private async prepareAndBegin(): Promise<void> {
+    const { breaker, clock, keyLimits, rateLimit } = this.host;
     const watched = this.messages.filter(isWatched);
     this.waitKind = 'running-to-deadline';
     await this.keyPermit?.saved;
     if (watched.length > 0) this.endWatch = await this.host.crashGuard.watch(watched, !this.isRequest);
     // It may have waited for the broker or for its turn, and the process may end before a later correction is sent.
-    await this.host.keyLimits?.saveAgainIfLate(this);
+    await keyLimits?.saveAgainIfLate(this);
+    // The wait for a new permit must come before an early ack, while the messages can still go back.
+    if (this.acksEarly && rateLimit && this.permit && clock.now() > this.permit.validUntil)
+      await this.renewPermit(rateLimit).catch(ignore);
     this.waitKind = undefined;
-    this.startedAt = this.host.clock.now();
-    if (!this.isDone && this.host.mayStart(this))
-      return this.host.keyLimits?.isUnsaved(this) ? this.postpone() : this.begin();
+    this.startedAt = clock.now();
+    const mayStart = !this.isDone && this.host.mayStart(this);
+    const mustWait = !this.isRequest && (keyLimits?.isUnsaved(this) || breaker?.stillAdmits(this) === false);
+    if (mayStart && !mustWait) return this.begin();
+    this.endWatch?.(false);
+    this.endWatch = undefined;
+    if (mayStart) return this.postpone();
     this.source.requeue(this.messages);
     this.finish('handed-back');
   }

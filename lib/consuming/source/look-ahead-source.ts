@@ -3,7 +3,7 @@ import type { ConsumerChannel } from '../../receiving/consumer-channel.js';
 import type { ReceivedMessage } from '../../receiving/received-message.js';
 import { hasSingleActiveConsumer } from '../../topology/plan/topology.js';
 import type { Timer } from '../../util/clock.js';
-import { LARGEST_PREFETCH, LOOK_AHEAD } from '../../util/defaults.js';
+import { DEFAULTS, LARGEST_PREFETCH, LOOK_AHEAD } from '../../util/defaults.js';
 import { messageOf, printable, quote } from '../../util/errors.js';
 import { ThrottledLog } from '../../util/logger.js';
 import { OrderedSource } from './ordered-source.js';
@@ -26,6 +26,8 @@ export class LookAheadSource extends OrderedSource {
   private arrivals = 0;
   /** Whether it was crowded when it first filled up since the last check. A quick key leaves it full only for moments. */
   private wasCrowded?: boolean;
+  /** The keys of the latest messages, oldest first. They are kept only while the prefetch is small. */
+  private readonly latestKeys: string[] = [];
   private isLookingForWork = false;
   private averageSize = 0;
   private isResizing = false;
@@ -104,6 +106,10 @@ export class LookAheadSource extends OrderedSource {
     this.checkLater();
   }
 
+  override sawKey(key: string): void {
+    if (this.isPrefetchSmall && this.latestKeys.push(key) > DEFAULTS.prefetch) this.latestKeys.shift();
+  }
+
   override jobEnded(startedAt: number, channel: ConsumerChannel): void {
     super.jobEnded(startedAt, channel);
     this.growIfStuck();
@@ -156,9 +162,18 @@ export class LookAheadSource extends OrderedSource {
     );
   }
 
-  /** Whether most of what it holds waits behind a few keys. A prefetch of 1 cannot show that, so it counts as crowded. */
+  private get isPrefetchSmall(): boolean {
+    return this.prefetchSize < DEFAULTS.prefetch;
+  }
+
+  /**
+   * Whether most of what it holds waits behind a few keys. A small prefetch may hold just one message of each backlog, so
+   * there it is enough that the same keys keep coming. A prefetch of 1 always counts as crowded.
+   */
   private get isCrowded(): boolean {
-    return this.host.workload.runnableKeys(this) * 2 <= this.unsettledCount || this.prefetchSize === 1;
+    const { latestKeys, prefetchSize } = this;
+    if (this.host.workload.runnableKeys(this) * 2 <= this.unsettledCount || prefetchSize === 1) return true;
+    return this.isPrefetchSmall && latestKeys.length - new Set(latestKeys).size >= prefetchSize;
   }
 
   /** With nothing left to run there is no need to wait for the next check. */

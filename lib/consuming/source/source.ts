@@ -206,6 +206,9 @@ export abstract class Source {
     this.lookIn(Math.max(0, Math.min(least < most ? CONSUMING.slotWait : Infinity, left)));
   }
 
+  /** Call it with the key of each message that has just been read. */
+  sawKey(_key: string): void {}
+
   /** Whether `lookFurther` does anything. */
   get canLookFurther(): boolean {
     return false;
@@ -235,7 +238,7 @@ export abstract class Source {
   /** Tells the crash guard that whatever happens to the process from now on is not the messages' fault. */
   async endSession(): Promise<void> {
     const { channel } = this.subscription;
-    if (channel) await this.services.crashGuard.endSession(channel, false);
+    if (channel) await this.services.crashGuard.endSession(channel, this.isWanted ? 'restarted' : 'stopped');
   }
 
   /** Takes no new message. */
@@ -289,7 +292,7 @@ export abstract class Source {
     this.runningJobs = 0;
     this.progress.changed();
     this.host.lost(this, cause);
-    void this.services.crashGuard.endSession(channel, true);
+    void this.services.crashGuard.endSession(channel, 'lost');
   }
 
   protected arrived(message: ReceivedMessage): void {
