@@ -141,4 +141,133 @@ export const REGRESSIONS = {
     handler: quick,
     events: [publish(2, { fault: 'throws' })],
   },
+
+  'early-ack-is-not-repeated-on-a-renewed-channel': {
+    broker: '4.3',
+    queue: { partitions: 1 },
+    consumer: { prefetch: 1, ack: 'on-delivery' },
+    handler: { takes: '1s' },
+    events: [
+      { do: 'publish', count: 5, keys: 1, fault: 'throws' },
+      { after: '300ms', do: 'outage', for: '1s' },
+      { do: 'pause', for: '1s' },
+    ],
+  },
+
+  'permit-is-renewed-before-an-early-ack': {
+    broker: '4.3',
+    consumer: { rateLimit: { max: 1, per: '1m' }, ack: 'on-delivery' },
+    handler: { takes: '2ms' },
+    events: [
+      { do: 'publish', count: 3, keys: 1 },
+      { do: 'disconnect', instance: 0, times: 6, every: '30s' },
+      { do: 'slowConfirms', by: '700ms', for: '10m' },
+    ],
+  },
+
+  'call-that-outlasts-an-outage-uses-no-attempt': {
+    broker: '4.3',
+    queue: { partitions: 1 },
+    consumer: { breaker: { failures: 3, coolDown: '12s' } },
+    handler: { takes: '40s' },
+    events: [
+      { do: 'publish', count: 1, keys: 1, fault: 'throws' },
+      { do: 'publish', count: 8, keys: 2 },
+      { do: 'outage', for: '10m' },
+    ],
+  },
+
+  'bad-message-comes-back-after-a-crash': {
+    broker: '4.3',
+    queue: { partitions: 1 },
+    consumer: { breaker: { failures: 1, coolDown: '1s' } },
+    handler: { takes: '2ms' },
+    events: [
+      { do: 'publish', count: 1, keys: 1, fault: 'throws' },
+      { do: 'publish', count: 1, keys: 1, fault: 'crashesAtOnce' },
+    ],
+  },
+
+  'crash-behind-a-bad-message-with-a-breaker': {
+    broker: '4.3',
+    consumer: { concurrency: 1, breaker: { failures: 3, coolDown: '1s' } },
+    handler: { takes: '2ms' },
+    events: [
+      { do: 'publish', count: 1, keys: 1, fault: 'throws' },
+      { do: 'publish', count: 1, keys: 1, fault: 'crashes' },
+    ],
+  },
+
+  'breaker-opens-while-suspects-wait-for-their-turn': {
+    broker: '4.3',
+    consumer: { breaker: { failures: 1, coolDown: '1s' } },
+    handler: { takes: '2ms' },
+    events: [
+      { do: 'publish' },
+      { do: 'publish', count: 1 },
+      { do: 'publish', count: 2, keys: 2 },
+      { do: 'publish', count: 8, keys: 1 },
+      { do: 'outage', for: '10s' },
+      { do: 'publish', count: 1, keys: 1, fault: 'crashes' },
+    ],
+  },
+
+  'key-with-more-concurrency-gets-no-more-turns': {
+    broker: '4.3',
+    queue: { singleActiveConsumer: true },
+    consumer: { concurrency: 1, orderBy: true, perKey: { concurrency: [1, 5] }, timeout: '80s' },
+    handler: { takes: '40s' },
+    events: [{ do: 'publish', count: 25, keys: 2, fault: 'hangs' }],
+  },
+
+  'backlogs-of-as-many-keys-as-the-prefetch': {
+    broker: '4.3',
+    queue: { singleActiveConsumer: true },
+    consumer: { prefetch: 2, concurrency: 2, orderBy: true, rateLimit: { max: 1, per: '1m' } },
+    handler: { takes: '2ms' },
+    events: [
+      { do: 'publish', count: 8, keys: 2 },
+      { do: 'publish', count: 3, keys: 5 },
+    ],
+  },
+
+  'batch-keeps-its-attempt-in-a-long-memory-alarm': {
+    broker: '4.3',
+    instances: 2,
+    queue: { partitions: 1 },
+    consumer: { batch: { size: 2, wait: '10ms' } },
+    deadLetter: { retry: ['100ms'] },
+    handler: { takes: '2ms' },
+    events: [
+      { do: 'publish', count: 8, keys: 1 },
+      { do: 'outage', for: '1s' },
+      { after: '300ms', do: 'memoryAlarm', for: '40m' },
+    ],
+  },
+
+  'retry-keeps-its-attempt-in-a-long-memory-alarm': {
+    broker: '4.3',
+    instances: 2,
+    queue: { partitions: 1 },
+    consumer: { rateLimit: { max: 1, per: '200ms' } },
+    deadLetter: { retry: ['1s'] },
+    handler: { takes: '2ms' },
+    events: [
+      { do: 'outage', for: '1s' },
+      { do: 'publish', count: 1, keys: 1 },
+      { after: '300ms', do: 'memoryAlarm', for: '40m' },
+    ],
+  },
+
+  'key-keeps-its-rate-limit-in-a-long-memory-alarm': {
+    broker: '4.3',
+    instances: 2,
+    queue: { singleActiveConsumer: true },
+    consumer: { orderBy: true, perKey: { rateLimit: [{ max: 1, per: '1h' }, null] } },
+    handler: { takes: '2ms' },
+    events: [
+      { do: 'publish', count: 12 },
+      { do: 'memoryAlarm', for: '40m' },
+    ],
+  },
 };

@@ -52,9 +52,13 @@ async function supplyGoodMessages(world) {
   const { scenario, history } = world;
   const count = 2 * Math.max(scenario.queue?.partitions ?? 1, world.fleet.slots.length);
   const pause = Math.max(ms(scenario.consumer.breaker.coolDown), 2 * count * timePerCall(scenario));
-  while (world.overdue.length === 0 && history.unfinished().some(looksLikeOutage)) {
+  const isSupplied = ({ key }) => key?.startsWith('new');
+  // A crash can lose the ack of a dead-lettered message, which then fails again.
+  const isBadOneBack = () => history.calls.at(-1)?.messages.some((each) => each.deadLetter && looksLikeOutage(each));
+  while (world.overdue.length === 0 && !history.unfinished().every(isSupplied)) {
+    const unfinished = history.unfinished();
     // Late polls slow a rate limit down, and the supply must not outrun it.
-    if (history.unfinished().filter(({ key }) => key?.startsWith('new')).length <= count) {
+    if ((unfinished.some(looksLikeOutage) || isBadOneBack()) && unfinished.filter(isSupplied).length <= count) {
       history.note(`${count} good messages arrive`);
       await publish(
         world,
