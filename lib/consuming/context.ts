@@ -69,17 +69,23 @@ export type AroundHandler = (context: RabbitContext, next: () => Promise<void>, 
 const VIEW = Symbol('view');
 const RUN = Symbol('run');
 
-interface ViewState {
-  readonly message: StoredMessage;
+// These are classes because V8 may allocate an object literal in the old generation, where it keeps its whole job alive
+// until a full collection.
+class ViewState {
   properties?: MessageProperties & { headers: FieldTable };
   content?: Buffer;
+
+  constructor(readonly message: StoredMessage) {}
 }
 
-interface RunState {
-  readonly job: ContextJob;
-  readonly messages: readonly ReceivedMessage[];
+class RunState {
   contexts?: RabbitContext[];
   shared?: MessageProperties & { headers: FieldTable };
+
+  constructor(
+    readonly job: ContextJob,
+    readonly messages: readonly ReceivedMessage[],
+  ) {}
 }
 
 /** A message as its publisher sent it, whatever retries, delays and dead-letter queues it has been through. */
@@ -88,7 +94,7 @@ export class MessageView {
 
   /** @internal */
   constructor(message: StoredMessage) {
-    const state = { message };
+    const state = new ViewState(message);
     this[VIEW] = () => state;
   }
 
@@ -158,7 +164,7 @@ export class RabbitContext<Transaction = unknown> extends MessageView {
   /** @internal */
   constructor(job: ContextJob, messages: readonly ReceivedMessage[]) {
     super(messages[0]!);
-    const state = { job, messages };
+    const state = new RunState(job, messages);
     this[RUN] = () => state;
   }
 

@@ -14,15 +14,26 @@ import type { WireMessage } from '../../message/message.js';
 import { messageSender, methodSender, translateError, withTag, type MethodName } from './internals.js';
 import type { WriteBatcher } from './write-batcher.js';
 
-function toDelivery({ fields, properties, content }: Message): Delivery {
-  return {
-    tag: fields.deliveryTag,
-    redelivered: fields.redelivered,
-    exchange: fields.exchange,
-    routingKey: fields.routingKey,
-    content,
-    properties,
-  };
+/**
+ * A class, because V8 allocates an object literal in the old generation once it has seen a burst of them survive. Each
+ * delivery would then keep its body alive until a full collection, which costs a tenth of the speed of consuming.
+ */
+class AmqpDelivery implements Delivery {
+  tag: number;
+  readonly redelivered: boolean;
+  readonly exchange: string;
+  readonly routingKey: string;
+  readonly content: Buffer;
+  readonly properties: Delivery['properties'];
+
+  constructor({ fields, properties, content }: Message) {
+    this.tag = fields.deliveryTag;
+    this.redelivered = fields.redelivered;
+    this.exchange = fields.exchange;
+    this.routingKey = fields.routingKey;
+    this.content = content;
+    this.properties = properties;
+  }
 }
 
 /** amqplib always sends a table, so code that is written for it reads `headers` unchecked. */
@@ -45,7 +56,7 @@ export class AmqpChannel implements BrokerChannel {
     channel.on('error', (error: Error) => (failure = translateError(error)));
     channel.on('ack', (ack) => events.confirmed?.(ack.deliveryTag, ack.multiple, true));
     channel.on('nack', (nack) => events.confirmed?.(nack.deliveryTag, nack.multiple, false));
-    channel.on('return', (message: Message) => events.returned?.(toDelivery(message)));
+    channel.on('return', (message: Message) => events.returned?.(new AmqpDelivery(message)));
     channel.on('cancel', ({ consumerTag }) => events.cancelled?.(consumerTag));
     // It comes from within a read of the pending frames, which a publish may have caused. Jest can fake `nextTick`.
     channel.on('drain', () => void Promise.resolve().then(() => events.drained?.()));
@@ -141,7 +152,7 @@ export class AmqpChannel implements BrokerChannel {
 
   async consume(queue: string, options: ConsumeOptions, deliver: Deliver): Promise<string> {
     const onMessage = (message: ConsumeMessage | null): void => {
-      if (message) deliver(toDelivery(message), message.fields.consumerTag);
+      if (message) deliver(new AmqpDelivery(message), message.fields.consumerTag);
     };
     return (await this.call(() => this.channel.consume(queue, onMessage, options))).consumerTag;
   }
@@ -152,7 +163,7 @@ export class AmqpChannel implements BrokerChannel {
 
   async get(queue: string, options?: { noAck?: boolean }): Promise<Delivery | undefined> {
     const message = await this.call(() => this.channel.get(queue, options));
-    return message ? toDelivery(message) : undefined;
+    return message ? new AmqpDelivery(message) : undefined;
   }
 
   ack(tag: number, multiple: boolean): void {
