@@ -13,6 +13,11 @@ export interface RenewalSteps {
   consume(): Promise<unknown>;
 }
 
+/** A `Map` that churns keeps its old tables alive until a full collection. A slot that is emptied leaves them no message. */
+class Slot {
+  constructor(public delivery?: Delivery) {}
+}
+
 /** The deliveries of one channel. A tag means nothing on another, so each is settled here or not at all. */
 export class ConsumerChannel {
   /** Changes whenever `unsettledCount` falls. */
@@ -20,7 +25,7 @@ export class ConsumerChannel {
   /** Set while `renew` is at work. It never rejects. */
   renewal?: Promise<unknown>;
   /** In delivery order, which is tag order. */
-  private readonly unsettled = new Map<number, Delivery>();
+  private readonly unsettled = new Map<number, Slot>();
   /** Those of the unsettled that nobody will settle. The broker takes them back when the channel closes. */
   private readonly abandoned = new Set<number>();
   private awaited?: Redeliveries;
@@ -76,7 +81,7 @@ export class ConsumerChannel {
   /** Returns false if the delivery repeats one that was held through `renew`. */
   received(delivery: Delivery): boolean {
     const repeated = this.awaited?.match(delivery);
-    this.unsettled.set(delivery.tag, repeated?.held ?? delivery);
+    this.unsettled.set(delivery.tag, new Slot(repeated?.held ?? delivery));
     if (this.flush === 'delayed') this.scheduleFlush();
     if (!repeated) return true;
     repeated.settle?.(delivery.tag);
@@ -86,7 +91,7 @@ export class ConsumerChannel {
   }
 
   ack(tag: number): void {
-    if (!this.unsettled.delete(tag)) return this.settleOnArrival(tag, (next) => this.ack(next));
+    if (!this.remove(tag)) return this.settleOnArrival(tag, (next) => this.ack(next));
     if (this.acks.push(tag) >= CONSUMING.acksTogether) this.flushAcks();
     else if (this.flush !== 'next-turn') this.scheduleFlush();
     this.settled.changed();
@@ -99,7 +104,7 @@ export class ConsumerChannel {
   requeue(tags: readonly number[]): number {
     this.flushAcks();
     if (this.awaited) for (const tag of tags) this.settleOnArrival(tag, (next) => this.requeue([next]));
-    const held = tags.filter((tag) => this.unsettled.delete(tag)).sort((a, b) => a - b);
+    const held = tags.filter((tag) => this.remove(tag)).sort((a, b) => a - b);
     const highest = held.at(-1);
     if (highest !== undefined && highest < this.oldestUnsettled) this.port.nack(highest, true, true);
     else for (const tag of held) this.port.nack(tag, false, true);
@@ -109,7 +114,7 @@ export class ConsumerChannel {
 
   /** Leaves it to the queue's own dead-letter exchange. */
   reject(tag: number): void {
-    if (!this.unsettled.delete(tag)) return this.settleOnArrival(tag, (next) => this.reject(next));
+    if (!this.remove(tag)) return this.settleOnArrival(tag, (next) => this.reject(next));
     this.port.reject(tag, false);
     this.settled.changed();
   }
@@ -165,7 +170,9 @@ export class ConsumerChannel {
 
   /** An ack that is sent just before a close can be lost, so from the start each waits for its delivery to come again. */
   private async replacePort(steps: RenewalSteps): Promise<void> {
-    const held = [...this.unsettled.values()].filter(({ tag }) => !this.abandoned.has(tag));
+    const held = [...this.unsettled].flatMap(([tag, { delivery }]) =>
+      delivery && !this.abandoned.has(tag) ? [delivery] : [],
+    );
     this.forgetDeliveries();
     this.awaited = held.length > 0 ? new Redeliveries(held) : undefined;
     this.isBetweenPorts = true;
@@ -182,6 +189,13 @@ export class ConsumerChannel {
       if (this.awaited?.size === left) return false;
     }
     return true;
+  }
+
+  /** Returns whether it was unsettled. */
+  private remove(tag: number): boolean {
+    const slot = this.unsettled.get(tag);
+    if (slot) slot.delivery = undefined;
+    return this.unsettled.delete(tag);
   }
 
   private settleOnArrival(tag: number, settle: (tag: number) => void): void {

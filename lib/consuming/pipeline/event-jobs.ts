@@ -23,7 +23,8 @@ export function scheduleEvent(
 ): void {
   const { batches, reader, requeued } = consumer.workload;
   const { batch } = handler;
-  const job = new EventJob(consumer, handler, [message], batch ? [payload] : payload);
+  // V8 may allocate an array literal in the old generation, where it would keep the message alive.
+  const job = new EventJob(consumer, handler, Array.of(message), batch ? [payload] : payload);
   const key = (job.key = keyBy(handler.orderBy, payload, job) ?? consumer.settings.keyOf?.(message));
   let batchKey = keyBy(batch?.by, payload, job);
   // A breaker needs batches that hold no message that has failed, to tell whether the provider is up.
