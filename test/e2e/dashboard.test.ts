@@ -252,7 +252,7 @@ describeOnBrokers(
         return { ...letter, payload: {}, deadLetter: { ...letter.deadLetter, error } };
       };
       const { call, fail } = await startDashboard(world, { dashboard: { redact } });
-      await fail([{ error: 'card 4111-secret' }]);
+      await fail([{ error: `card 4111-secret ${'.'.repeat(1100)} secret` }]);
       const { result } = await call('letter', { id: (await call('letters')).result.letters[0].id });
 
       expect(result.letter.deadLetter.error.stack).toMatch(/at Payments\.charge/);

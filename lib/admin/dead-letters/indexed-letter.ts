@@ -119,6 +119,14 @@ function bodyOf(payload: unknown, stored: Buffer | undefined, most: number): Ind
   return { format, text: bytes.toString('utf8', 0, most), isTruncated: bytes.length > most };
 }
 
+/** A stack begins with the whole message, of which only the start is stored. So a redacted message keeps just the frames. */
+function stackOf(error?: { name: string; message: string; stack?: string }, storedMessage = ''): Common['stack'] {
+  if (error?.stack === undefined) return undefined;
+  if (error.message === storedMessage) return storedMessage ? error.stack.split(storedMessage) : [error.stack];
+  const frames = error.stack.split('\n').filter((line) => /^ {4}at /.test(line));
+  return [`${error.name}: `, ['', ...frames].join('\n')];
+}
+
 /** Makes entries, and keeps once what they have in common. */
 export class EntryPacker {
   /** What the shared values take. */
@@ -138,7 +146,6 @@ export class EntryPacker {
     const { messageId, timestamp, correlationId, ...properties } = shown.properties;
     const death = shown.deadLetter;
     const error = errorOf(death);
-    const stack = death?.error?.stack;
     const common: Common = {
       exchange: shown.exchange,
       format: body.format,
@@ -146,8 +153,7 @@ export class EntryPacker {
       properties,
       death: death && { reason: death.reason, queue: death.queue, exchange: shown.exchange, attempts: death.attempts },
       name: death?.error?.name,
-      // A stack repeats the stored message. Cutting that out makes the stack show the redacted one.
-      stack: stack === undefined ? undefined : storedMessage ? stack.split(storedMessage) : [stack],
+      stack: stackOf(death?.error, storedMessage),
     };
     const own = [timestamp, correlationId, death?.error?.details, death?.error?.cause];
     const headers = Object.entries(shown.headers).map(
