@@ -97,7 +97,7 @@ export const logicalQueueOf = (queue: string): string => queue.replace(/\.v1\.(p
 
 // What follows the namespace in the names of generated queues. Policies use these too, so RabbitMQ must read them alike.
 const DELAY_QUEUES = String.raw`v[12]\.(delay\.\d+ms$|due($|\.))`;
-const COUNTER_QUEUES = String.raw`v2\.crashes$|v2\.(waits|lock)\.|v1\.rate\.\d+\.|v2\.rate\.\d+-per-[\d.]+ms\.`;
+const COUNTER_QUEUES = String.raw`v2\.crashes$|v2\.(waits|lock|state|state-copy)\.|v1\.rate\.\d+\.|v2\.rate\.\d+-per-[\d.]+ms\.`;
 /** A pattern for every queue that the applications of a namespace share. */
 export const SHARED_QUEUES = `(parked$|${DELAY_QUEUES}|${COUNTER_QUEUES})`;
 
@@ -149,6 +149,16 @@ export class GeneratedNames {
   /** Decides which instance consumes a partition, or a queue with a single active consumer. */
   lock(source: string): string {
     return `${this.namespace}.v2.lock.${source}`;
+  }
+
+  /** Decides which instance reads for a stream's group or runs a schedule, and keeps its position. */
+  state(name: string): string {
+    return `${this.namespace}.v2.state.${name}`;
+  }
+
+  /** Has a copy of that position, for those who only want to see it. */
+  stateCopy(name: string): string {
+    return `${this.namespace}.v2.state-copy.${name}`;
   }
 
   newInstanceQueue(): string {

@@ -50,6 +50,7 @@ export function createServices(options: RabbitModuleOptions, broker: Broker, log
   const republisher = new Republisher({ connector, topology, logger });
   const lastHops = new LastHops(connector, new Publisher(connector, preflight, topology, limits));
   const delayer = new Delayer({ connector, topology, logger, publisher, republisher, health, telemetry }, lastHops);
+  const committer = new Committer(connector, topology);
   const outbound = new Outbound({
     connector,
     codecs,
@@ -65,7 +66,7 @@ export function createServices(options: RabbitModuleOptions, broker: Broker, log
       publish: options.defaults?.publish,
       request: options.defaults?.request,
     }),
-    committer: new Committer(connector, topology),
+    committer,
     caller: new Caller(connector, preflight, codecs, limits),
   });
   return {
@@ -79,6 +80,7 @@ export function createServices(options: RabbitModuleOptions, broker: Broker, log
     connector,
     publisher,
     republisher,
+    committer,
     crashGuard: new CrashGuard({ connector, topology, logger, publisher, republisher }),
     delayer,
     outbound,
