@@ -7,6 +7,7 @@ export const ReplyCode = {
   frameError: 501,
   commandInvalid: 503,
   notAllowed: 530,
+  notImplemented: 540,
   internalError: 541,
 } as const;
 

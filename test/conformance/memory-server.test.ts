@@ -32,14 +32,14 @@ describe('the memory server', () => {
     const unmodelled: [string, (client) => unknown][] = [
       ["arg 'x-delayed-retry-min'", (client) => client.queue('n', { ...QUORUM, 'x-delayed-retry-min': 1 })],
       ["arg 'x-mesage-ttl'", (client) => client.queue('q', { 'x-mesage-ttl': 1 })],
-      ["arg 'x-queue-type' with 'stream'", (client) => client.queue('n', { 'x-queue-type': 'stream' })],
+      ["arg 'x-queue-type' with 'jms'", (client) => client.queue('n', { 'x-queue-type': 'jms' })],
       [
         "arg 'x-delivery-limit' of type 'longstr'",
         (client) => client.queue('n', { ...QUORUM, 'x-delivery-limit': '1' }),
       ],
       ["exchange type 'x-consistent-hash'", (client) => client.exchange('n', 'x-consistent-hash')],
       ["arg 'hash-header'", (client) => client.exchange('n', 'topic', { 'hash-header': 'h' })],
-      ["arg 'x-stream-offset'", (client) => client.consume('q', { arguments: { 'x-stream-offset': 0 } })],
+      ["arg 'x-stream-filter'", (client) => client.consume('q', { arguments: { 'x-stream-filter': 'a' } })],
     ];
     for (const [name, use] of unmodelled) {
       expect(await rig.refusal(use)).toContain(`406 PRECONDITION_FAILED - the memory broker does not model ${name}`);

@@ -1,11 +1,17 @@
 import { isDeepStrictEqual } from 'node:util';
 import { LONGEST_TTL } from '../../util/defaults.js';
+import { parseInterval } from '../stream-interval.js';
+import type { TypedField } from '../../message/message.js';
 import type { DeadLetterRoute } from './deaths.js';
 import type { Argument, Arguments } from './encoding.js';
 import { notModelled, preconditionFailed, resource } from './refusals.js';
+import { crash } from './stream-format.js';
 import type { Traits } from './versions.js';
 
-export type QueueType = 'classic' | 'quorum';
+export type QueueType = 'classic' | 'quorum' | 'stream';
+
+/** Where a consumer of a stream begins: a number is an offset, and times are in milliseconds. */
+export type StreamStart = 'first' | 'last' | 'next' | number | { time: number } | { age: number };
 
 /** What a queue's arguments ask for. A limit that is not set is Infinity. */
 export interface QueueSettings {
@@ -20,6 +26,8 @@ export interface QueueSettings {
   readonly deadLetter: DeadLetterRoute | undefined;
   readonly atLeastOnce: boolean;
   readonly ackTimeout: number | undefined;
+  readonly maxAge: number;
+  readonly segmentBytes: number | undefined;
 }
 
 /** Returns RabbitMQ's complaint, if it has one. */
@@ -52,7 +60,13 @@ const deadLetterKey: Check = ({ type }, all) => {
   return all.has('x-dead-letter-exchange') ? undefined : 'routing_key_but_no_dlx_defined';
 };
 
+const interval: Check = ({ type, value }) =>
+  type !== 'longstr' ? unacceptable(type) : parseInterval(value) ? undefined : 'invalid_max_age';
+
 const ACK_TIMEOUT = 'x-consumer-timeout';
+const MAX_AGE = 'x-max-age';
+const SEGMENT_SIZE = 'x-stream-max-segment-size-bytes';
+const OFFSET = 'x-stream-offset';
 
 /** Every modelled argument, in the order in which RabbitMQ checks them. */
 const CHECKS: Record<string, Check> = {
@@ -69,6 +83,8 @@ const CHECKS: Record<string, Check> = {
   [ACK_TIMEOUT]: integer(0),
   'x-queue-type': ofType('longstr'),
   'x-quorum-initial-group-size': integer(1),
+  [MAX_AGE]: interval,
+  [SEGMENT_SIZE]: integer(0),
   'x-delivery-limit': () => undefined,
 };
 
@@ -83,6 +99,7 @@ const KNOWN: Record<QueueType, string[]> = {
     ...[...DEAD_LETTERING, 'x-dead-letter-strategy', 'x-expires', ...LENGTHS, ...MODES],
     ...['x-quorum-initial-group-size', 'x-delivery-limit', 'x-message-ttl', ACK_TIMEOUT],
   ],
+  stream: ['x-max-length-bytes', 'x-queue-type', MAX_AGE, SEGMENT_SIZE],
 };
 
 /** A version that does not know an argument neither checks nor compares it. */
@@ -101,7 +118,7 @@ export function modelledQueueType(name: string, args: Arguments): QueueType {
   const limit = args.get('x-delivery-limit');
   if (limit && !isInteger(limit.type)) throw notModelled(`arg 'x-delivery-limit' of type '${limit.type}' for ${queue}`);
   const type = args.get('x-queue-type')?.value ?? 'classic';
-  if (type === 'classic' || type === 'quorum') return type;
+  if (type === 'classic' || type === 'quorum' || type === 'stream') return type;
   throw notModelled(`arg 'x-queue-type' with ${show(type)} for ${queue}`);
 }
 
@@ -142,20 +159,37 @@ export function parseQueueArguments(name: string, type: QueueType, args: Argumen
     },
     atLeastOnce: value<string>('x-dead-letter-strategy', '') === 'at-least-once',
     ackTimeout: value<number | undefined>(ACK_TIMEOUT, undefined),
+    maxAge: parseInterval(value(MAX_AGE, '')) ?? Infinity,
+    segmentBytes: value<number | undefined>(SEGMENT_SIZE, undefined),
   };
+}
+
+function parseStart({ type, value }: Argument, queue: string, traits: Traits): StreamStart {
+  if (value === 'first' || value === 'last' || value === 'next') return value;
+  if (isInteger(type)) return value as number;
+  if (type === 'timestamp') return { time: ((value as TypedField).value as number) * 1000 };
+  const age = parseInterval(value);
+  if (age) return { age };
+  if (type !== 'longstr' || traits.stream.hasOldTexts) throw crash();
+  const complaint = `{invalid_stream_offset_arg,{longstr,<<"${value as string}">>}}`;
+  throw preconditionFailed(`invalid arg '${OFFSET}' for ${queue}: ${complaint}`);
 }
 
 export function parseConsumerArguments(
   { name, type }: { name: string; type: QueueType },
   args: Arguments,
-): { priority: number; ackTimeout: number | undefined } {
+  traits: Traits,
+): { priority: number; ackTimeout: number | undefined; start: StreamStart | undefined } {
   const queue = resource('queue', name);
-  refuseUnmodelled(args, ['x-priority', ACK_TIMEOUT], `a consumer of ${queue}`);
+  refuseUnmodelled(args, ['x-priority', ACK_TIMEOUT, OFFSET], `a consumer of ${queue}`);
   check('x-priority', integer(-Infinity), args, queue);
-  if (type === 'classic' && args.has(ACK_TIMEOUT)) throw notForType(ACK_TIMEOUT, queue, type);
+  const foreign = { classic: [ACK_TIMEOUT, OFFSET], quorum: [OFFSET], stream: [ACK_TIMEOUT, 'x-priority'] }[type];
+  for (const key of foreign) if (args.has(key)) throw notForType(key, queue, type);
   check(ACK_TIMEOUT, integer(0), args, queue);
   const value = (key: string): number | undefined => args.get(key)?.value as number | undefined;
-  return { priority: value('x-priority') ?? 0, ackTimeout: value(ACK_TIMEOUT) };
+  const offset = args.get(OFFSET);
+  const start = offset && parseStart(offset, queue, traits);
+  return { priority: value('x-priority') ?? 0, ackTimeout: value(ACK_TIMEOUT), start };
 }
 
 const show = (value: unknown): string => `'${typeof value === 'object' ? JSON.stringify(value) : (value as string)}'`;
@@ -175,14 +209,23 @@ export function assertSameArgument(owner: string, name: string, received: Argume
   if (given ?? kept) throw inequivalent(owner, name, describe(given), describe(kept));
 }
 
+/** RabbitMQ 4 compares ages in milliseconds, and reports them so. */
+function withAgeInMilliseconds(args: Arguments): Arguments {
+  const age = parseInterval(args.get(MAX_AGE)?.value);
+  return age ? new Map(args).set(MAX_AGE, { type: 'longstr', value: age }) : args;
+}
+
 export function assertSameQueueArguments(
   owner: string,
   type: QueueType,
   received: Arguments,
   current: Arguments,
+  traits: Traits,
 ): void {
+  if (traits.stream.comparesAges)
+    [received, current] = [withAgeInMilliseconds(received), withAgeInMilliseconds(current)];
   for (const name of KNOWN[type]) {
-    const isDefaultType = name === 'x-queue-type' && type === 'classic' && received.get(name)?.value !== 'quorum';
+    const isDefaultType = name === 'x-queue-type' && type === 'classic' && (received.get(name)?.value ?? type) === type;
     if (!isDefaultType) assertSameArgument(owner, name, received, current);
   }
 }

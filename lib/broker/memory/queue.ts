@@ -1,6 +1,6 @@
 import type { Delivery } from '../port.js';
 import type { Clock, Timer } from '../../util/clock.js';
-import type { QueueSettings, QueueType } from './arguments.js';
+import type { QueueSettings, QueueType, StreamStart } from './arguments.js';
 import type { Binding } from './binding-index.js';
 import { toDeadLetter, type DeathReason } from './deaths.js';
 import type { Arguments } from './encoding.js';
@@ -34,6 +34,8 @@ export interface Consumer {
   readonly noAck: boolean;
   readonly exclusive: boolean;
   readonly priority: number;
+  /** Where it begins, in a stream. */
+  readonly start?: StreamStart;
   /** How long it may hold a delivery. */
   readonly ackTimeout: number;
   /** 0 is no limit. */
@@ -79,7 +81,7 @@ function insertByPriority(consumers: Consumer[], consumer: Consumer): void {
   else consumers.splice(index, 0, consumer);
 }
 
-/** What classic and quorum queues share. */
+/** What the types of queue share. */
 export abstract class Queue {
   abstract readonly type: QueueType;
   readonly name: string;

@@ -30,7 +30,9 @@ export interface Peer {
   published: ((message: WireMessage) => void) | undefined;
 }
 
-type Subscription = Pick<Consumer, 'tag' | 'isGet' | 'noAck' | 'exclusive' | 'priority'> & { ackTimeout?: number };
+type Subscription = Pick<Consumer, 'tag' | 'isGet' | 'noAck' | 'exclusive' | 'priority' | 'start'> & {
+  ackTimeout?: number;
+};
 
 const ackTimedOut = (channel: number, timeout: number): Error =>
   preconditionFailed(
@@ -122,7 +124,8 @@ export class ServerChannel {
       return started(tag);
     }
     const queue = this.topology.queue(queueName);
-    const stated = parseConsumerArguments(queue, knownArguments(options.arguments, this.host.traits));
+    const { traits } = this.host;
+    const stated = parseConsumerArguments(queue, knownArguments(options.arguments, traits), traits);
     const consumer = this.newConsumer(queue, { tag, isGet: false, noAck, exclusive, ...stated }, (delivery) =>
       this.peer.send(() => deliver(delivery, tag)),
     );

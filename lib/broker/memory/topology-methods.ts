@@ -16,10 +16,12 @@ import { Exchange, type ExchangeIdentity } from './exchange.js';
 import type { Queue } from './queue.js';
 import { QuorumQueue } from './quorum-queue.js';
 import { notModelled, preconditionFailed, refusal, resource } from './refusals.js';
+import { StreamQueue } from './stream-queue.js';
 import type { VirtualHost } from './virtual-host.js';
 
 export type Encoded<Definition> = Omit<Definition, 'arguments'> & { readonly arguments: Arguments };
 
+const QUEUE_CLASSES = { classic: ClassicQueue, quorum: QuorumQueue, stream: StreamQueue };
 const MATCH_MODES: unknown[] = ['all', 'any', 'all-with-x', 'any-with-x'];
 
 export const generatedName = (prefix: string): string => prefix + randomBytes(16).toString('base64url');
@@ -119,8 +121,8 @@ export class TopologyMethods {
     const given = withoutLineBreaks(definition.name);
     if (given.startsWith(DIRECT_REPLY_TO)) return this.checkQueue(given);
     const type = modelledQueueType(given, definition.arguments);
-    if (given === '' && type === 'quorum') {
-      throw preconditionFailed('Cannot declare a server-named queue for type rabbit_quorum_queue');
+    if (given === '' && type !== 'classic') {
+      throw preconditionFailed(`Cannot declare a server-named queue for type rabbit_${type}_queue`);
     }
     refuseReservedName('queue', given);
 
@@ -137,15 +139,15 @@ export class TopologyMethods {
       if (current.owner !== owner) throw locked(existing);
       assertSame(label, 'durable', durable, current.durable);
       assertSame(label, 'auto_delete', autoDelete, current.autoDelete);
-      assertSameQueueArguments(label, existing.type, args, current.arguments);
+      assertSameQueueArguments(label, existing.type, args, current.arguments, this.host.traits);
       return this.checkQueue(name);
     }
 
     const settings = parseQueueArguments(name, type, args, this.host.traits);
     const unfit = autoDelete ? 'auto-delete' : exclusive ? 'exclusive-owner' : durable ? undefined : 'non-durable';
-    if (type === 'quorum' && unfit) throw preconditionFailed(`invalid property '${unfit}' for ${label}`);
+    if (type !== 'classic' && unfit) throw preconditionFailed(`invalid property '${unfit}' for ${label}`);
     const identity = { name, durable, autoDelete, owner, arguments: args };
-    const queue = new (type === 'quorum' ? QuorumQueue : ClassicQueue)(this.host, identity, settings);
+    const queue = new QUEUE_CLASSES[type](this.host, identity, settings);
     this.host.queues.set(name, queue);
     queue.resume();
     this.host.routesChanged();

@@ -46,6 +46,18 @@ export interface Traits {
     /** A queue that dead-letters into itself at least once hears its own confirms, and changes in its own fullness. */
     readonly hearsItself: boolean;
   };
+  readonly stream: {
+    /** A nack or reject gives credit as an ack does, and does not close the connection. */
+    readonly takesNacks: boolean;
+    /** It does not drop the dead letters that a queue sends at most once. */
+    readonly takesDeadLetters: boolean;
+    /** Headers named `x-…` are stored as annotations, which may nest. Bytes come back as text. */
+    readonly hasAnnotations: boolean;
+    /** `1h` and `60m` are the same `x-max-age`. */
+    readonly comparesAges: boolean;
+    /** Refusals are worded as in 3.10, where an offset that cannot be read crashes the channel. */
+    readonly hasOldTexts: boolean;
+  };
 }
 
 const MIB = 1024 * 1024;
@@ -77,6 +89,13 @@ export const TRAITS: Record<MemoryVersion, Traits> = {
       leaksCredit: true,
       hearsItself: false,
     },
+    stream: {
+      takesNacks: false,
+      takesDeadLetters: false,
+      hasAnnotations: false,
+      comparesAges: false,
+      hasOldTexts: true,
+    },
   },
   '4.0': {
     release: '4.0.5',
@@ -104,6 +123,7 @@ export const TRAITS: Record<MemoryVersion, Traits> = {
       leaksCredit: false,
       hearsItself: true,
     },
+    stream: { takesNacks: true, takesDeadLetters: true, hasAnnotations: true, comparesAges: true, hasOldTexts: false },
   },
   '4.3': {
     release: '4.3.6',
@@ -131,5 +151,6 @@ export const TRAITS: Record<MemoryVersion, Traits> = {
       leaksCredit: false,
       hearsItself: true,
     },
+    stream: { takesNacks: true, takesDeadLetters: true, hasAnnotations: true, comparesAges: true, hasOldTexts: false },
   },
 };

@@ -52,8 +52,8 @@ export interface ExchangeOptions {
 export interface QueueOptions {
   /** Leave it out, with `exclusive: true`, for a queue per instance. */
   name?: string;
-  /** `quorum` by default; `classic` when an option needs it. */
-  type?: 'quorum' | 'classic';
+  /** `quorum` by default; `classic` when an option needs it. A `stream` keeps its messages after they are read. */
+  type?: 'quorum' | 'classic' | 'stream';
   /** True by default, unless the queue is exclusive. */
   durable?: boolean;
   /** Belongs to this instance, and is deleted with its connection. */
@@ -66,7 +66,9 @@ export interface QueueOptions {
   expires?: Duration;
   /** The most messages that may wait. */
   maxLength?: number;
-  /** The most body bytes that may wait. */
+  /** For a stream: messages older than this may be deleted, read or not. No limit by default. */
+  maxAge?: Duration;
+  /** The most body bytes that may wait. A stream that grows past this size deletes its oldest messages, read or not. */
   maxLengthBytes?: number;
   /** What a full queue does; `reject-publish` by default, which tells the publisher. */
   overflow?: 'reject-publish' | 'drop-head' | 'reject-publish-dlx';
@@ -120,13 +122,14 @@ const checkExchange = options<ExchangeOptions>(
 
 const checkQueue = options<QueueOptions>({
   name: aName,
-  type: oneOf('quorum', 'classic'),
+  type: oneOf('quorum', 'classic', 'stream'),
   durable: aBoolean,
   exclusive: aBoolean,
   autoDelete: aBoolean,
   messageTtl: aTtl,
   expires: (value, what) => [aPositiveDuration, aTtl].forEach((check) => check(value, what)),
   maxLength: anInteger(0),
+  maxAge: aPositiveDuration,
   maxLengthBytes: anInteger(0),
   overflow: oneOf('reject-publish', 'drop-head', 'reject-publish-dlx'),
   maxPriority: anInteger(1, 255),

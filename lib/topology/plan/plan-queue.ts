@@ -3,6 +3,7 @@ import { toMilliseconds, type Duration } from '../../util/duration.js';
 import { toFieldTable } from '../../message/headers.js';
 import type { FieldTable } from '../../message/message.js';
 import type { QueueOptions } from './options.js';
+import { planStream } from './plan-stream.js';
 import { NO_DELIVERY_LIMIT, SAFE_DEAD_LETTERING, type PlannedQueue } from './topology.js';
 
 /** `plain` is a durable classic queue with no arguments: for RPC, and for clients of Nest's own transport. */
@@ -32,7 +33,9 @@ const FLAGS = { durable: 'durable', exclusive: 'exclusive', autoDelete: 'auto_de
 
 /** An option's value as the broker gets it, so that `'1s'` and `1000` are the same. */
 export const onTheWire = <Value>(option: string, value: Value): Value | number =>
-  option === 'messageTtl' || option === 'expires' ? toMilliseconds(value as Duration, option) : value;
+  option === 'messageTtl' || option === 'expires' || option === 'maxAge'
+    ? toMilliseconds(value as Duration, option)
+    : value;
 
 /** An argument that has an option of its own is read as that option, so that the same checks apply to it. */
 export function liftArguments(given: QueueOptions): QueueOptions {
@@ -62,7 +65,7 @@ function classicOnlyOption({
   return overflow === 'reject-publish-dlx' ? "overflow: 'reject-publish-dlx'" : undefined;
 }
 
-function typeOf(options: QueueOptions, role: QueueRole): 'quorum' | 'classic' {
+function typeOf(options: QueueOptions, role: QueueRole): NonNullable<QueueOptions['type']> {
   const classicOnly = classicOnlyOption(options);
   if (classicOnly && options.type === 'quorum') {
     refuse(`A quorum queue does not support ${classicOnly}. Remove it, or use type: 'classic'.`);
@@ -77,7 +80,7 @@ function typeOf(options: QueueOptions, role: QueueRole): 'quorum' | 'classic' {
 }
 
 function refuseIgnored(options: QueueOptions, isBounded: boolean): void {
-  if (options.name?.startsWith('amq.')) refuse('RabbitMQ reserves names that start with "amq.". Choose another.');
+  if (options.maxAge !== undefined) refuse("Only a stream has a maxAge. Use messageTtl, or add type: 'stream'.");
   if (options.exclusive && options.durable)
     refuse('An exclusive queue ends with its connection, so RabbitMQ ignores durable. Remove it.');
   if (options.overflow && !isBounded)
@@ -96,6 +99,12 @@ export function planQueue(
   role: QueueRole,
   deadLetterQueue: string,
 ): PlannedQueue {
+  if (options.name.startsWith('amq.')) refuse('RabbitMQ reserves names that start with "amq.". Choose another.');
+  if (options.type === 'stream') {
+    if (role === 'dead-letter')
+      refuse('A dead-letter queue cannot be a stream: a replayed message could not be removed.');
+    return planStream(options);
+  }
   const isBounded = options.maxLength !== undefined || options.maxLengthBytes !== undefined;
   refuseIgnored(options, isBounded);
   const type = typeOf(options, role);

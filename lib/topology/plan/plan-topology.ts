@@ -185,9 +185,10 @@ export class Plan {
     const bindings = this.bindingsOf(statements, 'queue');
     return within(`${origin}, queue ${quote(name)}`, () => {
       if (replaces !== undefined) this.checkReplacement(options, statements);
-      const [queue, ...behind] = partitions
-        ? planPartitions(options, partitions, (each) => this.queueOf(each))
-        : [this.queueOf(options)];
+      const [queue, ...behind] =
+        partitions && options.type !== 'stream'
+          ? planPartitions(options, partitions, (each) => this.queueOf(each))
+          : [this.queueOf(options)];
       return [
         replaces === undefined ? queue : { ...queue, replaces },
         ...(queue.arguments['x-dead-letter-routing-key'] === target ? [this.queueOf({ name: target })] : []),

@@ -97,5 +97,7 @@ export const isBuiltInExchange = (name: string): boolean => name.startsWith('amq
 export const livesOnOneNode = ({ exclusive, arguments: args }: PlannedQueue): boolean =>
   !exclusive && (args['x-queue-type'] ?? 'classic') === 'classic';
 
+export const isStream = (queue: PlannedQueue | undefined): boolean => queue?.arguments['x-queue-type'] === 'stream';
+
 export const hasSingleActiveConsumer = (queue: PlannedQueue | undefined): boolean =>
   queue?.arguments['x-single-active-consumer'] === true;

@@ -1,4 +1,5 @@
 import { hasReplyCode, ReplyCode } from '../../broker/broker-error.js';
+import { formatInterval } from '../../broker/stream-interval.js';
 import type { FieldTable, FieldValue } from '../../message/message.js';
 import type { QueueOrExchange } from '../plan/topology.js';
 
@@ -21,7 +22,9 @@ const TEXT_ARGUMENT = /exchange$|routing-key$/;
 function parseValue(argument: string, text: string): FieldValue {
   if (TEXT_ARGUMENT.test(argument)) return text;
   if (text === 'true' || text === 'false') return text === 'true';
-  return /^-?\d+$/.test(text) ? Number(text) : text;
+  if (!/^-?\d+$/.test(text)) return text;
+  // RabbitMQ 4 reports an age in milliseconds, and does not accept it so.
+  return argument === 'x-max-age' ? formatInterval(Number(text)) : Number(text);
 }
 
 /** AMQP cannot describe an existing queue or exchange, but a refused declaration names one difference. */
