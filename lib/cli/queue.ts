@@ -83,6 +83,7 @@ const move = defineCommand({
       const parts = await partsOf(services, from);
       let total = 0;
       for (const part of parts) total = Math.min(limit, total + (await requireQueue(services, part)));
+      await services.topology.refuseStream(from, 'move messages');
       await requireQueue(services, to);
 
       let moved = dryRun ? total : 0;

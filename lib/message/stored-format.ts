@@ -25,6 +25,7 @@ export const Header = {
   lockPrefetch: 'warren-lock-prefetch',
   rateMark: 'warren-rate-mark',
   publishNumber: 'warren-publish-number',
+  streamHeaders: 'warren-stream-headers',
   droppedHeaders: 'warren-dropped-headers',
 
   deadReason: 'warren-dead-reason',

@@ -11,7 +11,7 @@ import { ignore, settlesWithin } from '../util/waiting.js';
 import type { Reconciler } from '../topology/reconcile/reconciler.js';
 import { allSaved, type Saving } from '../topology/reconcile/young-queues.js';
 import { isHeldByPlugin } from './delayed-exchange.js';
-import { refuseOversizedFrame } from './frame-room.js';
+import { framed } from './frame-room.js';
 import type { SendTerms } from './publisher.js';
 import { boundedQueuesOf, refuseOverflow, reportOverflow } from './queue-room.js';
 import { largestBodyIn, refusalOf, isToBlame } from './refusals.js';
@@ -97,8 +97,7 @@ export class Committer {
       if (obstacle) throw obstacle;
       for (const { message, terms } of staged) {
         try {
-          refuseOversizedFrame(message, connector.pair?.publishing.frameSize);
-          channel.publish(message, terms.mandatory);
+          channel.publish(framed(message, connector.pair?.publishing.frameSize), terms.mandatory);
         } catch (error) {
           // Closing the channel rolls back those before it.
           throw notSent(message.routingKey, error);

@@ -3,7 +3,7 @@ import type { Connector } from '../connection/connector.js';
 import type { WireMessage } from '../message/message.js';
 import { systemClock, type Timer } from '../util/clock.js';
 import { backoff } from '../util/waiting.js';
-import { refuseOversizedFrame } from './frame-room.js';
+import { framed } from './frame-room.js';
 import type { Preflight } from './preflight.js';
 import { isToBlame, refusalOf } from './refusals.js';
 
@@ -115,8 +115,7 @@ export class SendChannel<Item extends Sendable> {
 
   /** Throws if the message cannot be encoded. */
   publish(message: WireMessage, mandatory: boolean): void {
-    refuseOversizedFrame(message, this.connector.pair?.publishing.frameSize);
-    this.hasRoom = this.channel!.publish(message, mandatory);
+    this.hasRoom = this.channel!.publish(framed(message, this.connector.pair?.publishing.frameSize), mandatory);
   }
 
   flow(): void {

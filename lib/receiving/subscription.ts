@@ -199,7 +199,9 @@ export class Subscription {
   private async consume(pair: ConnectionPair): Promise<void> {
     const { queue, isInternal, repair = () => this.services.topology.repair(queue) } = this.settings;
     if (this.needsRepair) await repair();
-    const obstacle = this.services.topology.objectionTo(queue) ?? this.services.topology.outageOf(queue);
+    const { topology } = this.services;
+    const readsStream = this.settings.options?.().arguments?.['x-stream-offset'] !== undefined;
+    const obstacle = (readsStream ? undefined : topology.objectionTo(queue)) ?? topology.outageOf(queue);
     if (obstacle) throw obstacle;
     if (!(await this.consumeOn(this.channel ?? (await this.openChannel(pair))))) return;
     this.consumingSince = realNow();

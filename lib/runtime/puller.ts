@@ -101,6 +101,7 @@ export class Puller {
   pull<T>(queue: string, raw: boolean): Promise<PulledMessage<T> | undefined> {
     const { connector, topology } = this.services;
     return connector.withConnection(`pull from ${quote(queue)}`, async (pair) => {
+      await topology.refuseStream(queue, 'pull');
       const partitions = partitionsOf(queue, (await topology.findPartitions(queue)) ?? 0);
       const channel = await this.channelFor(queue, pair);
       if (partitions.length === 0) return this.take<T>(channel, queue, queue, raw, () => channel.port.get(queue));

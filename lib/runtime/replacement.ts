@@ -116,6 +116,7 @@ export class Replacement {
     const { queue, old, handover } = this.settings;
     const status = await this.statusOf(old);
     const exists = status !== undefined;
+    if (exists) await topology.refuseStream(old, 'replace it');
     const count = exists ? await topology.findPartitions(old) : undefined;
     const sources = count ? partitionsOf(old, count) : exists ? [old] : [];
     if (!exists) this.mayBeBound = true;

@@ -5,6 +5,7 @@ import { StoredMessage } from '../receiving/stored-message.js';
 import type { Codecs } from '../message/codecs.js';
 import type { FieldTable, MessageProperties, WireMessage } from '../message/message.js';
 import { Header } from '../message/stored-format.js';
+import { readStreamDelivery } from '../message/stream-headers.js';
 import { TEST_KIT } from '../util/defaults.js';
 
 /** A message that the memory broker has seen. */
@@ -36,8 +37,9 @@ export interface PublishedFilter {
 /** Copied, so that a test cannot change what a queue holds. */
 export function toBrokerMessage<T>(message: WireMessage, codecs: Codecs, queue?: string): BrokerMessage<T> {
   const content = Buffer.from(message.content);
-  const headers = { ...message.properties.headers };
-  const properties = { ...message.properties, headers };
+  const properties = { ...message.properties, headers: { ...message.properties.headers } };
+  readStreamDelivery({ properties });
+  const { headers } = properties;
   const stored = queue === undefined ? undefined : new StoredMessage(queue, { ...message, tag: 0, redelivered: false });
   const deadLetter = stored?.death;
   const { exchange, routingKey } = deadLetter ?? stored ?? message;

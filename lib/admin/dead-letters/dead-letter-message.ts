@@ -2,10 +2,13 @@ import { MessageView } from '../../consuming/context.js';
 import type { Codecs } from '../../message/codecs.js';
 import { omitHeaders } from '../../message/headers.js';
 import type { FieldTable, MessageProperties } from '../../message/message.js';
-import { isDeliveryCount } from '../../message/stored-format.js';
+import { Header, isDeliveryCount } from '../../message/stored-format.js';
 import type { DeadLetterInfo } from '../../receiving/death-record.js';
 import { StoredMessage } from '../../receiving/stored-message.js';
 import { addHiddenField } from '../../util/hidden-fields.js';
+
+/** The carrier for streams repeats other headers, so it would show what `redact` removes from them. */
+const isHidden = (name: string): boolean => isDeliveryCount(name) || name === Header.streamHeaders;
 
 /** A dead letter as plain data. */
 export interface DeadLetterData<T = unknown> {
@@ -41,7 +44,7 @@ export class DeadLetterMessage<T = unknown> extends MessageView {
   constructor(message: StoredMessage, id: string, codecs: Codecs) {
     const { queue, delivery, wireHeaders } = message;
     // The broker's counts of deliveries change with every read.
-    const properties = { ...delivery.properties, headers: omitHeaders(wireHeaders, isDeliveryCount) };
+    const properties = { ...delivery.properties, headers: omitHeaders(wireHeaders, isHidden) };
     const stored = new StoredMessage(queue, { ...delivery, properties });
     super(stored);
     this.id = id;

@@ -164,7 +164,10 @@ export class DeadLetters<T = unknown> {
     checkSelection(selection, '');
     if (selection.dryRun) return this.dryRun(selection);
     if (this.choosesAll(selection) && (selection.limit ?? Infinity) === Infinity)
-      return this.locks.hold(this.queue, 'purge dead letters', ({ channel }) => channel.purgeQueue(this.queue));
+      return this.locks.hold(this.queue, 'purge dead letters', async ({ channel }) => {
+        await this.services.topology.refuseStream(this.queue, 'purge dead letters');
+        return channel.purgeQueue(this.queue);
+      });
     return this.select('purge', selection, (letters) => {
       for (const { message, identity } of letters) {
         message.ack();
@@ -261,6 +264,9 @@ export class DeadLetters<T = unknown> {
   private browse(verb: string, visitor: Visitor): Promise<void> {
     const { services, queue } = this;
     const action = `${verb} dead letters`;
-    return this.locks.hold(queue, action, (lease) => new Browser(services, lease, queue, action, visitor).run());
+    return this.locks.hold(queue, action, async (lease) => {
+      await services.topology.refuseStream(queue, action);
+      return new Browser(services, lease, queue, action, visitor).run();
+    });
   }
 }

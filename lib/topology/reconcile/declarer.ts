@@ -2,6 +2,7 @@ import { inspect } from 'node:util';
 import { BrokerError, hasReplyCode, ReplyCode } from '../../broker/broker-error.js';
 import type { BindingDefinition, BrokerChannel, BrokerConnection } from '../../broker/port.js';
 import { printable, quote, TopologyError } from '../../util/errors.js';
+import { ignore } from '../../util/waiting.js';
 import { omitHeaders } from '../../message/headers.js';
 import { adopt, mismatchIn, type Mismatch } from './mismatch.js';
 import { partitionCountIn } from '../plan/partitions.js';
@@ -135,6 +136,22 @@ export class Declarer {
       () => false,
       (error: unknown) => error instanceof TopologyError,
     );
+  }
+
+  /**
+   * Needs only the right to read. Every queue refuses this consumer, so it takes nothing: a stream because it has no
+   * prefetch, and the others for its argument. Undefined if the broker does not say.
+   */
+  async isStream(name: string): Promise<boolean | undefined> {
+    try {
+      await (await this.open()).consume(name, { arguments: { 'x-stream-offset': 'next' } }, ignore);
+      return undefined;
+    } catch (error) {
+      if (!(error instanceof BrokerError)) throw error;
+      return hasReplyCode(error, ReplyCode.preconditionFailed)
+        ? error.message.includes('prefetch count is not set')
+        : undefined;
+    }
   }
 
   async close(): Promise<void> {

@@ -5,7 +5,7 @@ import type { WireMessage } from '../../message/message.js';
 import { quote, TopologyError } from '../../util/errors.js';
 import { partitionCountIn } from '../plan/partitions.js';
 import { routeOf, type KnownTopology } from '../plan/routing.js';
-import { endsOf, exchangeId, livesOnOneNode, queueId } from '../plan/topology.js';
+import { endsOf, exchangeId, isStream, livesOnOneNode, queueId } from '../plan/topology.js';
 import { isOutage, otherPartitions, OUTAGE_CURE } from './declarer.js';
 import type { Progress } from './progress.js';
 
@@ -24,9 +24,29 @@ export function hiddenPartitions(known: KnownTopology, name: string): TopologyEr
 
 /** Why a queue that was found on the broker must not be consumed as it is planned. */
 export function objectionTo(known: KnownTopology, name: string): TopologyError | undefined {
-  if (known.queue(name)?.arguments['x-queue-type'] !== 'stream') return hiddenPartitions(known, name);
+  if (!isStream(known.queue(name))) return hiddenPartitions(known, name);
   return new TopologyError(
-    `Queue ${quote(name)} is a stream. Its consumer would skip all that came while the application was down, so bind a queue of another name.`,
+    `Queue ${quote(name)} is a stream. Its consumer would skip all that came while the application was down, so use @StreamConsumer, or bind a queue of another name.`,
+  );
+}
+
+export const notForStreams = (action: string, name: string): TopologyError =>
+  new TopologyError(
+    `Cannot ${action}: ${quote(name)} is a stream, and messages cannot be taken out of one. Read it with @StreamConsumer.`,
+  );
+
+/** For a message with a decimal in its headers, which would close the connection at a stream. */
+export function decimalObstacle(known: KnownTopology, message: WireMessage): TopologyError | undefined {
+  const queues =
+    message.exchange === ''
+      ? [message.routingKey]
+      : routeOf(known, message).bindings.flatMap((binding) =>
+          binding.destinationType === 'queue' ? binding.destination : [],
+        );
+  const stream = queues.find((name) => isStream(known.queue(name)));
+  if (stream === undefined) return undefined;
+  return new TopologyError(
+    `The message for ${destinationOf(message)} was not sent: the stream ${quote(stream)} cannot store a decimal header. Send it as text.`,
   );
 }
 

@@ -18,6 +18,8 @@ export class Probes {
     DEFAULTS.probesKept,
   );
 
+  private readonly streams = new RecentMap<string, { isStream: boolean; at: number }>(DEFAULTS.probesKept);
+
   constructor(private readonly newDeclarer: () => Declarer) {}
 
   exchange(name: string): Promise<PlannedExchange | undefined> {
@@ -27,6 +29,15 @@ export class Probes {
   /** Only a queue that may have partitions is looked into: each of its arguments costs a refusal. */
   queue(name: string): Promise<PlannedQueue | undefined> {
     return this.probe(generatedQueue(name), planExchange({ name: partitionNames(name).exchange }, false));
+  }
+
+  async isStream(name: string): Promise<boolean> {
+    const answer = this.streams.get(name);
+    if (answer && realNow() - answer.at < DEFAULTS.topologyRefresh) return answer.isStream;
+    const declarer = this.newDeclarer();
+    const isStream = await declarer.isStream(name).finally(() => declarer.close());
+    if (isStream !== undefined) this.streams.set(name, { isStream, at: realNow() });
+    return isStream ?? false;
   }
 
   /** With a `sign`, the item is looked into only if that exists too. */

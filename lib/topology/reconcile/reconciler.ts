@@ -1,5 +1,6 @@
 import type { BindingDefinition, BrokerConnection } from '../../broker/port.js';
 import type { WireMessage } from '../../message/message.js';
+import { holdsDecimal } from '../../message/stream-headers.js';
 import type { GeneratedNames } from '../../message/stored-format.js';
 import { systemClock, type Timer } from '../../util/clock.js';
 import { DEFAULTS } from '../../util/defaults.js';
@@ -14,6 +15,7 @@ import {
   idOf,
   isBinding,
   isQueue,
+  isStream,
   itemsOf,
   queueId,
   type Item,
@@ -22,7 +24,16 @@ import {
   type Topology,
 } from '../plan/topology.js';
 import { Declarer, type TopologyMode } from './declarer.js';
-import { awaitedBy, feedsExclusiveQueue, hiddenPartitions, objectionTo, obstacleTo, outageOf } from './obstacles.js';
+import {
+  awaitedBy,
+  decimalObstacle,
+  feedsExclusiveQueue,
+  hiddenPartitions,
+  notForStreams,
+  objectionTo,
+  obstacleTo,
+  outageOf,
+} from './obstacles.js';
 import { Pass, type PassHooks, type PassTerms } from './pass.js';
 import { Probes } from './probes.js';
 import { Progress } from './progress.js';
@@ -104,6 +115,13 @@ export class Reconciler {
   async findPartitions(queue: string): Promise<number | undefined> {
     const known = this.queue(queue) ?? (await this.probes.queue(queue));
     return partitionCountIn(known?.arguments['x-delivery-limit']);
+  }
+
+  /** Rejects if the queue is a stream, where a `get`, a purge or a requeue would close the connection. `action` completes "Cannot …". */
+  async refuseStream(queue: string, action: string): Promise<void> {
+    // Only a declaration proves the type, and the other modes may not have made one.
+    const known = this.mode === 'declare' ? this.queue(queue) : undefined;
+    if (known ? isStream(known) : await this.probes.isStream(queue)) throw notForStreams(action, queue);
   }
 
   async findExchange(name: string): Promise<PlannedExchange | undefined> {
@@ -190,6 +208,8 @@ export class Reconciler {
   }
 
   obstacleTo(message: WireMessage): TopologyError | undefined {
+    const unfit = holdsDecimal(message.properties.headers) && decimalObstacle(this, message);
+    if (unfit) return unfit;
     return this.progress.deadEnds.size === 0 ? undefined : obstacleTo(this, this.progress, message);
   }
 
