@@ -56,7 +56,10 @@ describeOnBrokers('delays', (world) => {
     const { client } = await publisher({ queues: ['q', 'cc', 'bcc'].map((name) => ({ name, type: 'classic' })) });
     await client.publish('q', 1, { delay: 10, headers: { CC: ['cc'], BCC: ['bcc'] } });
     for (const queue of ['q', 'cc', 'bcc'])
-      expect((await world.take(queue))[0].properties.headers).toEqual({ CC: ['cc'] });
+      expect((await world.take(queue))[0].properties.headers).toEqual({
+        CC: ['cc'],
+        'warren-stream-headers': '{"CC":["cc"]}',
+      });
   });
 
   test('a ttl starts after the delay and does not shorten it', async () => {

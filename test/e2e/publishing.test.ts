@@ -71,6 +71,7 @@ describeOnBrokers('publishing', (world) => {
     });
     expect(properties.headers).toEqual({
       ...headers,
+      'warren-stream-headers': '{"bytes":{"bytes":"AQ=="},"nested":{"table":{"list":[1.5,null]}}}',
       kept: true,
       at: '1970-01-01T00:00:01.500Z',
       big: '9223372036854775807',
