@@ -35,7 +35,7 @@ conformance('a stream', (it) => {
     expect(await declare({}, {}, '')).toContain('server-named queue for type rabbit_stream_queue');
   });
 
-  it('is declared again only with the same type and retention', async ({ client, refusal, old }) => {
+  it.versioned('is declared again only with the same type and retention', async ({ client, refusal, old }) => {
     const args = { ...STREAM, 'x-max-age': '1h', 'x-max-length-bytes': 5000, [SEGMENT]: 500 };
     await client.queue('s', args);
     const declare = (changes) => refusal((other) => other.queue('s', { ...args, ...changes }));

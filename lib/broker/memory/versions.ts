@@ -123,7 +123,7 @@ export const TRAITS: Record<MemoryVersion, Traits> = {
       leaksCredit: false,
       hearsItself: true,
     },
-    stream: { takesNacks: true, takesDeadLetters: true, hasAnnotations: true, comparesAges: true, hasOldTexts: false },
+    stream: { takesNacks: true, takesDeadLetters: true, hasAnnotations: true, comparesAges: false, hasOldTexts: false },
   },
   '4.3': {
     release: '4.3.6',
