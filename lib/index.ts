@@ -2,6 +2,8 @@ export type { RabbitCredentials } from './connection/credentials.js';
 export type { RabbitEvents, RabbitStatus } from './connection/events.js';
 export type { ConsumerState } from './consuming/consumer.js';
 export type { BlockingKey } from './consuming/source/source.js';
+export type { StreamGap } from './consuming/stream/position.js';
+export type { StreamConsumerOptions } from './runtime/stream-options.js';
 export type { PerKeyOptions, RateLimitOptions } from './runtime/per-key.js';
 export { RabbitContext } from './consuming/context.js';
 export type { DeadLetterInfo } from './receiving/death-record.js';
@@ -42,7 +44,13 @@ export type { PulledMessage } from './runtime/puller.js';
 export type { RabbitClientProxyOptions } from './nest/compat/client-proxy.js';
 export { RabbitClient, type QueueStats, type RabbitTransaction, type RequestOptions } from './runtime/client.js';
 export type { OptionsFactory } from './nest/discovery/declarations.js';
-export { DeadLetter, DeadLetterConsumer, QueueConsumer, RpcHandler } from './nest/discovery/decorators.js';
+export {
+  DeadLetter,
+  DeadLetterConsumer,
+  QueueConsumer,
+  RpcHandler,
+  StreamConsumer,
+} from './nest/discovery/decorators.js';
 export { DelayedPublish } from './nest/discovery/delayed-publish.js';
 export type {
   DeadLetterConsumerOptions,

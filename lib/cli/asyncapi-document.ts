@@ -14,6 +14,8 @@ export interface Operation {
   routingKey: string;
   /** Where a handler's messages wait. */
   queue?: string;
+  /** Present if that queue is a stream. */
+  stream?: { group?: string };
   expectsReply: boolean;
   contract?: Contract;
 }
@@ -76,7 +78,7 @@ export class AsyncApiDocument {
   }
 
   private add(operation: Operation): void {
-    const { name, action, queue } = operation;
+    const { name, action, queue, stream } = operation;
     const { channel, reply } = this.routeOf(operation);
     const on = (id: string): object => ({
       channel: { $ref: `#/channels/${id}` },
@@ -88,7 +90,7 @@ export class AsyncApiDocument {
       reply: reply && { address: { location: '$message.header#/replyTo' }, ...on(reply) },
       bindings: action === 'receive' ? { amqp: { ack: true, bindingVersion: BINDING_VERSION } } : undefined,
       // A channel's binding names an exchange or a queue, never both.
-      'x-queue': queue,
+      ...(stream ? { 'x-stream': queue, 'x-group': stream.group } : { 'x-queue': queue }),
     };
   }
 

@@ -13,7 +13,7 @@ function routesOf(
   handler: PlannedHandler,
   topology: Plan,
 ): { exchange: string; routingKey: string }[] {
-  const bound = topology.bindingsTo(plan.queue);
+  const bound = topology.bindingsTo(plan.boundQueue);
   const claimed = plan.claimOf(handler, topology);
   return (claimed.length > 0 ? claimed : bound).flatMap(({ source, routingKey }) => {
     const exchanges = source === ANY_EXCHANGE ? [...new Set(bound.map((binding) => binding.source))] : [source];
@@ -26,7 +26,7 @@ function handled({ consumers, services: { topology } }: Runtime): Operation[] {
     plan.handlers.flatMap((handler) => {
       const { name, contract } = handler;
       // A generated name would differ in every document.
-      const queue = topology.names.isInstanceQueue(plan.queue) ? undefined : plan.queue;
+      const queue = topology.names.isInstanceQueue(plan.boundQueue) ? undefined : plan.boundQueue;
       const routes = contract ? [contract] : routesOf(plan, handler, topology.planned);
       return (routes.length > 0 ? routes : [{ exchange: '', routingKey: queue ?? '' }]).map(
         ({ exchange, routingKey }): Operation => ({
@@ -35,6 +35,7 @@ function handled({ consumers, services: { topology } }: Runtime): Operation[] {
           exchange,
           routingKey,
           queue,
+          stream: plan.stream,
           contract,
           expectsReply: plan.kind.servesRequests === true,
         }),

@@ -1,5 +1,5 @@
 import { isDeadLetterQueue, SHARED_QUEUES, type GeneratedNames } from '../message/stored-format.js';
-import type { PlannedQueue, Topology } from '../topology/plan/topology.js';
+import { isGroupQueue, type PlannedQueue, type Topology } from '../topology/plan/topology.js';
 
 /** Above any that an operator is likely to have given. */
 const PRIORITY = 1000;
@@ -27,7 +27,7 @@ export function shieldsOf({ queues }: Topology, names: GeneratedNames, targets: 
   return [
     shield(names.namespace, `^${escaped(names.namespace)}\\.${SHARED_QUEUES}`),
     ...queues
-      .filter((queue) => queue.name !== names.parked && holdsDeadLetters(queue, targets))
+      .filter((queue) => queue.name !== names.parked && (holdsDeadLetters(queue, targets) || isGroupQueue(queue)))
       .map(({ name }) => shield(name, `^${escaped(name)}$`)),
   ];
 }

@@ -41,18 +41,32 @@ function outboxLines(outbox: OutboxFindings['outbox']): string[] {
   return [`The outbox holds ${counted(outbox.backlog + outbox.stuck, 'unsent message')}.`, ''];
 }
 
+function streamLines(queues: Overview['queues']): string[] {
+  const rows = queues.flatMap(({ name, group }) => (group ? [[name, group.stream, String(group.lag)]] : []));
+  const streams = queues.flatMap(({ name, retained }) =>
+    retained === undefined ? [] : [[name, `${retained ?? '-'}`]],
+  );
+  return [
+    ...(streams.length > 0 ? [...table([['STREAM', 'MESSAGES'], ...streams]), ''] : []),
+    ...(rows.length > 0 ? [...table([['GROUP', 'STREAM', 'LAG'], ...rows]), ''] : []),
+  ];
+}
+
 function linesOf({ queues, namespaces }: Overview, outbox: OutboxFindings['outbox'], problems: string[]): string[] {
   const row = (name: string, ...counts: (number | null)[]): string[] => [name, ...counts.map((n) => `${n ?? '-'}`)];
   return [
     ...table([
       ['QUEUE', 'READY', 'UNACKED', 'CONSUMERS', 'DEAD LETTERS'],
-      ...queues.map((queue) =>
-        queue.missing
-          ? row(queue.name, null, null, null, queue.deadLetters)
-          : row(queue.name, queue.ready, queue.unacked, queue.consumers, queue.deadLetters),
-      ),
+      ...queues
+        .filter(({ retained }) => retained === undefined)
+        .map((queue) =>
+          queue.missing
+            ? row(queue.name, null, null, null, queue.deadLetters)
+            : row(queue.name, queue.ready, queue.unacked, queue.consumers, queue.deadLetters),
+        ),
     ]),
     '',
+    ...streamLines(queues),
     ...table([
       ['NAMESPACE', 'DELAYED', 'DUE', 'RELAYS', 'PARKED'],
       ...namespaces.map(({ namespace, waiting, due, relays, parked }) => row(namespace, waiting, due, relays, parked)),

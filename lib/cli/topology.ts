@@ -92,7 +92,8 @@ export const topology = defineCommand({
 
       if (format === 'definitions') return printDefinitions(terminal, runtime, delays ?? 'all', flags.vhost ?? '/');
       const { plan, names } = runtime.services.topology;
-      const lines = toMermaid(plan, names, failureTargetsOf(runtime));
+      const readers = runtime.consumers.plans.map(({ queue, stream }) => ({ queue, stream, handlers: [] }));
+      const lines = toMermaid(plan, names, failureTargetsOf(runtime), readers);
       terminal.result({ mermaid: lines.join('\n') }, () => lines);
     });
   },

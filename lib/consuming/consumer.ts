@@ -24,9 +24,10 @@ import { Balancer, type BalancerHost } from './source/balancer.js';
 import { createSource, type Order } from './source/create-source.js';
 import type { PrefetchRange } from './source/prefetch.js';
 import type { BlockingKey, Source, SourceHost, SourceServices } from './source/source.js';
+import type { StreamSettings } from './stream/stream-source.js';
 import { Workload } from './workload.js';
 
-export interface ConsumerServices extends SourceServices, Pick<JobHost, 'middleware' | 'outbound' | 'telemetry'> {
+export interface ConsumerServices extends SourceServices, Pick<JobHost, 'middleware' | 'outbound'> {
   codecs: Codecs;
   limits: Limits;
 }
@@ -38,6 +39,8 @@ export interface ConsumerSettings {
   sources: readonly string[];
   /** With partitions: the queue whose consumers are the instances that share them. */
   instances?: string;
+  /** Present if the first source reads a stream. */
+  stream?: StreamSettings;
   tag?: string;
   priority?: number;
   /** For each source. */
@@ -110,7 +113,7 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
     this.outbound = services.outbound;
     this.crashGuard = crashGuard;
 
-    const wake = (): void => this.dispatcher.wake();
+    const wake = (): void => this.wake();
     const promote: Dispatcher<Job>['promote'] = (matches, from) => this.dispatcher.promote(matches, from);
     const hasOtherWork = (): boolean => this.dispatcher.running.size + this.dispatcher.ready.size > 1;
     this.breaker =
@@ -118,7 +121,8 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
     this.rateQueue = rateLimit && new RateQueue(services, rateLimit);
     this.rateLimit = rateLimit && this.rateQueue && new RateLimit(rateLimit, this.rateQueue, this.clock, wake);
     const lifeCycle: Gate<Job> = {
-      admits: (job) => this.isOpenTo(job) && (job.isRequest || !crashGuard.isolation.isWanted),
+      admits: (job) =>
+        this.isOpenTo(job) && (job.isRequest || !crashGuard.isolation.isWanted) && job.source.admitsJobs(),
       started: (job) => this.started(job),
     };
     this.savedWaits = settings.savesWaits ? new SavedWaits(services, queue) : undefined;
@@ -217,6 +221,7 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
     for (const job of [...running]) if (job.isDone) job.release();
     // A handler that failed just now has its retry on the way to the broker.
     await settlesWithin(DEFAULTS.closeGrace, Promise.all([sessions, this.savedWaits?.flushed()]));
+    await Promise.all(this.allSources.map((source) => source.drained()));
     return late.map((job) => job.handler.name);
   }
 
@@ -225,6 +230,10 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
     for (const part of [this.breaker, this.rateLimit, this.rateQueue, this.keyLimits]) part?.close();
     await Promise.all([...this.allSources.map((source) => source.close()), this.balancer?.close()]);
     for (const source of this.allSources) this.workload.withdraw(source);
+  }
+
+  wake(): void {
+    this.dispatcher.wake();
   }
 
   sourceOf({ source: name }: ReceivedMessage): Source {

@@ -132,6 +132,11 @@ export class MessageView {
     return this[VIEW]().message.partitionKey;
   }
 
+  /** Its offset in the stream, if it came from one. A dead letter and its replay keep it. */
+  get offset(): number | undefined {
+    return this[VIEW]().message.offset;
+  }
+
   /** The body's bytes. */
   get content(): Buffer {
     return (this[VIEW]().content ??= Buffer.from(this[VIEW]().message.delivery.content));

@@ -1,8 +1,7 @@
 import { createHash, randomUUID } from 'node:crypto';
 import type { ForwardingServices } from '../forwarding/forwarder.js';
 import { asCount, asText } from '../message/headers.js';
-import type { ConsumerChannel } from '../receiving/consumer-channel.js';
-import type { ReceivedMessage, Wait } from '../receiving/received-message.js';
+import type { MessageChannel, ReceivedMessage, Wait } from '../receiving/received-message.js';
 import { JOURNAL } from '../util/defaults.js';
 import type { KeyLimits, StartStore } from './dispatch/key-limits.js';
 import type { StartGroup } from './dispatch/start-log.js';
@@ -21,7 +20,7 @@ export class SavedWaits implements StartStore {
   private readonly journal: Journal;
   private readonly writer = randomUUID();
   private readonly found = new WeakMap<ReceivedMessage, Entries>();
-  private readonly restoredChannels = new WeakSet<ConsumerChannel>();
+  private readonly restoredChannels = new WeakSet<MessageChannel>();
 
   constructor(
     private readonly services: ForwardingServices,

@@ -14,7 +14,7 @@ import { ConnectionError, messageOf, quote, RabbitError } from '../util/errors.j
 import { realNow } from '../util/real-time.js';
 import { ignore, settlesWithin } from '../util/waiting.js';
 import type { Figures, LetterSource, Snapshot } from './api.js';
-import { notesOn } from './notes.js';
+import { notesOn, streamNotesOn } from './notes.js';
 
 /** One connection as the dashboard sees it. */
 export interface Subject {
@@ -86,7 +86,7 @@ export class Monitor {
     const consumed = new Set(runtime.consumers.queues);
     const queues = overview.queues.map((queue) => ({
       ...queue,
-      notes: consumed.has(queue.name) ? notesOn(runtime.consumers.get(queue.name)) : [],
+      notes: [...streamNotesOn(queue), ...(consumed.has(queue.name) ? notesOn(runtime.consumers.get(queue.name)) : [])],
     }));
     const ofNotes = queues.flatMap(({ name, notes }) =>
       notes

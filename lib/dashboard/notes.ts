@@ -1,4 +1,5 @@
 // What a running application knows of a queue, beyond the broker's counts.
+import type { QueueOverview } from '../admin/queues/overview.js';
 import type { ConsumedQueue } from '../runtime/consumed-queue.js';
 import { counted } from '../util/counted.js';
 import { DASHBOARD } from '../util/defaults.js';
@@ -38,3 +39,15 @@ const waitingKeys: Noter = ({ consumer }) => {
 const NOTERS = [state, breaker, waitingKeys];
 
 export const notesOn = (queue: ConsumedQueue): QueueNote[] => NOTERS.flatMap((noter) => noter(queue) ?? []);
+
+/** These come from the broker, so they hold for every instance. */
+export function streamNotesOn({ retained, group }: QueueOverview): QueueNote[] {
+  const note = (label: string, detail: string): QueueNote[] => [{ tone: 'neutral', label, detail, isLocal: false }];
+  if (group)
+    return note(
+      `Lag ${group.lag}`,
+      `It has yet to finish ${counted(group.lag, 'message')} of the stream ${quote(group.stream)}.`,
+    );
+  if (retained === undefined) return [];
+  return note('Stream', `It keeps ${retained === null ? 'its messages' : counted(retained, 'message')}, read or not.`);
+}

@@ -84,7 +84,8 @@ export class Republisher {
   copy(message: StoredMessage, address: Address, added: FieldTable): WireMessage {
     const { wireHeaders, delivery } = message;
     const headers = omitHeaders(wireHeaders, isLeftBehind);
-    const { cc, expiration } = message;
+    const { cc, expiration, offset } = message;
+    if (offset !== undefined) headers[Header.offset] = offset;
     if (cc) headers[Header.cc] = cc;
     if (expiration !== undefined) headers[Header.expiration] = expiration;
     const properties = {

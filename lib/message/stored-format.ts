@@ -14,6 +14,7 @@ export const Header = {
   partitionKey: 'warren-partition-key',
   partitionDigit: (base: number) => `warren-partition-${base}`,
   priority: 'warren-priority',
+  offset: 'warren-offset',
   scan: 'warren-scan',
   scanIdentity: 'warren-scan-identity',
   unclaimedSince: 'warren-unclaimed-since',
@@ -62,6 +63,9 @@ export const Header = {
   rpcTaken: 'warren-rpc-taken',
 } as const;
 
+/** The argument that says where a stream's consumer begins, and the header that numbers each delivery. */
+export const STREAM_OFFSET = 'x-stream-offset';
+
 export const isOwnHeader = (name: string): boolean => name.startsWith(HEADER_PREFIX);
 export const isDeadHeader = (name: string): boolean => name.startsWith('warren-dead-');
 export const isDelayHeader = (name: string): boolean => name.startsWith('warren-delay-');
@@ -70,7 +74,7 @@ export const isLastingHeader = (name: string): boolean => name.startsWith('warre
 
 /** What the broker adds on the way. On a copy, these would mislead its cycle detection and our counts. */
 export const isBrokerHeader = (name: string): boolean =>
-  /^x-(death|(first|last)-death-.*|delivery-count|acquired-count)$/.test(name);
+  /^x-(death|(first|last)-death-.*|delivery-count|acquired-count|stream-offset)$/.test(name);
 
 export const isDeliveryCount = (name: string): boolean => name === 'x-delivery-count' || name === 'x-acquired-count';
 

@@ -14,8 +14,14 @@ export interface Wait {
   holdsKey: boolean;
 }
 
+/** Where a message is settled: an AMQP channel, or a reader's turn at a stream. */
+export type MessageChannel = Pick<
+  ConsumerChannel,
+  'isOpen' | 'ack' | 'reject' | 'abandon' | 'confirmSettlements' | 'unsettledCount'
+> & { requeue(tags: readonly number[]): unknown };
+
 /** A message that this process holds, and its one settlement. */
-export class ReceivedMessage extends StoredMessage {
+export class ReceivedMessage<Channel extends MessageChannel = MessageChannel> extends StoredMessage {
   /** The name that users know. For a partition, that is not `source`. */
   declare queue: string;
   declare attempt: number;
@@ -36,13 +42,15 @@ export class ReceivedMessage extends StoredMessage {
   savedWait?: Wait;
   /** When its delay or retry is due, on the broker's clock. */
   dueAt?: number;
+  /** The headers that were too large to come through a stream whole. */
+  lostHeaders?: string[];
   private knownIdentity?: string;
 
   constructor(
     /** The queue on the broker that delivered it. */
     readonly source: string,
     delivery: Delivery,
-    readonly channel: ConsumerChannel,
+    readonly channel: Channel,
     /** Empty for a message that was pulled or browsed. */
     readonly consumerTag = '',
   ) {

@@ -1,7 +1,7 @@
 import type { Delivery } from '../broker/port.js';
 import { asCount, asText, asTexts, omitHeaders } from '../message/headers.js';
 import type { FieldTable, MessageProperties } from '../message/message.js';
-import { Header, isOwnHeader, logicalQueueOf } from '../message/stored-format.js';
+import { Header, isOwnHeader, logicalQueueOf, STREAM_OFFSET } from '../message/stored-format.js';
 import { brokerDeath, readDeath, type DeadLetterInfo } from './death-record.js';
 
 const NO_HEADERS: FieldTable = Object.freeze({});
@@ -50,6 +50,11 @@ export class StoredMessage {
     return typeof key === 'number' || Buffer.isBuffer(key) ? key.toString() : asText(key);
   }
 
+  /** Its place in the stream that delivered it, or that it was copied from. */
+  get offset(): number | undefined {
+    return asCount(this.wireHeaders[STREAM_OFFSET] ?? this.wireHeaders[Header.offset]);
+  }
+
   /** The further routing keys that it was published with. */
   get cc(): string[] | undefined {
     const { wireHeaders } = this;
@@ -75,7 +80,7 @@ export class StoredMessage {
   }
 
   originalProperties(): MessageProperties & { headers: FieldTable } {
-    const headers = omitHeaders(this.wireHeaders, isOwnHeader);
+    const headers = omitHeaders(this.wireHeaders, (name) => isOwnHeader(name) || name === STREAM_OFFSET);
     const { cc } = this;
     if (cc) headers.CC = cc;
     return { ...this.delivery.properties, expiration: this.expiration, priority: this.priority, headers };

@@ -30,7 +30,7 @@ export interface SubscriptionSettings {
   /** Called each time that a consumer has started. */
   started?(): void;
   /** Must not throw. */
-  receive(message: ReceivedMessage): void;
+  receive(message: ReceivedMessage<ConsumerChannel>): void;
   /** The broker has taken back every unsettled message. */
   lost?(cause: Error, channel: ConsumerChannel): void;
   options?(): ConsumeOptions;
@@ -38,6 +38,8 @@ export interface SubscriptionSettings {
   name?: string;
   /** Declares the queue again; the whole plan by default. */
   repair?(): Promise<void>;
+  /** It chooses its own offset. Any other consumer is refused a stream. */
+  readsStream?: boolean;
   /** The library's own consumers raise no events. */
   isInternal?: boolean;
   /** Whether to stop without a word if the broker turns it down. */
@@ -200,8 +202,7 @@ export class Subscription {
     const { queue, isInternal, repair = () => this.services.topology.repair(queue) } = this.settings;
     if (this.needsRepair) await repair();
     const { topology } = this.services;
-    const readsStream = this.settings.options?.().arguments?.['x-stream-offset'] !== undefined;
-    const obstacle = (readsStream ? undefined : topology.objectionTo(queue)) ?? topology.outageOf(queue);
+    const obstacle = (this.settings.readsStream ? undefined : topology.objectionTo(queue)) ?? topology.outageOf(queue);
     if (obstacle) throw obstacle;
     if (!(await this.consumeOn(this.channel ?? (await this.openChannel(pair))))) return;
     this.consumingSince = realNow();

@@ -40,7 +40,7 @@ function refuseDeadLetterLoop(plan: QueuePlan, topology: Plan): void {
   const { exchange, routingKey } = plan.target(topology);
   const type = routingTypeOf(topology.exchange(exchange));
   const comesBack = topology
-    .bindingsTo(plan.queue)
+    .bindingsTo(plan.boundQueue)
     .some(
       (binding) =>
         binding.source === exchange && (routingKey === undefined || takesKey(type, binding.routingKey, routingKey)),

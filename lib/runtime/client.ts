@@ -10,6 +10,7 @@ import { DEFAULTS } from '../util/defaults.js';
 import { formatDuration, toMilliseconds, type Duration } from '../util/duration.js';
 import { quote, RpcTimeoutError } from '../util/errors.js';
 import type { DeadLetters } from '../admin/dead-letters/dead-letters.js';
+import { progressAt, progressOf } from '../admin/queues/groups.js';
 import type { Call, CallObserver } from '../rpc/call.js';
 import type { CallStyle } from '../rpc/caller.js';
 import { NATIVE_PROTOCOL } from '../rpc/protocol.js';
@@ -22,6 +23,7 @@ import { noDatabase } from './database.js';
 import type { PulledMessage } from './puller.js';
 import type { Runtime } from './runtime.js';
 import { statusOf } from './status.js';
+import { streamSourceOf } from './stream-health.js';
 
 /** The options of `RabbitClient.request` and `RabbitClient.stream`. */
 export type RequestOptions = MessageOptions;
@@ -44,6 +46,8 @@ export interface QueueStats {
   messages: number;
   /** Those of every application. */
   consumers: number;
+  /** For the group of a stream: the messages that it has yet to finish. `messages` includes them. */
+  lag?: number;
 }
 
 const ONE_REPLY: CallStyle = { protocol: NATIVE_PROTOCOL, wantsStream: false };
@@ -171,13 +175,13 @@ export class RabbitClient {
     return this.runtime.deadLetters(source, where.queue);
   }
 
-  /** How many messages wait in a queue, and how many consumers it has. */
+  /** How many messages wait in a queue, and how many consumers it has. The name of a stream's group works too. */
   async stats(queue: string): Promise<QueueStats> {
     aName(queue, 'The queue');
     const { connector, topology } = this.runtime.services;
     const action = `read the stats of ${quote(queue)}`;
     const count = await connector.withConnection(action, () => topology.findPartitions(queue));
-    return connector.withChannel(action, async (channel) => {
+    const stats = await connector.withChannel(action, async (channel) => {
       let { messages, consumers } = await channel.checkQueue(queue);
       for (const partition of partitionsOf(queue, count ?? 0)) {
         const status = await channel.checkQueue(partition);
@@ -186,6 +190,17 @@ export class RabbitClient {
       }
       return { messages, consumers };
     });
+    const isGroup = await connector.withConnection(action, () => topology.isGroup(queue));
+    const lag = isGroup ? await this.lagOf(queue) : undefined;
+    return lag === undefined ? stats : { ...stats, messages: stats.messages + lag, lag };
+  }
+
+  /** The instance that reads for the group knows more than it has stored. */
+  private async lagOf(group: string): Promise<number | undefined> {
+    const { consumers, services } = this.runtime;
+    const { connector, topology } = services;
+    const position = consumers.queues.includes(group) && streamSourceOf(consumers.get(group).consumer)?.position;
+    return (await (position ? progressAt(connector, position) : progressOf(connector, topology.names, group)))?.lag;
   }
 
   /** An asynchronous schema has until `deadline`. For an item of a stream there is none, and it has the whole timeout. */

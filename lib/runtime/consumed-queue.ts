@@ -99,13 +99,15 @@ export class ConsumedQueue {
   announce(): void {
     const { logger, topology } = this.services;
     const { plan, parking } = this.parts;
+    const { stream, group } = plan.stream ?? {};
+    const subject = stream
+      ? `stream ${quote(stream)}${group ? ` in group ${quote(group)}` : ''}`
+      : `queue ${quote(plan.queue)}`;
     for (const handler of plan.handlers) {
       const claims = plan
         .claimOf(handler, topology.planned)
         .map(({ source, routingKey }) => `${source} ${routingKey}`.trim());
-      logger.log(
-        `Mapped ${handler.name} to queue ${quote(plan.queue)}${claims.length > 0 ? ` {${claims.join(', ')}}` : ''}`,
-      );
+      logger.log(`Mapped ${handler.name} to ${subject}${claims.length > 0 ? ` {${claims.join(', ')}}` : ''}`);
     }
     this.warnOfDeliveryLimit();
     const planned = topology.planned.queue(plan.queue);

@@ -18,6 +18,7 @@ import type { HandlerSpec, PlanDefaults } from './planned-handler.js';
 import { defaultTarget, planQueues, type QueuePlan } from './queue-plan.js';
 import { Replacement } from './replacement.js';
 import type { Services } from './services.js';
+import { reportStreamHealth } from './stream-health.js';
 
 /** The queues that one connection consumes. */
 export class Consumers {
@@ -67,6 +68,9 @@ export class Consumers {
       const routing = plan.kind.routesByPattern ? byPattern!(plan) : routingByAddress(plan, topology);
       this.entries.set(plan.queue, new ConsumedQueue(services, { plan, needs, flow, parking, routing }));
     }
+    // Only decorators read streams, and they are all added in one call.
+    if (plans.some(({ stream }) => stream))
+      reportStreamHealth(services, () => Array.from(this.entries.values(), ({ consumer }) => consumer));
     return plans.map(({ queue }) => queue);
   }
 

@@ -1,6 +1,7 @@
 import type { RabbitStatus } from '../connection/events.js';
 import type { ConsumerState } from '../consuming/consumer.js';
 import type { BlockingKey } from '../consuming/source/source.js';
+import type { StreamGap } from '../consuming/stream/position.js';
 import type { DelayHealth } from '../delay/backlog.js';
 import { hideFields } from '../util/hidden-fields.js';
 import type { Runtime } from './runtime.js';
@@ -33,6 +34,8 @@ export interface RabbitHealth {
   breakers?: Record<string, 'open' | 'closed'>;
   /** By queue, the keys whose waiting messages fill a look-ahead, so that other keys may wait behind them. The status stays up. */
   blockingKeys?: Record<string, BlockingKey[]>;
+  /** By group, for a day: messages that its stream no longer had when it came to them. A restart would not help, so the status stays up. */
+  streamGaps?: Record<string, StreamGap>;
   /** Why it is down. */
   message?: string;
 }

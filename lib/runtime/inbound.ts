@@ -13,7 +13,9 @@ import { RequestJob, type RequestHandler } from '../rpc/request-job.js';
 import { refuseRequest } from '../rpc/send-reply.js';
 import { CONSUMING } from '../util/defaults.js';
 import { toMilliseconds } from '../util/duration.js';
+import { NonRetryableError, quote } from '../util/errors.js';
 import { ignore } from '../util/waiting.js';
+import { PassedOver } from './passed-over.js';
 import { keepsOrder } from './plan-flow.js';
 import type { PlannedHandler } from './planned-handler.js';
 import type { QueuePlan } from './queue-plan.js';
@@ -29,7 +31,7 @@ interface Target {
 /** The way in for every kind of queue: finds a message's handler, decodes and checks it, and schedules it. */
 export class Inbound implements MessageReader {
   private readonly targets = new Map<PlannedHandler, Target>();
-  private readonly unclaimed: Unclaimed;
+  private readonly unclaimed: Pick<Unclaimed, 'add' | 'close'>;
 
   constructor(
     private readonly services: Services,
@@ -38,9 +40,10 @@ export class Inbound implements MessageReader {
     private readonly routing: Routing,
     private readonly consumer: Consumer,
   ) {
-    this.unclaimed = new Unclaimed(services, consumer, routing.protocol, (message, error) =>
-      this.deadLetter(message, error),
-    );
+    const deadLetter = (message: ReceivedMessage, error: Error): void => this.deadLetter(message, error);
+    this.unclaimed = plan.stream
+      ? new PassedOver(deadLetter)
+      : new Unclaimed(services, consumer, routing.protocol, deadLetter);
   }
 
   readonly read: Read = (message) => {
@@ -49,7 +52,8 @@ export class Inbound implements MessageReader {
     if (message.delivery.redelivered && this.divertIfUnfit(message)) return undefined;
     try {
       match = this.routing.match(message);
-      if (!match.handler) return void this.unclaimed.add(message, match.isRequest, this.routing.unmatched(message));
+      if (!match.handler)
+        return void this.unclaimed.add(message, match.isRequest, () => this.routing.unmatched(message));
       payload = this.open(message, match);
     } catch (error) {
       return void this.refuse(message, match, error);
@@ -68,6 +72,10 @@ export class Inbound implements MessageReader {
   /** The checked payload, or a promise of it. */
   private open(message: ReceivedMessage, { handler, body }: Match): unknown {
     const { check, options } = handler!;
+    if (message.lostHeaders)
+      throw new NonRetryableError(
+        `Its stream dropped or changed these headers, which were too large to carry: ${message.lostHeaders.map(quote).join(', ')}.`,
+      );
     const payload = body ?? this.decode(message, options.raw);
     if (!check) return payload;
     return payload instanceof Promise ? payload.then(check) : check(payload);

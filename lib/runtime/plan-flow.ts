@@ -8,6 +8,7 @@ import { toMilliseconds } from '../util/duration.js';
 import { quote } from '../util/errors.js';
 import type { HandlingOptions } from './handler-options.js';
 import { keyRulesOf } from './per-key.js';
+import { planStreamFlow } from './plan-stream-reader.js';
 import type { PlannedHandler } from './planned-handler.js';
 import type { QueuePlan } from './queue-plan.js';
 
@@ -26,7 +27,8 @@ function checkOrder({ handlers, queue }: QueuePlan, settings: ConsumerSettings):
     }
     if (settings.breaker && options.ack === 'on-delivery')
       refuse(`${name}: ack: 'on-delivery' allows one attempt, so a breaker could save no message. Remove one of them.`);
-    if (!keepsOrder(handler, settings)) continue;
+    // A stream's retry keeps its place even where no other message waits for it.
+    if (!keepsOrder(handler, settings) || settings.stream) continue;
     if (!settings.isKeyed && settings.concurrency > 1)
       refuse(`${name}: keepOrder needs an order to keep. Add orderBy, queue.partitions or concurrency: 1.`);
   }
@@ -34,6 +36,17 @@ function checkOrder({ handlers, queue }: QueuePlan, settings: ConsumerSettings):
 
 /** How one queue is consumed, from the options of its methods. `sources` are that queue, or its partitions. */
 export function planFlow(
+  plan: QueuePlan,
+  sources: readonly string[],
+  defaults: HandlingOptions,
+  names: GeneratedNames,
+): ConsumerSettings {
+  const settings = plan.stream ? planStreamFlow(plan, plan.stream) : planQueueFlow(plan, sources, defaults, names);
+  checkOrder(plan, settings);
+  return settings;
+}
+
+function planQueueFlow(
   plan: QueuePlan,
   sources: readonly string[],
   defaults: HandlingOptions,
@@ -102,7 +115,7 @@ export function planFlow(
   );
   const hasWaits = perKey?.rateLimit !== undefined || handlers.some((handler) => keepsOrder(handler, { isKeyed }));
 
-  const settings: ConsumerSettings = {
+  return {
     queue,
     sources,
     instances: isPartitioned ? partitionNames(queue).instances : undefined,
@@ -124,6 +137,4 @@ export function planFlow(
       countsKeys: isKeyed && batch === 0,
     },
   };
-  checkOrder(plan, settings);
-  return settings;
 }

@@ -7,6 +7,7 @@ import type { RequestHandler } from '../rpc/request-job.js';
 import { noDatabase, type AttachedDatabase, type InboxOptions } from './database.js';
 import type { HandlingOptions, QueueConsumerOptions } from './handler-options.js';
 import { QUEUE_KINDS, retriesOnly, type QueueKindName } from './queue-kinds.js';
+import type { StreamUse } from './stream-options.js';
 
 /** One method's use of one queue. */
 export interface HandlerSpec extends Callable {
@@ -21,6 +22,7 @@ export interface HandlerSpec extends Callable {
   check?(payload: unknown): unknown;
   /** For dead letters: the queue that they left. */
   source?: string;
+  stream?: StreamUse;
 }
 
 /** A spec with the module's defaults under it. */

@@ -2,7 +2,7 @@ import type { DeadLetterOptions } from '../consuming/outcome/options.js';
 import type { QueueUse } from '../topology/plan/plan-queue.js';
 import type { HandlingOptions } from './handler-options.js';
 
-export type QueueKindName = 'events' | 'dead-letters' | 'requests' | 'patterns';
+export type QueueKindName = 'events' | 'streams' | 'dead-letters' | 'requests' | 'patterns';
 
 /** All that differs between the kinds of queue that an application reads. */
 export interface QueueKind extends QueueUse {
@@ -33,6 +33,12 @@ export const retriesOnly = ({ retry, retryIf, keepOrder }: DeadLetterOptions): D
 
 export const QUEUE_KINDS: Record<QueueKindName, QueueKind> = {
   events: { label: '@QueueConsumer', drainRank: 0, consumerDefaults: all, deadLetterDefaults: all },
+  streams: {
+    label: '@StreamConsumer',
+    drainRank: 0,
+    consumerDefaults: ({ timeout }) => ({ timeout }),
+    deadLetterDefaults: (defaults) => ({ ...defaults, keepOrder: true }),
+  },
   'dead-letters': {
     label: '@DeadLetterConsumer',
     role: 'dead-letter',

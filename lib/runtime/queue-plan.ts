@@ -1,6 +1,7 @@
 import { inspect, isDeepStrictEqual } from 'node:util';
 import type { BindingDefinition } from '../broker/port.js';
 import { ANY_EXCHANGE } from '../consuming/pipeline/router.js';
+import type { StreamSettings } from '../consuming/stream/stream-source.js';
 import { refuse, within } from '../util/checks.js';
 import { quote } from '../util/errors.js';
 import { deadLetterQueueOf, isDeadLetterQueue, type GeneratedNames } from '../message/stored-format.js';
@@ -14,6 +15,7 @@ import {
   type TopologyNeed,
 } from '../topology/plan/plan-topology.js';
 import type { QueueConsumerOptions } from './handler-options.js';
+import { streamNeeds, streamSettingsOf } from './plan-stream-reader.js';
 import { withDefaults, type HandlerSpec, type PlanDefaults, type PlannedHandler } from './planned-handler.js';
 import { QUEUE_KINDS, type QueueKind } from './queue-kinds.js';
 
@@ -21,6 +23,7 @@ import { QUEUE_KINDS, type QueueKind } from './queue-kinds.js';
 export class QueuePlan {
   readonly kind: QueueKind;
   readonly handlers: PlannedHandler[];
+  readonly stream?: StreamSettings;
 
   constructor(
     readonly queue: string,
@@ -37,6 +40,12 @@ export class QueuePlan {
         );
     }
     this.handlers = specs.map((spec) => within(spec.name, () => withDefaults(spec, defaults)));
+    this.stream = streamSettingsOf(this);
+  }
+
+  /** The queue or stream that its methods' bindings lead to. */
+  get boundQueue(): string {
+    return this.stream?.stream ?? this.queue;
   }
 
   get holdsDeadLetters(): boolean {
@@ -65,16 +74,14 @@ export class QueuePlan {
 
   needs(): TopologyNeed[] {
     const { role, isSharedWithNest } = this.kind;
-    return this.handlers.map(({ name: origin, options, deadLetter }) => {
+    return this.handlers.map(({ name: origin, options, deadLetter, stream }) => {
       const { exchange, routingKey, headers, match } = options;
       const given = optionsOf(options.queue);
-      const bindings = [
-        ...(given.bindings ?? []),
-        ...(exchange === undefined ? [] : [{ exchange, routingKey, headers, match }]),
-      ];
-      const queues: NonNullable<TopologyNeed['queues']>[number][] = [
-        { ...given, name: this.queue, bindings, role, isSharedWithNest },
-      ];
+      const own = exchange === undefined ? [] : [{ exchange, routingKey, headers, match }];
+      const ofStream = stream && streamNeeds(origin, stream, own, this.names);
+      const queues: NonNullable<TopologyNeed['queues']>[number][] = ofStream
+        ? [...ofStream.queues]
+        : [{ ...given, name: this.queue, bindings: [...(given.bindings ?? []), ...own], role, isSharedWithNest }];
       if (deadLetter.queue === this.queue)
         refuse(`${origin}: a queue cannot be its own dead-letter queue. Name another.`);
       if (deadLetter.queue !== undefined) {
@@ -84,18 +91,20 @@ export class QueuePlan {
             : [{ exchange: deadLetter.exchange, routingKey: deadLetter.routingKey }];
         queues.push({ name: deadLetter.queue, role: 'dead-letter', bindings: feeds });
       }
-      return { origin, queues, exchanges: deadLetter.exchange === undefined ? [] : [deadLetter.exchange] };
+      const exchanges = deadLetter.exchange === undefined ? [] : [deadLetter.exchange];
+      return { origin, queues, exchanges, generated: ofStream?.generated };
     });
   }
 
   /** What the handler takes of the queue's messages. */
   claimOf({ name, options }: PlannedHandler, topology: Plan): BindingDefinition[] {
     const { exchange, routingKey, headers, match }: Partial<BindingOptions> = options;
-    const target = { destination: this.queue, destinationType: 'queue' } as const;
+    const target = { destination: this.boundQueue, destinationType: 'queue' } as const;
     const source = exchange === undefined ? undefined : topology.exchange(optionsOf(exchange).name);
     if (source) return planBindings({ routingKey, headers, match }, source, target);
     if (routingKey === undefined && headers === undefined && match === undefined) return [];
-    if (topology.bindingsTo(this.queue).length === 0) {
+    // Other services may have bound a stream.
+    if (!this.stream && topology.bindingsTo(this.queue).length === 0) {
       refuse(
         `${name}: routingKey and headers select among an exchange's messages, and ${quote(this.queue)} is bound to none. Add exchange.`,
       );

@@ -35,10 +35,12 @@ function finderOf(plan: QueuePlan, topology: Reconciler): (message: ReceivedMess
       handlers.length === 1 ? handlers[0] : handlers.find(({ source }) => source === death?.queue);
   }
   const routes = handlers.map((target) => ({ target, bindings: plan.claimOf(target, topology.planned) }));
-  // A lone method is the only one that the queue's own bindings can be meant for.
-  if (handlers.length === 1 && handlers[0]!.options.exchange) routes[0]!.bindings = topology.bindingsTo(plan.queue);
   // Made at the first delivery, when the types of exchanges that already existed are known.
   let router: Router<PlannedHandler> | undefined;
+  // A stream holds messages that are meant for other readers, so nothing is guessed.
+  if (plan.stream) return (message) => (router ??= new Router(plan.boundQueue, routes, topology)).match(message);
+  // A lone method is the only one that the queue's own bindings can be meant for.
+  if (handlers.length === 1 && handlers[0]!.options.exchange) routes[0]!.bindings = topology.bindingsTo(plan.queue);
   return (message) => (router ??= new Router(plan.queue, routes, topology)).find(message);
 }
 

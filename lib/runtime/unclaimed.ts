@@ -60,7 +60,8 @@ export class Unclaimed {
     this.warnings = new ThrottledLog(services.logger);
   }
 
-  add(message: ReceivedMessage, isRequest: boolean, error: Error): void {
+  add(message: ReceivedMessage, isRequest: boolean, explain: () => Error): void {
+    const error = explain();
     if (this.makeWay(message)) return this.consumer.sourceOf(message).requeue([message]);
     if (isRequest) return void this.offerRequest(message, error);
     const { unclaimedTimeout } = this.services;

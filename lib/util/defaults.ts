@@ -331,6 +331,31 @@ export const LOOK_AHEAD = {
   keysNamed: 5,
 } as const;
 
+/** Reading streams. Times are in milliseconds. */
+export const STREAMS = {
+  /** The unfinished messages that a reader holds. So many can wait behind a key before other keys do. */
+  held: 2000,
+  /** The prefetch until the size of the bodies is known, and at most. */
+  firstPrefetch: 8,
+  prefetch: 2000,
+  /** The share of `consumerBytes` that may be on its way from the broker. */
+  feedShare: 0.125,
+  /** Twice this is still below any ack timeout that RabbitMQ supports. */
+  longestUnacked: 20_000,
+  /** How soon a finished message is in the stored position, and how long a reader that stops waits for that. */
+  saveWithin: 100,
+  lastSave: 5000,
+  /** How far a reader may go past what it has stored. */
+  shortestStride: 64,
+  longestStride: 8192,
+  /** How long a look waits for a stream that is known to have messages, and the most round trips that follow. */
+  probePatience: 2000,
+  probeRounds: 20,
+  /** The pause between looks at a stream that does not deliver the message that was read last. */
+  silence: 3000,
+  gapShownFor: 86_400_000,
+} as const;
+
 /** The limits of `perKey`. Times are in milliseconds. */
 export const PER_KEY = {
   /** After a takeover, a window up to this long is waited out. The starts of a longer one are saved. */

@@ -7,7 +7,7 @@ export interface Application {
   services: { topology: { plan: Topology; names: GeneratedNames } };
   consumers: {
     queues: string[];
-    plans: { queue: string; handlers: { name: string }[] }[];
+    plans: { queue: string; handlers: { name: string }[]; stream?: { stream: string } }[];
     deadLetterQueueOf(source: string): string;
     parkingFor(queue: string): { target: DeadLetterTarget };
   };

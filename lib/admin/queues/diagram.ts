@@ -4,7 +4,14 @@ import type { DeadLetterTarget } from '../../forwarding/parking.js';
 import { asText } from '../../message/headers.js';
 import { isBrowseLock, isCounterQueue, isDelayQueue, type GeneratedNames } from '../../message/stored-format.js';
 import { asWritten } from '../../topology/plan/partitions.js';
-import { isBuiltInExchange, mergeTopologies, type PlannedQueue, type Topology } from '../../topology/plan/topology.js';
+import {
+  isBuiltInExchange,
+  isGroupQueue,
+  isStream,
+  mergeTopologies,
+  type PlannedQueue,
+  type Topology,
+} from '../../topology/plan/topology.js';
 import type { Application } from './application.js';
 import type { ListedQueue, Management } from './management.js';
 
@@ -12,7 +19,7 @@ export interface DiagramNode {
   id: string;
   kind: 'exchange' | 'queue' | 'handler';
   name: string;
-  /** An exchange's type, or how many partitions a queue has. */
+  /** An exchange's type, how many partitions a queue has, or that it is a stream or a group. */
   detail?: string;
 }
 
@@ -41,6 +48,12 @@ function labelsOf({ routingKey, arguments: table }: BindingDefinition): string[]
 const deadLetterQueue = ({ arguments: table }: PlannedQueue): unknown =>
   table['x-dead-letter-exchange'] === '' ? table['x-dead-letter-routing-key'] : undefined;
 
+function detailOf(queue: PlannedQueue): string | undefined {
+  if (isStream(queue)) return 'stream';
+  if (isGroupQueue(queue)) return 'group';
+  return queue.partitions ? `partitions: ${queue.partitions}` : undefined;
+}
+
 export function diagramOf(
   { exchanges, queues, bindings }: Topology,
   names: GeneratedNames,
@@ -64,9 +77,10 @@ export function diagramOf(
   const ownQueues = queues.filter(
     ({ name, generated }) => !generated || names.isInstanceQueue(name) || targets.has(name),
   );
-  for (const [index, { name, partitions }] of ownQueues.entries()) {
+  for (const [index, queue] of ownQueues.entries()) {
+    const { name } = queue;
     ids.queue.set(name, `q${index}`);
-    const detail = partitions ? `partitions: ${partitions}` : undefined;
+    const detail = detailOf(queue);
     nodes.push({ id: `q${index}`, kind: 'queue', name: names.isInstanceQueue(name) ? PER_INSTANCE : name, detail });
   }
 
@@ -85,10 +99,12 @@ export function diagramOf(
     if (byConsumer && byConsumer !== byBroker) connect(from, 'fallback', ['expired or over a limit'], byBroker);
   }
   for (const plan of handlers) {
+    const stream = ids.queue.get(plan.stream?.stream);
+    connect(stream, 'binding', [], ids.queue.get(plan.queue));
     for (const name of new Set(plan.handlers.map((handler) => handler.name))) {
       const id = `h${nodes.length}`;
       nodes.push({ id, kind: 'handler', name });
-      connect(ids.queue.get(plan.queue), 'delivery', [], id);
+      connect(ids.queue.get(plan.queue) ?? stream, 'delivery', [], id);
     }
   }
   return { nodes, edges };

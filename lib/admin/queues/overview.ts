@@ -10,6 +10,7 @@ import {
 } from '../../message/stored-format.js';
 import { DEFAULTS } from '../../util/defaults.js';
 import { lastingQueuesOf, type Application } from './application.js';
+import type { GroupProgress } from './groups.js';
 import type { Census } from './survey.js';
 
 /** `null` is a count that could not be had. */
@@ -26,6 +27,10 @@ export interface QueueOverview {
   deadLetterQueue: string | null;
   /** Whether something should be consuming it at all times. */
   expectsConsumer: boolean;
+  /** Present for a stream. It keeps what has been read, so these messages are no backlog, and `ready` is `null`. */
+  retained?: Count;
+  /** Present for the group of a stream. `ready` includes its lag. */
+  group?: GroupProgress;
 }
 
 export interface NamespaceOverview {
@@ -74,7 +79,9 @@ function deadLetterQueueFor({ name, listed }: Census, application?: Application)
 /** Without the application, the sign is a dead-letter route like those that the library gives to the queues of handlers. */
 function expectsConsumer(name: string, parts: Census[], application?: Application): boolean {
   if (application) return application.consumers.queues.includes(name);
-  return parts.some(({ listed }) => !listed?.exclusive && listed?.arguments['x-dead-letter-exchange'] === '');
+  return parts.some(
+    ({ listed, group }) => group ?? (!listed?.exclusive && listed?.arguments['x-dead-letter-exchange'] === ''),
+  );
 }
 
 function queuesOf(census: Census[], application?: Application): QueueOverview[] {
@@ -87,11 +94,13 @@ function queuesOf(census: Census[], application?: Application): QueueOverview[] 
   return [...byName].flatMap(([name, parts]): QueueOverview[] => {
     if (shownBeside.has(name)) return [];
     const missing = parts.some(({ isMissing }) => isMissing);
+    const unknown = { ready: null, unacked: null, consumers: null, expectsConsumer: false };
+    const { isStream, group } = parts[0]!;
+    const ready = total(parts, 'ready');
+    if (isStream) return [{ name, missing, ...unknown, deadLetters: null, deadLetterQueue: null, retained: ready }];
     // Its source is gone, or is itself a dead-letter queue.
     if (isDeadLetterQueue(name) || allTargets.has(name)) {
-      const deadLetters = total(parts, 'ready');
-      const unknown = { ready: null, unacked: null, consumers: null, expectsConsumer: false };
-      return deadLetters ? [{ name, missing, ...unknown, deadLetters, deadLetterQueue: name }] : [];
+      return ready ? [{ name, missing, ...unknown, deadLetters: ready, deadLetterQueue: name }] : [];
     }
     const target = byName.get(targets.get(name)!)?.filter(({ isMissing }) => !isMissing) ?? [];
     // Those that follow the queue's own exchange are not counted here, so none does not mean none.
@@ -102,12 +111,13 @@ function queuesOf(census: Census[], application?: Application): QueueOverview[] 
       {
         name,
         missing,
-        ready: total(parts, 'ready'),
+        ready: group ? (ready ?? 0) + group.lag : ready,
         unacked: total(parts, 'unacked'),
         consumers: Number.isNaN(consumers) ? null : consumers,
         deadLetters: hasOwnRoute && letters === 0 ? null : letters,
         deadLetterQueue: target[0]?.name ?? null,
         expectsConsumer: expectsConsumer(name, parts, application),
+        ...(group && { group }),
       },
     ];
   });

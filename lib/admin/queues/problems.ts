@@ -1,4 +1,5 @@
 // What needs a person, judged from counts alone.
+import { describeGap } from '../../consuming/stream/position.js';
 import { formatDuration } from '../../util/duration.js';
 import { SURVEY } from '../../util/defaults.js';
 import { quote } from '../../util/errors.js';
@@ -33,6 +34,8 @@ function* problemsOfQueue(overview: QueueOverview, most: Thresholds): Generator<
   const [ready, deadLetters] = [overview.ready ?? 0, overview.deadLetters ?? 0];
   const stalled = (text: string): Problem => ({ kind: 'stalled', queue, text: `${quote(queue)} ${text}.` });
 
+  if (overview.group?.gap)
+    yield { kind: 'stalled', queue, text: describeGap(`The group ${quote(queue)}`, overview.group.gap) };
   if (missing) yield stalled('does not exist');
   if (consumers === 0 && ready > 0) yield stalled(`holds ${messages(ready)} and has no consumer`);
   else if (consumers === 0 && expectsConsumer && !missing) yield stalled('has no consumer');

@@ -4,10 +4,13 @@ import type { BrokerChannel } from '../../broker/port.js';
 import type { Connector } from '../../connection/connector.js';
 import { ALL_RUNGS, queuesFor } from '../../delay/ladder.js';
 import { GeneratedNames } from '../../message/stored-format.js';
+import { isGroupQueue } from '../../topology/plan/topology.js';
 import { isMissing, isOutage } from '../../topology/reconcile/declarer.js';
 import { SURVEY } from '../../util/defaults.js';
+import { TopologyError } from '../../util/errors.js';
 import { realNow } from '../../util/real-time.js';
 import { lastingQueuesOf, type Application } from './application.js';
+import { progressOf, type GroupProgress } from './groups.js';
 import type { ListedQueue, Management } from './management.js';
 
 /** Where queues and their counts come from. There is always a connection or the management API. */
@@ -25,6 +28,9 @@ export interface Census {
   unacked?: number;
   consumers?: number;
   listed?: ListedQueue;
+  isStream?: boolean;
+  /** For the queue of a stream's group. */
+  group?: GroupProgress;
 }
 
 /** The broker logs each question about a missing queue as an error, so a survey that is taken again seldom repeats one. */
@@ -56,12 +62,32 @@ export class Survey {
     });
     const asked = census.filter((queue) => !queue.isMissing && !this.mustNotAsk(queue));
     await this.count(asked);
+    await this.followStreams(asked, census);
     for (const { name, isMissing } of asked)
       if (isMissing && planned.has(name)) this.missingUntil.set(name, realNow() + SURVEY.askAgainAfter);
 
     const found = census.filter(({ isMissing }) => !isMissing).map(({ name }) => name);
     this.lastSearch = { found, until: known?.until ?? realNow() + SURVEY.searchEvery };
     return census.filter(({ name, isMissing }) => !isMissing || planned.has(name));
+  }
+
+  /** Marks the streams, and finds how far each group has read. A group's position is in a queue that names its namespace. */
+  private async followStreams(asked: Census[], census: Census[]): Promise<void> {
+    const { application, connector } = this.sources;
+    const planned = new Map(application?.services.topology.plan.queues.map((queue) => [queue.name, queue]));
+    for (const queue of asked) {
+      const known = queue.listed ?? planned.get(queue.name);
+      queue.isStream = known?.arguments['x-queue-type'] === 'stream';
+      if (!connector || queue.isMissing || !isGroupQueue(known)) continue;
+      const suffix = new GeneratedNames('').stateCopy(queue.name);
+      const namespace = census.find(({ name }) => name.endsWith(suffix))?.name.slice(0, -suffix.length);
+      const names = new GeneratedNames(planned.has(queue.name) ? this.namespace : (namespace ?? this.namespace));
+      queue.group = await progressOf(connector, names, queue.name).catch((error: unknown) => {
+        // The stream may be missing, or forbidden to this user.
+        if (!(error instanceof TopologyError)) throw error;
+        return undefined;
+      });
+    }
   }
 
   /** Another connection's queue is locked, and asking would put off the expiry of one that nobody uses. */

@@ -2,8 +2,7 @@ import { createHash } from 'node:crypto';
 import type { ForwardingServices } from '../../forwarding/forwarder.js';
 import { describeMessage } from '../../message/describe.js';
 import { Header } from '../../message/stored-format.js';
-import type { ConsumerChannel } from '../../receiving/consumer-channel.js';
-import type { ReceivedMessage } from '../../receiving/received-message.js';
+import type { MessageChannel, ReceivedMessage } from '../../receiving/received-message.js';
 import type { Timer } from '../../util/clock.js';
 import { CONSUMING, CRASHES } from '../../util/defaults.js';
 import { ignore } from '../../util/waiting.js';
@@ -43,7 +42,7 @@ function entryOf(step: Step, { source, routingKey, wireHeaders, delivery }: Rece
 export class CrashGuard {
   readonly isolation: Isolation;
   private readonly board: ScoreBoard;
-  private readonly sessions = new WeakMap<ConsumerChannel, Session>();
+  private readonly sessions = new WeakMap<MessageChannel, Session>();
   /** Ends the turn that is under way. */
   private turnTimer?: Timer;
 
@@ -114,7 +113,7 @@ export class CrashGuard {
    * because a handler that holds the event loop can cause one. While the consumer goes on, earlier deaths stay
    * unexplained: the message that caused them may lie behind those that this channel has seen.
    */
-  async endSession(channel: ConsumerChannel, ending: 'lost' | 'restarted' | 'stopped'): Promise<void> {
+  async endSession(channel: MessageChannel, ending: 'lost' | 'restarted' | 'stopped'): Promise<void> {
     const session = this.sessions.get(channel);
     if (!session) return;
     this.sessions.delete(channel);

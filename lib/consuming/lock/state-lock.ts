@@ -1,4 +1,5 @@
 import type { Committer, Staged } from '../../publishing/commit.js';
+import type { ConsumerChannel } from '../../receiving/consumer-channel.js';
 import type { ReceivedMessage } from '../../receiving/received-message.js';
 import { ConsumerCancelled, Subscription } from '../../receiving/subscription.js';
 import { generatedQueue } from '../../topology/plan/topology.js';
@@ -144,7 +145,7 @@ export class StateLock<State> {
     return this.services.connector.flush(progress, () => isFlushed, STATE_LOCK.lastCommit);
   }
 
-  private receive(message: ReceivedMessage): void {
+  private receive(message: ReceivedMessage<ConsumerChannel>): void {
     if (this.ackTimeout.isConfirmedBy(message)) {
       this.hasTimedOut = true;
       this.renewIn(this.renewEvery);

@@ -39,8 +39,13 @@ export class Router<T> {
   }
 
   find(message: ReceivedMessage): T | undefined {
+    return this.match(message) ?? this.guess(message);
+  }
+
+  /** By the methods' own claims alone. */
+  match(message: ReceivedMessage): T | undefined {
     if (this.routes.length === 1 && this.fallback !== undefined) return this.fallback;
-    return firstMatch(this.matchersFrom(message.exchange), message) ?? this.fallback ?? this.guess(message);
+    return firstMatch(this.matchersFrom(message.exchange), message) ?? this.fallback;
   }
 
   private matcherFor(exchange: string): KeyMatcher<T> {

@@ -1,6 +1,5 @@
 import type { BrokerChannel } from '../../broker/port.js';
-import type { ConsumerChannel } from '../../receiving/consumer-channel.js';
-import type { ReceivedMessage } from '../../receiving/received-message.js';
+import type { MessageChannel, ReceivedMessage } from '../../receiving/received-message.js';
 import { hasSingleActiveConsumer } from '../../topology/plan/topology.js';
 import type { Timer } from '../../util/clock.js';
 import { DEFAULTS, LARGEST_PREFETCH, LOOK_AHEAD } from '../../util/defaults.js';
@@ -110,7 +109,7 @@ export class LookAheadSource extends OrderedSource {
     if (this.isPrefetchSmall && this.latestKeys.push(key) > DEFAULTS.prefetch) this.latestKeys.shift();
   }
 
-  override jobEnded(startedAt: number, channel: ConsumerChannel): void {
+  override jobEnded(startedAt: number, channel: MessageChannel): void {
     super.jobEnded(startedAt, channel);
     this.growIfStuck();
   }
@@ -147,7 +146,7 @@ export class LookAheadSource extends OrderedSource {
     this.shrinkLater();
   }
 
-  protected override lost(cause: Error, channel: ConsumerChannel): void {
+  protected override lost(cause: Error, channel: MessageChannel): void {
     super.lost(cause, channel);
     if (this.lock?.isHeld === false) void this.restart();
   }

@@ -1,5 +1,5 @@
 import type { ConsumerChannel } from '../../receiving/consumer-channel.js';
-import type { ReceivedMessage } from '../../receiving/received-message.js';
+import type { MessageChannel, ReceivedMessage } from '../../receiving/received-message.js';
 import { CONSUMING, DEFAULTS } from '../../util/defaults.js';
 import { settlesWithin } from '../../util/waiting.js';
 import { Source } from './source.js';
@@ -13,7 +13,7 @@ import { Source } from './source.js';
  */
 export class OrderedSource extends Source {
   /** When a channel's first delivery came that there was no room for. It and all later ones come again on the next channel. */
-  protected readonly overflows = new WeakMap<ConsumerChannel, number>();
+  protected readonly overflows = new WeakMap<MessageChannel, number>();
 
   /** It does not wait for running handlers, so that one of them may await it. */
   override async stop(): Promise<void> {
@@ -44,7 +44,7 @@ export class OrderedSource extends Source {
 
   protected resize(): void {}
 
-  protected accepts(message: ReceivedMessage): boolean {
+  protected accepts(message: ReceivedMessage<ConsumerChannel>): boolean {
     const { size, receivedAt, channel } = message;
     const hasRoom =
       this.host.workload.reader.hasRoomFor(message) ||

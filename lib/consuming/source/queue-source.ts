@@ -1,13 +1,12 @@
 import { forwarded } from '../../forwarding/forwarder.js';
-import type { ConsumerChannel } from '../../receiving/consumer-channel.js';
-import type { ReceivedMessage } from '../../receiving/received-message.js';
+import type { MessageChannel, ReceivedMessage } from '../../receiving/received-message.js';
 import { CONSUMING } from '../../util/defaults.js';
 import { Source } from './source.js';
 
 /** A queue that promises no order. Its consumer can be replaced at any time, and messages go back with a nack. */
 export class QueueSource extends Source {
   /** The deliveries that wait for the cancel. Before that, the broker would only send them here again. */
-  private readonly leaving = new Map<ConsumerChannel, number[]>();
+  private readonly leaving = new Map<MessageChannel, number[]>();
 
   protected override stopAccepting(): void {
     super.stopAccepting();

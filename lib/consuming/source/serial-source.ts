@@ -48,14 +48,14 @@ export class SerialSource extends OrderedSource {
       .catch(() => super.closeChannel());
   }
 
-  protected override accepts(message: ReceivedMessage): boolean {
+  protected override accepts(message: ReceivedMessage<ConsumerChannel>): boolean {
     const { channel } = message;
     const mayGrow = this.prefetch.size > this.prefetchSize && this.subscription.isWanted && !this.endsWithConsumer;
     if (mayGrow && channel.outstandingCount >= this.prefetchSize) void this.replaceConsumer(channel);
     return super.accepts(message);
   }
 
-  protected override arrived(message: ReceivedMessage): void {
+  protected override arrived(message: ReceivedMessage<ConsumerChannel>): void {
     if (!message.delivery.redelivered) this.freshOn.add(message.channel);
     super.arrived(message);
   }

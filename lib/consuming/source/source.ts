@@ -1,8 +1,8 @@
 import type { ConsumeOptions } from '../../broker/port.js';
 import type { ForwardingServices } from '../../forwarding/forwarder.js';
-import type { ConsumerChannel } from '../../receiving/consumer-channel.js';
-import type { ReceivedMessage } from '../../receiving/received-message.js';
+import type { MessageChannel, ReceivedMessage } from '../../receiving/received-message.js';
 import { Subscription } from '../../receiving/subscription.js';
+import type { Telemetry } from '../../telemetry/telemetry.js';
 import type { Timer } from '../../util/clock.js';
 import { CONSUMING } from '../../util/defaults.js';
 import { Condition } from '../../util/waiting.js';
@@ -15,6 +15,7 @@ import { Prefetch, type PrefetchRange } from './prefetch.js';
 
 export interface SourceServices extends ForwardingServices {
   crashGuard: CrashGuard;
+  telemetry: Telemetry;
 }
 
 export interface SourceSettings {
@@ -22,6 +23,8 @@ export interface SourceSettings {
   name: string;
   /** The name that users know. For a partition, that is the name of the whole queue. */
   queue: string;
+  /** The stream on the broker, for a source that reads one. `name` is then only a name. */
+  stream?: string;
   prefetch: PrefetchRange;
   options: ConsumeOptions;
   /** Whether a handler may end, and leave its message to be settled later. */
@@ -53,6 +56,8 @@ export interface SourceHost {
   readonly workload: HeldMessages;
   readonly savedWaits?: { flushed(): Promise<unknown> };
   receive(message: ReceivedMessage): void;
+  /** Jobs that the source did not admit may start now. */
+  wake(): void;
   /** The broker has taken back all of the source's messages. */
   lost(source: Source, cause: Error): void;
   /** The source's messages stay here, but for the broker's ack timeout they count as received at that time. */
@@ -87,7 +92,7 @@ export abstract class Source {
   private nextLookAt = Infinity;
   /** True from the loss of a channel until the next fresh message. */
   private hasJustLost = false;
-  private readonly lostChannels = new WeakSet<ConsumerChannel>();
+  private readonly lostChannels = new WeakSet<MessageChannel>();
   private isClosed = false;
 
   constructor(
@@ -95,17 +100,18 @@ export abstract class Source {
     protected readonly host: SourceHost,
     protected readonly settings: SourceSettings,
   ) {
-    const { name, queue, options } = settings;
+    const { name, queue, stream } = settings;
     this.name = name;
     this.prefetch = new Prefetch(settings.prefetch);
     this.prefetchSize = this.prefetch.size;
     this.ackTimeout = new AckTimeout(() => services.topology.queue(name));
     this.deliveryLimit = new DeliveryLimit(services, name, queue);
     this.subscription = new Subscription(services, {
-      queue: name,
+      queue: stream ?? name,
+      readsStream: stream !== undefined,
       name: queue,
       prefetch: this.prefetchSize,
-      options: () => options,
+      options: () => this.consumeOptions(),
       receive: (message) => this.arrived(message),
       lost: (cause, channel) => this.lost(cause, channel),
     });
@@ -137,6 +143,15 @@ export abstract class Source {
   /** Whether one of its messages may still start. */
   holds({ channel }: ReceivedMessage): boolean {
     return (this.state === 'consuming' || this.state === 'finishing') && channel === this.subscription.channel;
+  }
+
+  get hasRunningJobs(): boolean {
+    return this.runningJobs > 0;
+  }
+
+  /** Whether its jobs may start now. After saying no, it calls the host's `wake` when they may. */
+  admitsJobs(): boolean {
+    return true;
   }
 
   /** Resolves after one attempt to consume. Further attempts follow by themselves. */
@@ -177,6 +192,16 @@ export abstract class Source {
     }));
   }
 
+  /** Shutdown waits no longer for handlers. Resolves when the source has stored what the next instance needs. */
+  async drained(): Promise<void> {}
+
+  /** A handler that ignores its signal and hangs must not keep the source from stopping, or from starting again. */
+  abandonJobs(channel: MessageChannel | undefined = this.subscription.channel): void {
+    if (channel) this.lostChannels.add(channel);
+    this.runningJobs = 0;
+    this.progress.changed();
+  }
+
   async close(): Promise<void> {
     this.isWanted = false;
     this.isClosed = true;
@@ -189,7 +214,7 @@ export abstract class Source {
   }
 
   /** The job has given up its slot, which it has held since that time. */
-  jobEnded(startedAt: number, channel: ConsumerChannel): void {
+  jobEnded(startedAt: number, channel: MessageChannel): void {
     if (!this.lostChannels.has(channel)) this.runningJobs--;
     this.progress.changed();
     if (!this.prefetch.mayGrow || this.state !== 'consuming') return;
@@ -241,6 +266,10 @@ export abstract class Source {
     if (channel) await this.services.crashGuard.endSession(channel, this.isWanted ? 'restarted' : 'stopped');
   }
 
+  protected consumeOptions(): ConsumeOptions {
+    return this.settings.options;
+  }
+
   /** Takes no new message. */
   protected stopAccepting(): void {
     this.isWanted = this.subscription.isAnnounced = false;
@@ -285,12 +314,9 @@ export abstract class Source {
     while (this.runningJobs > 0) await this.progress.until(() => this.runningJobs === 0);
   }
 
-  protected lost(cause: Error, channel: ConsumerChannel): void {
+  protected lost(cause: Error, channel: MessageChannel): void {
     this.hasJustLost = true;
-    // A handler that ignores the loss and hangs must not keep the source from starting again.
-    this.lostChannels.add(channel);
-    this.runningJobs = 0;
-    this.progress.changed();
+    this.abandonJobs(channel);
     this.host.lost(this, cause);
     void this.services.crashGuard.endSession(channel, 'lost');
   }

@@ -53,7 +53,8 @@ function checkHandler(found: FoundMethod): void {
 
 function checkModifiers(found: FoundMethod): void {
   const { name } = found;
-  const isConsumer = countOf(found, 'QueueConsumer') + countOf(found, 'DeadLetterConsumer') > 0;
+  const isConsumer =
+    countOf(found, 'QueueConsumer') + countOf(found, 'StreamConsumer') + countOf(found, 'DeadLetterConsumer') > 0;
   const isRpc = countOf(found, 'RpcHandler') > 0;
 
   const inboxes = countOf(found, 'Inbox');

@@ -21,6 +21,7 @@ import type {
   ContractRpcHandlerOptions,
   Single,
 } from '../../runtime/contract-options.js';
+import type { ContractStreamConsumerOptions, StreamConsumerOptions } from '../../runtime/stream-options.js';
 
 function handlerDecorator(decorator: HandlerDecorator, first: unknown, second?: unknown): MethodDecorator {
   return (prototype, key, descriptor) =>
@@ -43,6 +44,24 @@ export function QueueConsumer<Payload = unknown>(
 ): MethodDecorator;
 export function QueueConsumer(first: unknown, second?: unknown): unknown {
   return handlerDecorator('QueueConsumer', first, second);
+}
+
+/** Makes a method read a contract's events from a stream. Its first parameter must take their payload. */
+export function StreamConsumer<C extends EventContract>(
+  contract: C,
+  streamOrOptions?: Given<string | Single<ContractStreamConsumerOptions<C>>>,
+): DecoratorOf<(payload: PayloadOf<C>, ...rest: never[]) => unknown>;
+/** Makes a method read a contract's events from a stream in batches. Its first parameter must take their payloads. */
+export function StreamConsumer<C extends EventContract>(
+  contract: C,
+  options: Given<Batched<ContractStreamConsumerOptions<C>>>,
+): DecoratorOf<(payloads: PayloadOf<C>[], ...rest: never[]) => unknown>;
+/** Makes a method read a stream, which keeps its messages for other readers. Several methods may share a group. */
+export function StreamConsumer<Payload = unknown>(
+  streamOrOptions: string | StreamConsumerOptions<Payload> | OptionsFactory<string | StreamConsumerOptions<Payload>>,
+): MethodDecorator;
+export function StreamConsumer(first: unknown, second?: unknown): unknown {
+  return handlerDecorator('StreamConsumer', first, second);
 }
 
 /** Makes a method handle the dead letters of a source queue. */

@@ -22,6 +22,7 @@ import { checkInbox, type AttachedDatabase, type InboxOptions } from '../../runt
 import type { RabbitModuleOptions } from '../../runtime/module-options.js';
 import { publishResult } from '../../runtime/publish-result.js';
 import type { Declared, Runtime } from '../../runtime/runtime.js';
+import { checkStreamConsumer, routedStreamOptions, type StreamConsumerOptions } from '../../runtime/stream-options.js';
 import { tokenOf } from '../../runtime/tokens.js';
 import { isImportedByRoot, serversOf } from '../internals.js';
 import { checkPlacement, checkWrappers } from './check-methods.js';
@@ -29,6 +30,7 @@ import { scanMethods, type FoundMethod } from './scan-methods.js';
 
 interface OptionsByDecorator {
   QueueConsumer: QueueConsumerOptions;
+  StreamConsumer: StreamConsumerOptions;
   DeadLetterConsumer: DeadLetterConsumerOptions;
   RpcHandler: RpcHandlerOptions;
   DelayedPublish: DelayedPublishOptions;
@@ -48,6 +50,7 @@ export interface ResolvedMethod extends FoundMethod {
 
 const CHECKS: Record<Declaration['decorator'], Check> = {
   QueueConsumer: checkQueueConsumer,
+  StreamConsumer: checkStreamConsumer,
   DeadLetterConsumer: checkDeadLetterConsumer,
   RpcHandler: checkRpcHandler,
   DeadLetter: checkDeadLetter,
@@ -56,6 +59,7 @@ const CHECKS: Record<Declaration['decorator'], Check> = {
 };
 
 function withRoute(decorator: Declaration['decorator'], contract: Contract, options: unknown): object {
+  if (decorator === 'StreamConsumer') return routedStreamOptions(contract, options);
   if (decorator !== 'DelayedPublish')
     return routedOptions(contract, decorator === 'RpcHandler' ? 'rpc' : 'event', options);
   checkUse(contract, 'event', options as object);
@@ -204,7 +208,7 @@ export class Discovery {
   private async check({ decorator, options: given, contract }: Declaration, origin: string): Promise<unknown> {
     const value = await resolveOptions(given, this.moduleRef, origin);
     const isShortForm = typeof value === 'string' && !isModifier(decorator) && decorator !== 'DelayedPublish';
-    let options = isShortForm ? { queue: value } : value;
+    let options = isShortForm ? { [decorator === 'StreamConsumer' ? 'stream' : 'queue']: value } : value;
     within(origin, () => {
       if (contract) options = withRoute(decorator, contract, options);
       CHECKS[decorator](options, '');

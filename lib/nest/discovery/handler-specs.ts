@@ -8,6 +8,7 @@ import type { ResolvedMethod } from './discovery.js';
 import type { QueueConsumerOptions, RpcHandlerOptions } from '../../runtime/handler-options.js';
 import type { RabbitModuleOptions } from '../../runtime/module-options.js';
 import type { HandlerSpec } from '../../runtime/planned-handler.js';
+import { streamSpec } from '../../runtime/stream-options.js';
 
 /** With no exchange, a request's key is its queue's name, so the two are one. */
 function rpcOptions(name: string, options: RpcHandlerOptions): QueueConsumerOptions {
@@ -31,6 +32,8 @@ function specsOf(method: ResolvedMethod, connection?: string, patterns?: Pattern
     if (decorator === 'DelayedPublish' || options.connection !== connection) return [];
     if (decorator === 'RpcHandler')
       return [{ ...base, kind: 'requests', options: rpcOptions(method.name, options), contract }];
+    if (decorator === 'StreamConsumer')
+      return [{ ...base, kind: 'streams', ...streamSpec(options), deadLetter, contract }];
     // The class's rules are for the source queue's handlers, and may name the very queue that this one reads.
     if (decorator === 'DeadLetterConsumer')
       return [{ ...base, kind: 'dead-letters', options, deadLetter: method.deadLetter }];

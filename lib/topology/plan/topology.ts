@@ -71,6 +71,12 @@ export function mergeTopologies(...parts: Partial<Topology>[]): Topology {
 /** Nothing is ever dropped for having been looked at, on a broker with a default limit or without. */
 export const NO_DELIVERY_LIMIT = 2 ** 31 - 1;
 
+/** Marks the queue of a stream's group, as `partitionCountIn` explains. A group is thus refused another consumer's queue. */
+export const GROUP_DELIVERY_LIMIT = NO_DELIVERY_LIMIT - 1000;
+
+export const isGroupQueue = (queue: Pick<QueueDefinition, 'arguments'> | undefined): boolean =>
+  queue?.arguments['x-delivery-limit'] === GROUP_DELIVERY_LIMIT;
+
 /** Without `reject-publish`, RabbitMQ quietly falls back to dead-lettering that can lose messages. */
 export const SAFE_DEAD_LETTERING = { 'x-dead-letter-strategy': 'at-least-once', 'x-overflow': 'reject-publish' };
 

@@ -7,7 +7,13 @@ import { omitHeaders } from '../../message/headers.js';
 import { adopt, mismatchIn, type Mismatch } from './mismatch.js';
 import { partitionCountIn } from '../plan/partitions.js';
 import { DELAYED_EXCHANGE, DELAYED_TYPE, isPluginType, wouldMisread } from '../plan/plan-exchange.js';
-import { isBuiltInExchange, isQueue, type PlannedExchange, type QueueOrExchange } from '../plan/topology.js';
+import {
+  isBuiltInExchange,
+  isGroupQueue,
+  isQueue,
+  type PlannedExchange,
+  type QueueOrExchange,
+} from '../plan/topology.js';
 
 /** `declare` creates what is missing; `verify` checks and creates nothing; `none` does neither. */
 export type TopologyMode = 'declare' | 'verify' | 'none';
@@ -37,6 +43,11 @@ function differs(item: QueueOrExchange, { argument, wanted, current }: Mismatch,
     if (argument === 'x-delivery-limit' || argument === 'x-single-active-consumer' || argument === 'x-queue-type')
       return otherPartitions(item.name, count, item.partitions);
   }
+  if (isQueue(item) && isGroupQueue(item))
+    return new TopologyError(
+      `The group ${quote(item.name)} needs a queue of its own name, and another queue has that name. Rename the group.`,
+      { cause },
+    );
   const existing = current === 'unknown' ? 'another value' : show(current.value);
   return new TopologyError(
     `${describe(item)} exists with ${argument} = ${existing}, but the options ask for ${show(wanted)}. ` +

@@ -1,4 +1,4 @@
-import { partitionNames } from '../../message/stored-format.js';
+import { partitionNames, type GeneratedNames } from '../../message/stored-format.js';
 import { DEFAULTS } from '../../util/defaults.js';
 import { realNow } from '../../util/real-time.js';
 import { RecentMap } from '../../util/recent-map.js';
@@ -26,9 +26,12 @@ export class Probes {
     return this.probe(planExchange({ name }, false));
   }
 
-  /** Only a queue that may have partitions is looked into: each of its arguments costs a refusal. */
-  queue(name: string): Promise<PlannedQueue | undefined> {
-    return this.probe(generatedQueue(name), planExchange({ name: partitionNames(name).exchange }, false));
+  /** Only a queue that may have partitions, or be a group's, is looked into: each of its arguments costs a refusal. */
+  queue(name: string, names: GeneratedNames): Promise<PlannedQueue | undefined> {
+    return this.probe(generatedQueue(name), [
+      planExchange({ name: partitionNames(name).exchange }, false),
+      generatedQueue(names.stateCopy(name)),
+    ]);
   }
 
   async isStream(name: string): Promise<boolean> {
@@ -40,8 +43,11 @@ export class Probes {
     return isStream ?? false;
   }
 
-  /** With a `sign`, the item is looked into only if that exists too. */
-  private probe<Probed extends QueueOrExchange>(item: Probed, sign?: QueueOrExchange): Promise<Probed | undefined> {
+  /** With `signs`, the item is looked into only if one of them exists too. */
+  private probe<Probed extends QueueOrExchange>(
+    item: Probed,
+    signs: QueueOrExchange[] = [],
+  ): Promise<Probed | undefined> {
     const id = idOf(item);
     const answer = this.answers.get(id);
     if (answer && realNow() - answer.at < DEFAULTS.topologyRefresh) return answer.found as Promise<Probed | undefined>;
@@ -49,7 +55,8 @@ export class Probes {
     const ask = async (): Promise<Probed | undefined> => {
       // It may be made at any moment, so that answer is not kept.
       if (!(await declarer.exists(item))) return void this.answers.delete(id);
-      const isWorthIt = !sign || (Buffer.byteLength(sign.name) <= 255 && (await declarer.exists(sign)));
+      let isWorthIt = signs.length === 0;
+      for (const sign of signs) isWorthIt ||= Buffer.byteLength(sign.name) <= 255 && (await declarer.exists(sign));
       return isWorthIt ? declarer.ensure(item, 'verify') : undefined;
     };
     const found = ask().finally(() => declarer.close());

@@ -14,6 +14,7 @@ import {
   exchangeId,
   idOf,
   isBinding,
+  isGroupQueue,
   isQueue,
   isStream,
   itemsOf,
@@ -111,10 +112,13 @@ export class Reconciler {
     return count ? partitionsOf(queue, count) : [queue];
   }
 
-  /** This and `findExchange` ask the broker about what is not in the plan. */
+  /** This and the next two ask the broker about what is not in the plan. */
   async findPartitions(queue: string): Promise<number | undefined> {
-    const known = this.queue(queue) ?? (await this.probes.queue(queue));
-    return partitionCountIn(known?.arguments['x-delivery-limit']);
+    return partitionCountIn((await this.findQueue(queue))?.arguments['x-delivery-limit']);
+  }
+
+  async isGroup(queue: string): Promise<boolean> {
+    return isGroupQueue(await this.findQueue(queue));
   }
 
   /** Rejects if the queue is a stream, where a `get`, a purge or a requeue would close the connection. `action` completes "Cannot …". */
@@ -218,6 +222,10 @@ export class Reconciler {
     const declarer = new Declarer(connection);
     const items = [...exchanges, ...queues.filter(({ exclusive }) => !exclusive)];
     return declarer.audit(items).finally(() => declarer.close());
+  }
+
+  private async findQueue(name: string): Promise<PlannedQueue | undefined> {
+    return this.queue(name) ?? this.probes.queue(name, this.names);
   }
 
   private changed(id: string): void {
