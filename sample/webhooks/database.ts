@@ -1,5 +1,5 @@
 import { drizzle as onPostgres } from 'drizzle-orm/node-postgres';
-import { boolean, pgTable, text, uuid, type PgDatabase, type PgQueryResultHKT } from 'drizzle-orm/pg-core';
+import { boolean, integer, pgTable, text, uuid, type PgDatabase, type PgQueryResultHKT } from 'drizzle-orm/pg-core';
 import { drizzle as onPglite } from 'drizzle-orm/pglite';
 
 export const endpoints = pgTable('endpoints', {
@@ -15,6 +15,12 @@ export const failures = pgTable('failures', {
   event: text().notNull(),
 });
 
+/** How many webhooks each tenant has been sent. */
+export const usage = pgTable('usage', {
+  tenant: text().primaryKey(),
+  webhooks: integer().notNull(),
+});
+
 /** The database, or a transaction on it. */
 export type Database = PgDatabase<PgQueryResultHKT>;
 export const DATABASE = Symbol('database');
@@ -24,6 +30,7 @@ export async function openDatabase(url?: string) {
   const db = url ? onPostgres(url) : onPglite();
   await db.execute('create table if not exists endpoints (id uuid primary key, tenant text, url text, enabled bool)');
   await db.execute('create table if not exists failures (tenant text, event text)');
+  await db.execute('create table if not exists usage (tenant text primary key, webhooks int)');
   const { $client } = db;
   return { db: db as Database, close: () => ('end' in $client ? $client.end() : $client.close()) };
 }

@@ -1,11 +1,12 @@
 import { afterAll, afterEach, beforeAll, beforeEach, expect, jest, test } from '@jest/globals';
-import type { INestMicroservice } from '@nestjs/common';
+import type { INestMicroservice, Provider } from '@nestjs/common';
 import { Test } from '@nestjs/testing';
 import { RABBIT_BROKER, rabbitTransport } from 'nestjs-warren';
 import { MemoryBroker } from 'nestjs-warren/testing';
-import { endpoints, openDatabase } from './database.js';
+import { endpoints, openDatabase, usage } from './database.js';
 import { FETCH } from './deliveries.js';
 import { Mailer } from './digests.js';
+import { Usage } from './usage.js';
 import { Webhooks } from './webhooks.js';
 import { WebhooksModule } from './webhooks.module.js';
 
@@ -21,8 +22,8 @@ let app: INestMicroservice;
 /** The fake endpoints, by URL. */
 const receivers = new Map<string, (type: string) => Response>();
 
-async function deploy() {
-  const module = await Test.createTestingModule({ imports: [WebhooksModule.on(database.db)] })
+async function deploy(providers: Provider[] = []) {
+  const module = await Test.createTestingModule({ imports: [WebhooksModule.on(database.db)], providers })
     .overrideProvider(RABBIT_BROKER)
     .useValue(broker)
     .overrideProvider(FETCH)
@@ -141,4 +142,17 @@ test.each([
   expect(delivered[2 * limit].time - delivered[0].time).toBeGreaterThan(1500);
   // Under the free plan, the big shop's backlog would take 50 s.
   expect(delivered[2 * limit].time - delivered[0].time).toBeLessThan(30_000);
+});
+
+test('a read model that is deployed late counts the webhooks that came before it, each once', async () => {
+  await addEndpoint('garage');
+  await emit('garage', 'first', 'second');
+
+  for (const type of ['third', 'fourth']) {
+    await app.close();
+    await deploy([Usage]);
+    await emit('garage', type);
+  }
+
+  expect(await database.db.select().from(usage)).toEqual([{ tenant: 'garage', webhooks: 4 }]);
 });

@@ -20,7 +20,7 @@ describeOnVersions(
         report.publishes['not-sent'],
         report.requests.replied,
         report.parked['as planned'],
-        ...['keyed', 'feature', 'slow', 'stray', 'hot', 'waiting', 'limited', 'bystander'].map(
+        ...['keyed', 'streamed', 'feature', 'slow', 'stray', 'hot', 'waiting', 'limited', 'bystander'].map(
           (kind) => report.confirmedByKind[kind],
         ),
         report.delayLatenessMs.count,

@@ -1,7 +1,7 @@
 import { runService } from './service.js';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { NestFactory } from '@nestjs/core';
-import { DeadLetter, QueueConsumer, RabbitServer, rabbitTransport, RpcHandler } from 'nestjs-warren';
+import { DeadLetter, QueueConsumer, RabbitServer, rabbitTransport, RpcHandler, StreamConsumer } from 'nestjs-warren';
 import { controller, record, settings } from '../faults/process/app.js';
 import {
   EXCHANGE,
@@ -12,6 +12,7 @@ import {
   QUEUES,
   RETRIES,
   RPC_QUEUES,
+  STREAM,
   TENANT_LIMITS,
   TENANT_RETRIES,
 } from './workload.js';
@@ -58,6 +59,17 @@ const events = {
   // RabbitMQ 3.10 ignores this argument.
   slow: on({ name: QUEUES.slow, arguments: { 'x-consumer-timeout': 4000 } }, { concurrency: 1 }),
   keyed: on({ name: QUEUES.keyed, partitions: 4 }),
+  streamed: [
+    StreamConsumer({
+      stream: STREAM,
+      group: QUEUES.streamed,
+      exchange: EXCHANGE,
+      routingKey: QUEUES.streamed,
+      concurrency: 20,
+      orderBy: (_payload, { partitionKey }) => partitionKey,
+    }),
+    DeadLetter({ retry: RETRIES }),
+  ],
   // With one partition, every tenant shares it with the others.
   tenants: on({ name: QUEUES.tenants, partitions: 1 }, { perKey }, TENANT_RETRIES),
   ...Object.fromEntries(features.map((routingKey) => [routingKey, on(QUEUE, { routingKey })])),

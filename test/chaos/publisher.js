@@ -35,15 +35,16 @@ async function call(client, content = nextMessage(random)) {
 
 /** Each is published when the one before it has settled, which is what gives them an order. */
 async function keyedRun(client) {
-  const partitionKey = `${settings.name}/${random.below(KEYS)}`;
+  const kind = random.pick(['keyed', 'streamed']);
+  const partitionKey = `${settings.name}/${kind}/${random.below(KEYS)}`;
   if (busyKeys.has(partitionKey)) return;
   busyKeys.add(partitionKey);
-  for (let sent = 0; sent < KEYED_RUN; sent++) await call(client, { ...nextKeyedMessage(random), partitionKey });
+  for (let sent = 0; sent < KEYED_RUN; sent++) await call(client, { ...nextKeyedMessage(random, kind), partitionKey });
   busyKeys.delete(partitionKey);
 }
 
 function burst(client, size) {
-  for (let sent = 0; sent < size; sent++) void (random() < 0.02 ? keyedRun(client) : call(client));
+  for (let sent = 0; sent < size; sent++) void (random() < 0.04 ? keyedRun(client) : call(client));
 }
 
 await runService({

@@ -2,7 +2,16 @@
 export const EXCHANGE = 'chaos';
 export const QUEUE = 'work';
 /** Each is bound to the exchange by its name. `side` takes only delays, and is the one that faults fill and unbind. */
-export const QUEUES = { work: QUEUE, side: 'side', slow: 'slow', keyed: 'keyed', tenants: 'tenants' };
+export const QUEUES = {
+  work: QUEUE,
+  side: 'side',
+  slow: 'slow',
+  keyed: 'keyed',
+  tenants: 'tenants',
+  streamed: 'streamed',
+};
+/** `streamed` is a group that reads this stream. */
+export const STREAM = 'history';
 export const PARKING_QUEUES = [...Object.values(QUEUES).map((queue) => `${queue}.dlq`), 'warren.parked'];
 /** The kinds of message that must be parked. Any other is healthy. */
 export const DOOMED_KINDS = ['doomed', 'stray'];
@@ -49,9 +58,9 @@ export function nextMessage(random) {
   return { ...event, kind: 'event' };
 }
 
-/** Some fail once, and are retried in their place. */
-export function nextKeyedMessage(random) {
-  return { kind: 'keyed', key: QUEUES.keyed, work: random.below(20), failures: random() < 0.05 ? 1 : 0 };
+/** Some fail once, and are retried in their place. `kind` is `keyed` or `streamed`. */
+export function nextKeyedMessage(random, kind) {
+  return { kind, key: QUEUES[kind], work: random.below(20), failures: random() < 0.05 ? 1 : 0 };
 }
 
 export function timeoutOf({ kind, timeout }) {

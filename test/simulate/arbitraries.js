@@ -3,6 +3,7 @@ import fc from 'fast-check';
 import {
   hasKeys,
   isFair,
+  isStream,
   looksLikeOutage,
   ms,
   ordersWholeQueue,
@@ -33,6 +34,8 @@ const queue = oneOf(
   { partitions: 2 },
   { partitions: 4 },
   { type: 'classic', partitions: 2 },
+  { type: 'stream' },
+  { type: 'stream' },
   {},
 );
 
@@ -117,6 +120,10 @@ const atMost = (duration, most) => (ms(duration) <= ms(most) ? duration : most);
 
 /** Each rule changes what start-up would refuse, what nothing could handle, or what would take too long to simulate. */
 const RULES = [
+  function streamsHaveFewerOptions(scenario) {
+    if (!isStream(scenario)) return;
+    for (const option of ['prefetch', 'rateLimit', 'breaker', 'ack']) delete scenario.consumer[option];
+  },
   function batchesHaveNoOrderBy({ consumer }) {
     if (consumer.batch) delete consumer.orderBy;
   },
@@ -135,6 +142,7 @@ const RULES = [
   },
   function keepOrderHasAnOrderToKeep(scenario) {
     const { consumer, deadLetter } = scenario;
+    if (isStream(scenario)) return;
     if (!hasKeys(scenario) && (consumer.concurrency !== 1 || !deadLetter.keepOrder)) delete deadLetter.keepOrder;
   },
   function onDeliveryAllowsOneAttempt({ consumer, deadLetter, handler }) {

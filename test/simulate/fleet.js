@@ -6,7 +6,8 @@ import { DeadLetter, QueueConsumer, RabbitClient, RabbitModule, RabbitServer, ra
 import { controllerWith } from '../support/handlers.js';
 import { handle } from './handler.js';
 import { Network } from './network.js';
-import { EXCHANGE, limitOfKey, QUEUE } from './scenario.js';
+import { EXCHANGE, isStream, limitOfKey, QUEUE } from './scenario.js';
+import { streamConsumer } from './streams.js';
 import { time } from './virtual-time.js';
 
 export const RESTART_DELAY = 1000;
@@ -33,7 +34,10 @@ function decoratorsFor(scenario) {
   const perKey = consumer?.perKey && perKeyFor(scenario);
   const orderBy = consumer?.orderBy && ((payload) => payload.key);
   const options = { ...consumer, orderBy, perKey, queue: { name: QUEUE, ...queue }, exchange: EXCHANGE };
-  return [QueueConsumer(options), ...(deadLetter ? [DeadLetter(deadLetter)] : [])];
+  return [
+    (isStream(scenario) ? streamConsumer : QueueConsumer)(options),
+    ...(deadLetter ? [DeadLetter(deadLetter)] : []),
+  ];
 }
 
 /** A sabotage: the library loses whatever it has recorded beside the queue. */

@@ -51,6 +51,12 @@ export const SABOTAGED = {
     hotKey,
     backlog,
   ]),
+  'group-runs-on-two-instances': sabotaged({ queue: { type: 'stream' }, instances: 2 }, { queue: {} }),
+  'gap-without-cause': sabotaged({ queue: { type: 'stream' } }, { queue: { type: 'stream', maxAge: '1m' } }, [
+    { do: 'pause', for: '1h' },
+    { ...backlog, after: '1s' },
+    { ...backlog, after: '10m' },
+  ]),
   'breaker-lets-calls-through': sabotaged(
     { consumer: { breaker } },
     { consumer: { breaker: { ...breaker, coolDown: '1s' } } },

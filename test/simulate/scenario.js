@@ -7,18 +7,23 @@ export const EXCHANGE = 'work';
 export const ms = (duration = 0) => toMilliseconds(duration, 'A duration of the scenario');
 export const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
 
+export const isStream = ({ queue }) => queue?.type === 'stream';
+
 export const hasKeys = ({ queue, consumer }) => Boolean(queue?.partitions || consumer?.orderBy);
 
 /** Whether all messages are ordered as if they had one key. */
-export const ordersWholeQueue = (scenario) => !hasKeys(scenario) && scenario.deadLetter?.keepOrder === true;
+export const ordersWholeQueue = (scenario) =>
+  !hasKeys(scenario) && (isStream(scenario) ? slotCount(scenario) === 1 : scenario.deadLetter?.keepOrder === true);
 
 /** Whether only one instance at a time gets a key's messages. */
-export const keysHaveOneOwner = ({ queue }) => Boolean(queue?.partitions || queue?.singleActiveConsumer);
+export const keysHaveOneOwner = ({ queue }) =>
+  Boolean(queue?.partitions || queue?.singleActiveConsumer || isStream({ queue }));
 
 /** Whether keys take turns, and the consumer looks past those that wait. Only such a queue may have `perKey`. */
-export const isFair = (scenario) => hasKeys(scenario) && keysHaveOneOwner(scenario) && !scenario.consumer?.batch;
+export const isFair = (scenario) =>
+  hasKeys(scenario) && keysHaveOneOwner(scenario) && !scenario.consumer?.batch && !isStream(scenario);
 
-export const retriesInPlace = (scenario) => scenario.deadLetter?.keepOrder ?? hasKeys(scenario);
+export const retriesInPlace = (scenario) => scenario.deadLetter?.keepOrder ?? (hasKeys(scenario) || isStream(scenario));
 
 /** A list in `perKey` stands for a function, which gives the keys its values in turn. `null` is no limit. */
 export function limitOfKey({ consumer }, option, key) {
@@ -39,6 +44,7 @@ export const longJobTime = ({ events }) => Math.max(0, ...events.map(({ takes })
 
 /** How many handlers one instance may run at once. An ack on delivery frees the prefetch, but no slot. */
 export function slotCount({ consumer, queue }) {
+  if (isStream({ queue })) return consumer?.concurrency ?? 1;
   return consumer?.concurrency ?? (consumer?.prefetch ? consumer.prefetch * (queue?.partitions ?? 1) : 100);
 }
 

@@ -1,4 +1,5 @@
 // A check is a generator that gets the finished scenario's world, and yields a sentence for each fault that it sees.
+import { streamChecks } from '../streams.js';
 import { deadLetterChecks } from './dead-letters.js';
 import { deliveryChecks } from './delivery.js';
 import { fairnessChecks } from './fairness.js';
@@ -13,6 +14,7 @@ const CHECKS = {
   ...limitChecks,
   ...retryChecks,
   ...fairnessChecks,
+  ...streamChecks,
 };
 
 /** The first fault that each check finds. */
