@@ -60,14 +60,14 @@ describe('forward', () => {
 });
 
 describe('Republisher.finish', () => {
-  const received = () => ({ queue: 'q', delivery: { tag: 1 }, channel: { isOpen: true, ack: jest.fn() } });
+  const received = () => ({ queue: 'q', delivery: { tag: 1 }, channel: { isOpen: true }, sendAck: jest.fn() });
 
   test('gives up on a copy that has no confirm', async () => {
     const { republisher } = newServices();
     const message = received();
     void republisher.move(message, () => deferred().promise);
     await republisher.finish(1, 'q');
-    expect(message.channel.ack).not.toHaveBeenCalled();
+    expect(message.sendAck).not.toHaveBeenCalled();
   });
 
   test('waits past its timeout for a confirmed copy in a young queue', async () => {
@@ -75,7 +75,7 @@ describe('Republisher.finish', () => {
     const message = received();
     void republisher.move(message, (terms) => (terms.onUnsaved(), sleep(50)));
     await republisher.finish(1, 'q');
-    expect(message.channel.ack).toHaveBeenCalledWith(1);
+    expect(message.sendAck).toHaveBeenCalledTimes(1);
   });
 });
 
