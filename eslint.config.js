@@ -15,7 +15,7 @@ const layers = [
   ['forwarding'],
   ['delay'],
   ['consuming'],
-  ['rpc'],
+  ['rpc', 'schedules'],
   ['admin'],
   ['runtime'],
 ];

@@ -51,6 +51,9 @@ export {
   RpcHandler,
   StreamConsumer,
 } from './nest/discovery/decorators.js';
+export { CronConsumer } from './nest/discovery/decorators.js';
+export type { CronConsumerOptions, CronQueueOptions } from './runtime/cron-options.js';
+export type { CronTick } from './schedules/ticks.js';
 export { DelayedPublish } from './nest/discovery/delayed-publish.js';
 export type {
   DeadLetterConsumerOptions,

@@ -1,6 +1,7 @@
 import { payloadSchemaOf, type Contract } from '../contracts/contract.js';
 import type { Schema } from '../contracts/schema.js';
 import { destinationOf } from '../message/compose.js';
+import type { ScheduleRule } from '../schedules/due-ticks.js';
 import type { Topology } from '../topology/plan/topology.js';
 import { messageOf } from '../util/errors.js';
 import { toJsonSchemas, type JsonSchema } from './json-schema.js';
@@ -18,12 +19,18 @@ export interface Operation {
   stream?: { group?: string };
   expectsReply: boolean;
   contract?: Contract;
+  cron?: ScheduleRule;
 }
 
 type Table = Record<string, object>;
 
 const BINDING_VERSION = '0.3.0';
 const SCHEMAS = '#/components/schemas';
+const TICK_SCHEMA = {
+  type: 'object',
+  properties: { scheduledFor: { type: 'string', format: 'date-time' } },
+  required: ['scheduledFor'],
+};
 
 /** AsyncAPI allows few characters in an id. */
 function freeId(table: Table, name: string): string {
@@ -78,7 +85,7 @@ export class AsyncApiDocument {
   }
 
   private add(operation: Operation): void {
-    const { name, action, queue, stream } = operation;
+    const { name, action, queue, stream, cron } = operation;
     const { channel, reply } = this.routeOf(operation);
     const on = (id: string): object => ({
       channel: { $ref: `#/channels/${id}` },
@@ -91,10 +98,14 @@ export class AsyncApiDocument {
       bindings: action === 'receive' ? { amqp: { ack: true, bindingVersion: BINDING_VERSION } } : undefined,
       // A channel's binding names an exchange or a queue, never both.
       ...(stream ? { 'x-stream': queue, 'x-group': stream.group } : { 'x-queue': queue }),
+      'x-schedule': cron && { cron: cron.timetable.cron, timeZone: cron.timetable.timeZone, missed: cron.missed },
     };
   }
 
-  private routeOf({ exchange, routingKey, contract, expectsReply }: Operation): { channel: string; reply?: string } {
+  private routeOf({ exchange, routingKey, contract, cron, expectsReply }: Operation): {
+    channel: string;
+    reply?: string;
+  } {
     const key = JSON.stringify([exchange, routingKey]);
     let route = this.routes.get(key);
     if (route) return route;
@@ -109,6 +120,7 @@ export class AsyncApiDocument {
         description: contract?.description,
         bindings: { amqp: { ...this.bindingOf(exchange, routingKey), bindingVersion: BINDING_VERSION } },
       },
+      cron && TICK_SCHEMA,
     );
     const response = contract?.kind === 'rpc' ? contract.response : undefined;
     const reply = expectsReply
@@ -135,11 +147,12 @@ export class AsyncApiDocument {
     name: string,
     schema: Schema | undefined,
     fields: { title: string } & Record<string, unknown>,
+    fixedPayload?: object,
   ): string {
     const id = freeId(this.channels, name);
     this.channels[id] = {
       ...fields,
-      messages: { [id]: { name: id, payload: schema && this.addSchema(schema, id, fields.title) } },
+      messages: { [id]: { name: id, payload: schema ? this.addSchema(schema, id, fields.title) : fixedPayload } },
     };
     return id;
   }

@@ -37,6 +37,7 @@ function handled({ consumers, services: { topology } }: Runtime): Operation[] {
           queue,
           stream: plan.stream,
           contract,
+          cron: plan.cron,
           expectsReply: plan.kind.servesRequests === true,
         }),
       );

@@ -11,8 +11,9 @@ const literal = (text: string): string =>
     (character) => `#${character.codePointAt(0)};`,
   );
 
-function nodeLine({ id, kind, name, detail }: DiagramNode): string {
+function nodeLine({ id, kind, name, detail, schedule }: DiagramNode): string {
   if (kind === 'exchange') return `  ${id}{{"${literal(name)}<br>${literal(detail ?? '')}"}}`;
+  if (schedule) return `  ${id}(["${literal(name)}<br>${literal(schedule)}"])`;
   return `  ${id}(["${name === PER_INSTANCE ? name : literal(name)}${detail ? `<br>${detail}` : ''}"])`;
 }
 

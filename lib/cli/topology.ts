@@ -93,7 +93,8 @@ export const topology = defineCommand({
       if (format === 'definitions') return printDefinitions(terminal, runtime, delays ?? 'all', flags.vhost ?? '/');
       const { plan, names } = runtime.services.topology;
       const readers = runtime.consumers.plans.map(({ queue, stream }) => ({ queue, stream, handlers: [] }));
-      const lines = toMermaid(plan, names, failureTargetsOf(runtime), readers);
+      const schedules = new Map(runtime.consumers.plans.map(({ queue, cron }) => [queue, cron?.timetable.description]));
+      const lines = toMermaid(plan, names, failureTargetsOf(runtime), readers, schedules);
       terminal.result({ mermaid: lines.join('\n') }, () => lines);
     });
   },

@@ -35,8 +35,15 @@ const waitingKeys: Noter = ({ consumer }) => {
     : local('neutral', 'Keys waiting', `The keys with the most waiting: ${list}.`);
 };
 
+const nextTick: Noter = ({ schedule }) => {
+  if (!schedule) return undefined;
+  const next = new Date(schedule.nextTick).toISOString();
+  const label = `Next tick ${next.replace('T', ' ').replace(/(:00)?\.000Z$/, '')} UTC`;
+  return { tone: 'neutral', label, detail: `It runs at ${schedule.rule.timetable.description}.`, isLocal: false };
+};
+
 /** The page shows whatever these return, so a new kind of note needs only a function here. */
-const NOTERS = [state, breaker, waitingKeys];
+const NOTERS = [state, breaker, waitingKeys, nextTick];
 
 export const notesOn = (queue: ConsumedQueue): QueueNote[] => NOTERS.flatMap((noter) => noter(queue) ?? []);
 

@@ -24,6 +24,7 @@ export const Header = {
   journalUntil: 'warren-journal-until',
   journalMarker: 'warren-journal-marker',
   lockPrefetch: 'warren-lock-prefetch',
+  tickResent: 'warren-tick-resent',
   rateMark: 'warren-rate-mark',
   publishNumber: 'warren-publish-number',
   streamHeaders: 'warren-stream-headers',

@@ -5,6 +5,7 @@ import { brokerDeadLetterQueue, type TopologyNeed } from '../topology/plan/plan-
 import { Mover } from '../consuming/outcome/mover.js';
 import { deliveryLimitAdvice, deliveryLimitOf } from '../consuming/source/delivery-limit.js';
 import { hasSingleActiveConsumer } from '../topology/plan/topology.js';
+import { Schedule } from '../schedules/schedule.js';
 import { quote } from '../util/errors.js';
 import { Handover } from './handover.js';
 import { Inbound } from './inbound.js';
@@ -24,6 +25,7 @@ export interface ConsumedQueueParts {
 /** One name that the application consumes: its consumer, and what moves messages on its behalf. */
 export class ConsumedQueue {
   readonly consumer: Consumer;
+  readonly schedule?: Schedule;
   private readonly partitioner?: Forwarder;
   private deadLetterForwarder?: Forwarder;
   private replacement?: Replacement;
@@ -35,12 +37,14 @@ export class ConsumedQueue {
     const { queue } = parts.plan;
     const partitions = services.topology.planned.queue(queue)?.partitions;
     this.consumer = this.newConsumer(parts.flow);
+    if (parts.plan.cron) this.schedule = new Schedule(services, queue, parts.plan.cron);
     if (partitions) this.partitioner = partitioner(services, queue, partitions);
   }
 
   get state(): ConsumerState {
     const { state } = this.consumer;
     if (state === 'stopped' && this.handover?.isPending) return this.problem ? 'recovering' : 'consuming';
+    if (state === 'consuming' && this.schedule?.isRunning === false) return 'recovering';
     return state === 'consuming' && this.partitioner?.subscription.isConsuming === false ? 'recovering' : state;
   }
 
@@ -50,7 +54,7 @@ export class ConsumedQueue {
 
   /** Why the broker turns it down. */
   get problem(): Error | undefined {
-    const own = this.consumer.problem ?? this.partitioner?.subscription.problem;
+    const own = this.consumer.problem ?? this.partitioner?.subscription.problem ?? this.schedule?.problem;
     return (
       own ?? (this.handover?.isPending ? (this.replacement?.problem ?? this.handover.oldConsumer?.problem) : undefined)
     );
@@ -72,6 +76,7 @@ export class ConsumedQueue {
     await Promise.all([
       replacement?.start(),
       this.partitioner?.start(),
+      this.schedule?.start(),
       this.handover ? undefined : this.consumer.start(),
     ]);
   }
@@ -88,11 +93,12 @@ export class ConsumedQueue {
   async drain(timeout: number): Promise<string[]> {
     void this.deadLetterForwarder?.close();
     void this.partitioner?.close();
+    void this.schedule?.stop();
     return (await Promise.all([this.replacement?.drain(timeout) ?? [], this.consumer.drain(timeout)])).flat();
   }
 
   async close(): Promise<void> {
-    const parts = [this.consumer, this.deadLetterForwarder, this.partitioner, this.replacement];
+    const parts = [this.consumer, this.deadLetterForwarder, this.partitioner, this.schedule, this.replacement];
     await Promise.all(parts.map(async (part) => part?.close()));
   }
 
@@ -109,6 +115,7 @@ export class ConsumedQueue {
         .map(({ source, routingKey }) => `${source} ${routingKey}`.trim());
       logger.log(`Mapped ${handler.name} to ${subject}${claims.length > 0 ? ` {${claims.join(', ')}}` : ''}`);
     }
+    this.schedule?.announce();
     this.warnOfDeliveryLimit();
     const planned = topology.planned.queue(plan.queue);
     if (planned?.arguments['x-dead-letter-exchange'] !== undefined && !parking.isBackedByBroker) {

@@ -10,6 +10,7 @@ import { brokerDeadLetterQueue, type TopologyNeed } from '../topology/plan/plan-
 import { hasSingleActiveConsumer } from '../topology/plan/topology.js';
 import { checkPlans } from './check-plans.js';
 import { planRateQueue } from '../consuming/dispatch/rate-queue.js';
+import { planStateLock } from '../consuming/lock/state-queues.js';
 import { ConsumedQueue, type ConsumedQueueParts } from './consumed-queue.js';
 import { reportConsumerHealth } from './consumer-health.js';
 import { planFlow } from './plan-flow.js';
@@ -180,6 +181,7 @@ export class Consumers {
     const isOurs = routingKey === parked || routingKey === deadLetterQueueOf(plan.queue);
     return [
       ...(rateLimit ? [{ origin, generated: { queues: [planRateQueue(rateLimit)] } }] : []),
+      ...(plan.cron ? [{ origin, generated: { queues: planStateLock(topology.names, plan.queue) } }] : []),
       ...(isNeeded && isOurs ? [{ origin, queues: [{ name: routingKey }] }] : []),
       ...(delays.length > 0 ? [delayer.need(origin, delays)] : []),
     ];

@@ -11,6 +11,7 @@ import type { ReceivedMessage } from '../receiving/received-message.js';
 import { CheckedRequestJob } from '../rpc/checked-request-job.js';
 import { RequestJob, type RequestHandler } from '../rpc/request-job.js';
 import { refuseRequest } from '../rpc/send-reply.js';
+import { SeenTicks } from '../schedules/ticks.js';
 import { CONSUMING } from '../util/defaults.js';
 import { toMilliseconds } from '../util/duration.js';
 import { NonRetryableError, quote } from '../util/errors.js';
@@ -32,6 +33,7 @@ interface Target {
 export class Inbound implements MessageReader {
   private readonly targets = new Map<PlannedHandler, Target>();
   private readonly unclaimed: Pick<Unclaimed, 'add' | 'close'>;
+  private readonly ticks?: SeenTicks;
 
   constructor(
     private readonly services: Services,
@@ -41,6 +43,7 @@ export class Inbound implements MessageReader {
     private readonly consumer: Consumer,
   ) {
     const deadLetter = (message: ReceivedMessage, error: Error): void => this.deadLetter(message, error);
+    this.ticks = plan.cron && new SeenTicks();
     this.unclaimed = plan.stream
       ? new PassedOver(deadLetter)
       : new Unclaimed(services, consumer, routing.protocol, deadLetter);
@@ -49,6 +52,7 @@ export class Inbound implements MessageReader {
   readonly read: Read = (message) => {
     let match: Match | undefined;
     let payload: unknown;
+    if (this.ticks?.isDuplicate(message)) return void message.ack();
     if (message.delivery.redelivered && this.divertIfUnfit(message)) return undefined;
     try {
       match = this.routing.match(message);

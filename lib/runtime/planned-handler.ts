@@ -4,6 +4,7 @@ import { layered, refuse, within } from '../util/checks.js';
 import type { DeadLetterOptions } from '../consuming/outcome/options.js';
 import { RetrySchedule } from '../consuming/outcome/retry-schedule.js';
 import type { RequestHandler } from '../rpc/request-job.js';
+import type { ScheduleRule } from '../schedules/due-ticks.js';
 import { noDatabase, type AttachedDatabase, type InboxOptions } from './database.js';
 import type { HandlingOptions, QueueConsumerOptions } from './handler-options.js';
 import { QUEUE_KINDS, retriesOnly, type QueueKindName } from './queue-kinds.js';
@@ -22,6 +23,8 @@ export interface HandlerSpec extends Callable {
   check?(payload: unknown): unknown;
   /** For dead letters: the queue that they left. */
   source?: string;
+  /** For ticks: when they are due. */
+  cron?: ScheduleRule;
   stream?: StreamUse;
 }
 
@@ -61,7 +64,10 @@ export function withInbox(spec: HandlerSpec, database?: AttachedDatabase, defaul
   if (!inbox) return spec;
   return within(spec.name, () => {
     if (!database) throw noDatabase('@Inbox');
-    const { batch, ack = 'on-success' } = layered<HandlingOptions>(defaults, spec.options);
+    const { batch, ack = 'on-success' } = layered<HandlingOptions>(
+      QUEUE_KINDS[spec.kind].consumerDefaults(defaults ?? {}),
+      spec.options,
+    );
     if (batch) refuse('@Inbox excludes batch: each message has a transaction of its own.');
     if (ack !== 'on-success') refuse(`@Inbox excludes ack: '${ack}'. It acks after the commit.`);
     return { ...spec, around: database.inbox(inbox) };

@@ -2,7 +2,7 @@ import type { DeadLetterOptions } from '../consuming/outcome/options.js';
 import type { QueueUse } from '../topology/plan/plan-queue.js';
 import type { HandlingOptions } from './handler-options.js';
 
-export type QueueKindName = 'events' | 'streams' | 'dead-letters' | 'requests' | 'patterns';
+export type QueueKindName = 'events' | 'ticks' | 'streams' | 'dead-letters' | 'requests' | 'patterns';
 
 /** All that differs between the kinds of queue that an application reads. */
 export interface QueueKind extends QueueUse {
@@ -38,6 +38,12 @@ export const QUEUE_KINDS: Record<QueueKindName, QueueKind> = {
     drainRank: 0,
     consumerDefaults: ({ timeout }) => ({ timeout }),
     deadLetterDefaults: (defaults) => ({ ...defaults, keepOrder: true }),
+  },
+  ticks: {
+    label: '@CronConsumer',
+    drainRank: 0,
+    consumerDefaults: ({ timeout }) => ({ timeout }),
+    deadLetterDefaults: all,
   },
   'dead-letters': {
     label: '@DeadLetterConsumer',

@@ -48,6 +48,11 @@ export class QueuePlan {
     return this.stream?.stream ?? this.queue;
   }
 
+  /** When its ticks are due, if it is the queue of a `@CronConsumer`. */
+  get cron(): PlannedHandler['cron'] {
+    return this.handlers[0]?.cron;
+  }
+
   get holdsDeadLetters(): boolean {
     return this.kind.role === 'dead-letter' || isDeadLetterQueue(this.queue);
   }

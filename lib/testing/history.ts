@@ -4,7 +4,7 @@ import type { DeadLetterInfo } from '../receiving/death-record.js';
 import { StoredMessage } from '../receiving/stored-message.js';
 import type { Codecs } from '../message/codecs.js';
 import type { FieldTable, MessageProperties, WireMessage } from '../message/message.js';
-import { Header } from '../message/stored-format.js';
+import { Header, isCounterQueue } from '../message/stored-format.js';
 import { readStreamDelivery } from '../message/stream-headers.js';
 import { TEST_KIT } from '../util/defaults.js';
 
@@ -58,6 +58,7 @@ function isPlumbing({ exchange, routingKey, properties: { headers } }: WireMessa
     headers?.[Header.rateMark] !== undefined ||
     (headers?.[Header.journalName] ?? headers?.[Header.journalMarker] ?? headers?.[Header.lockPrefetch]) !==
       undefined ||
+    isCounterQueue(routingKey) ||
     routingKey.startsWith(DIRECT_REPLY_TO)
   );
 }

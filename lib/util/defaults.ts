@@ -313,6 +313,17 @@ export const STATE_LOCK = {
   mostCopies: 16,
 } as const;
 
+/** `@CronConsumer`. Times are in milliseconds. */
+export const SCHEDULES = {
+  /** Once the oldest unsent tick is later than this, `missed` applies. It is above the default heartbeat timeout. */
+  downtime: 60_000,
+  /** Timers do not follow a clock that is set, or a machine that sleeps. */
+  longestSleep: 3_600_000,
+  /** The most in one transaction. */
+  ticksTogether: 100,
+  ticksRemembered: 1000,
+} as const;
+
 /** Reaching the keys behind those that wait. Times are in milliseconds. */
 export const LOOK_AHEAD = {
   checkEvery: 250,

@@ -21,6 +21,8 @@ export interface DiagramNode {
   name: string;
   /** An exchange's type, how many partitions a queue has, or that it is a stream or a group. */
   detail?: string;
+  /** When a queue gets its ticks. */
+  schedule?: string;
 }
 
 export interface DiagramEdge {
@@ -59,6 +61,7 @@ export function diagramOf(
   names: GeneratedNames,
   failures = new Map<string, DeadLetterTarget>(),
   handlers: Application['consumers']['plans'] = [],
+  schedules = new Map<string, string | undefined>(),
 ): Diagram {
   const { nodes, edges }: Diagram = { nodes: [], edges: [] };
   const ids = { exchange: new Map<unknown, string>(), queue: new Map<unknown, string>() };
@@ -81,7 +84,13 @@ export function diagramOf(
     const { name } = queue;
     ids.queue.set(name, `q${index}`);
     const detail = detailOf(queue);
-    nodes.push({ id: `q${index}`, kind: 'queue', name: names.isInstanceQueue(name) ? PER_INSTANCE : name, detail });
+    nodes.push({
+      id: `q${index}`,
+      kind: 'queue',
+      name: names.isInstanceQueue(name) ? PER_INSTANCE : name,
+      detail,
+      schedule: schedules.get(name),
+    });
   }
 
   for (const binding of bindings.map(asWritten)) {

@@ -138,7 +138,7 @@ export class StateLock<State> {
   private flush(tenure: Tenure): Promise<void> {
     const progress = new Condition();
     let isFlushed = false;
-    void tenure.flushed().then(() => {
+    void tenure.copied().then(() => {
       isFlushed = true;
       progress.changed();
     });

@@ -133,9 +133,13 @@ export class Tenure {
     if (this.isHeld) this.append(() => ({})).catch(ignore);
   }
 
-  /** Resolves when the commits so far have arrived, and have been copied. */
-  async flushed(): Promise<void> {
-    await this.writes.run(() => Promise.resolve());
+  /** Resolves when the commits so far have arrived. */
+  flushed(): Promise<void> {
+    return this.writes.run(ignore);
+  }
+
+  async copied(): Promise<void> {
+    await this.flushed();
     await this.lastCopy;
   }
 

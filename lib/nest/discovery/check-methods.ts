@@ -54,7 +54,11 @@ function checkHandler(found: FoundMethod): void {
 function checkModifiers(found: FoundMethod): void {
   const { name } = found;
   const isConsumer =
-    countOf(found, 'QueueConsumer') + countOf(found, 'StreamConsumer') + countOf(found, 'DeadLetterConsumer') > 0;
+    countOf(found, 'QueueConsumer') +
+      countOf(found, 'StreamConsumer') +
+      countOf(found, 'DeadLetterConsumer') +
+      countOf(found, 'CronConsumer') >
+    0;
   const isRpc = countOf(found, 'RpcHandler') > 0;
 
   const inboxes = countOf(found, 'Inbox');

@@ -12,7 +12,13 @@ export interface OptionsFactory<Options> {
   useFactory(...providers: never[]): Options | Promise<Options>;
 }
 
-const HANDLER_DECORATORS = ['QueueConsumer', 'StreamConsumer', 'DeadLetterConsumer', 'RpcHandler'] as const;
+const HANDLER_DECORATORS = [
+  'QueueConsumer',
+  'StreamConsumer',
+  'DeadLetterConsumer',
+  'RpcHandler',
+  'CronConsumer',
+] as const;
 export type HandlerDecorator = (typeof HANDLER_DECORATORS)[number];
 
 /** All that a decorator does is record this. It is checked at start-up, where an error can name class and method. */

@@ -1,5 +1,6 @@
 import type { EventContract, PayloadOf, ReplyInputOf, RpcContract } from '../../contracts/contract.js';
 import type { DeadLetterOptions } from '../../consuming/outcome/options.js';
+import type { CronConsumerOptions } from '../../runtime/cron-options.js';
 import {
   argumentsOf,
   declare,
@@ -70,6 +71,11 @@ export function DeadLetterConsumer<Payload = unknown>(
     string | DeadLetterConsumerOptions<Payload> | OptionsFactory<string | DeadLetterConsumerOptions<Payload>>,
 ): MethodDecorator {
   return handlerDecorator('DeadLetterConsumer', sourceQueueOrOptions);
+}
+
+/** Makes a method run on a schedule, once over all instances. Its payload is a `CronTick`. */
+export function CronConsumer(options: Given<CronConsumerOptions>): MethodDecorator {
+  return handlerDecorator('CronConsumer', options);
 }
 
 /** Makes a method answer a contract's requests. Its first parameter and its result must fit the contract. */

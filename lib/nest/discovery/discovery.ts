@@ -18,6 +18,12 @@ import {
   type QueueConsumerOptions,
   type RpcHandlerOptions,
 } from '../../runtime/handler-options.js';
+import {
+  checkCronConsumer,
+  resolveCron,
+  type CronConsumerOptions,
+  type ResolvedCronOptions,
+} from '../../runtime/cron-options.js';
 import { checkInbox, type AttachedDatabase, type InboxOptions } from '../../runtime/database.js';
 import type { RabbitModuleOptions } from '../../runtime/module-options.js';
 import { publishResult } from '../../runtime/publish-result.js';
@@ -32,6 +38,7 @@ interface OptionsByDecorator {
   QueueConsumer: QueueConsumerOptions;
   StreamConsumer: StreamConsumerOptions;
   DeadLetterConsumer: DeadLetterConsumerOptions;
+  CronConsumer: ResolvedCronOptions;
   RpcHandler: RpcHandlerOptions;
   DelayedPublish: DelayedPublishOptions;
 }
@@ -52,6 +59,7 @@ const CHECKS: Record<Declaration['decorator'], Check> = {
   QueueConsumer: checkQueueConsumer,
   StreamConsumer: checkStreamConsumer,
   DeadLetterConsumer: checkDeadLetterConsumer,
+  CronConsumer: checkCronConsumer,
   RpcHandler: checkRpcHandler,
   DeadLetter: checkDeadLetter,
   Inbox: checkInbox,
@@ -219,6 +227,6 @@ export class Discovery {
         `There is no connection ${describeConnection(connection)}; there is one ${known}. Set connection, or add a RabbitModule.forRoot.`,
       );
     });
-    return options;
+    return decorator === 'CronConsumer' ? resolveCron(options as CronConsumerOptions, origin) : options;
   }
 }

@@ -6,6 +6,7 @@ import type { NestHandlers } from '../invocation/nest-handlers.js';
 import type { PatternTable } from '../compat/pattern-table.js';
 import type { ResolvedMethod } from './discovery.js';
 import type { QueueConsumerOptions, RpcHandlerOptions } from '../../runtime/handler-options.js';
+import { tickConsumerOptions } from '../../runtime/cron-options.js';
 import type { RabbitModuleOptions } from '../../runtime/module-options.js';
 import type { HandlerSpec } from '../../runtime/planned-handler.js';
 import { streamSpec } from '../../runtime/stream-options.js';
@@ -34,6 +35,8 @@ function specsOf(method: ResolvedMethod, connection?: string, patterns?: Pattern
       return [{ ...base, kind: 'requests', options: rpcOptions(method.name, options), contract }];
     if (decorator === 'StreamConsumer')
       return [{ ...base, kind: 'streams', ...streamSpec(options), deadLetter, contract }];
+    if (decorator === 'CronConsumer')
+      return [{ ...base, kind: 'ticks', options: tickConsumerOptions(options), deadLetter, cron: options.rule }];
     // The class's rules are for the source queue's handlers, and may name the very queue that this one reads.
     if (decorator === 'DeadLetterConsumer')
       return [{ ...base, kind: 'dead-letters', options, deadLetter: method.deadLetter }];
