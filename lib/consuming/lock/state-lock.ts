@@ -107,6 +107,14 @@ export class StateLock<State> {
     return this.tenure?.isHeld ? this.tenure.commit(state) : Promise.resolve(false);
   }
 
+  /** Like `commit`, but it does not wait for a young queue to be saved, as each commit on a new connection would. */
+  async save(state: State): Promise<boolean> {
+    const { tenure } = this;
+    void this.commit(state);
+    await tenure?.flushed();
+    return tenure?.isHeld === true;
+  }
+
   /** Commits in one AMQP transaction with `messages`. If that fails, it rejects and the lock is lost. */
   commitWith(state: State, messages: Staged[], committer: Committer): Promise<void> {
     return this.tenure?.isHeld ? this.tenure.commitWith(state, messages, committer) : Promise.reject(lockLost());

@@ -4,7 +4,7 @@ import type { Position } from './position.js';
 /** Says when it is a reader's turn, and keeps its position. For a group, that is a `StateLock`. */
 export type PositionStore = Pick<
   StateLock<Position>,
-  'isInLine' | 'problem' | 'mayWork' | 'whenMayWork' | 'join' | 'commit' | 'release' | 'close'
+  'isInLine' | 'problem' | 'mayWork' | 'whenMayWork' | 'join' | 'save' | 'release' | 'close'
 >;
 
 /** For a reader without a group. It is always its turn, and its position ends with the process. */
@@ -24,7 +24,7 @@ export class OwnPosition implements PositionStore {
     return Promise.resolve(true);
   }
 
-  commit(position: Position): Promise<boolean> {
+  save(position: Position): Promise<boolean> {
     this.position = position;
     return Promise.resolve(true);
   }

@@ -149,7 +149,7 @@ export class StreamSource extends Source {
     await settlesWithin(DEFAULTS.closeGrace, Promise.all([this.endSession(), this.host.savedWaits?.flushed()]));
     const { position } = this;
     this.endTurn();
-    if (position) await settlesWithin(STREAMS.lastSave, this.store.commit(position));
+    if (position) void this.store.save(position);
     await this.store.release();
   }
 
@@ -207,7 +207,7 @@ export class StreamSource extends Source {
   }
 
   private beginTurn(position: Position): void {
-    const store = (saved: Position): Promise<boolean> => this.store.commit(saved);
+    const store = (saved: Position): Promise<boolean> => this.store.save(saved);
     this.reading = new Reading(position, this.services.connector.clock, store, this.pumpLater);
     this.head = { first: 0, until: -1 };
     this.reading.save();
