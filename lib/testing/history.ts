@@ -51,6 +51,7 @@ export function toBrokerMessage<T>(message: WireMessage, codecs: Codecs, queue?:
 function isPlumbing({ exchange, routingKey, properties: { headers } }: WireMessage): boolean {
   if (headers?.[Header.delayTo] !== undefined) return true;
   if (exchange !== '') return false;
+  if (isCounterQueue(routingKey)) return true;
   return (
     headers?.[Header.attempt] !== undefined ||
     headers?.[Header.deadReason] !== undefined ||

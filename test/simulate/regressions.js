@@ -270,4 +270,28 @@ export const REGRESSIONS = {
       { do: 'memoryAlarm', for: '40m' },
     ],
   },
+
+  'stream-message-that-crashes-is-dead-lettered-alone': {
+    instances: 2,
+    queue: { type: 'stream' },
+    consumer: { concurrency: 5 },
+    handler: { takes: '20ms' },
+    events: [
+      { do: 'publish', count: 120 },
+      { do: 'publish', fault: 'crashes' },
+      { do: 'publish', count: 30 },
+    ],
+  },
+
+  'group-does-not-pass-an-unconfirmed-dead-letter': {
+    queue: { type: 'stream' },
+    consumer: { concurrency: 5 },
+    handler: { takes: '1s' },
+    events: [
+      { do: 'publish', fault: 'isRefused' },
+      { do: 'publish', count: 3 },
+      { after: '10ms', do: 'memoryAlarm', for: '10s' },
+      { after: '5s', do: 'kill' },
+    ],
+  },
 };
