@@ -78,7 +78,9 @@ export class Timetable {
   }
 }
 
+let library: typeof Cron | undefined;
+
 /** Only an application that has a schedule loads the cron library. */
 export async function loadCron(): Promise<typeof Cron> {
-  return (await import(/* webpackMode: "eager" */ 'croner')).Cron;
+  return (library ??= (await import(/* webpackMode: "eager" */ 'croner')).Cron);
 }

@@ -1,6 +1,7 @@
 import { Module, type DynamicModule } from '@nestjs/common';
 import { RabbitModule } from 'nestjs-warren';
 import { fromDrizzle } from 'nestjs-warren/postgres';
+import { CleanUp } from './clean-up.js';
 import { DigestDue, WebhookDue } from './contracts.js';
 import { DATABASE, type Database } from './database.js';
 import { Deliveries, FETCH } from './deliveries.js';
@@ -16,7 +17,10 @@ const HISTORY = {
   bindings: [{ exchange: WebhookDue.exchange, routingKey: WebhookDue.routingKey }],
 } as const;
 
-@Module({ controllers: [Deliveries, Digests], providers: [Webhooks, Mailer, { provide: FETCH, useValue: fetch }] })
+@Module({
+  controllers: [Deliveries, Digests],
+  providers: [Webhooks, Mailer, CleanUp, { provide: FETCH, useValue: fetch }],
+})
 export class WebhooksModule {
   static on(db: Database, url = 'memory://', settings = new Settings()): DynamicModule {
     return {

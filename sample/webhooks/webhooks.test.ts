@@ -97,6 +97,16 @@ test('a dead endpoint is given up after three days, and its tenant gets one dige
   expect(app.get(Mailer).sent).toEqual([{ tenant: 'garage', failedEvents: ['first', 'second', 'third'] }]);
 });
 
+test('the nightly job removes an endpoint that was disabled, and keeps the others', async () => {
+  await addEndpoint('garage', () => ({ status: 410 }));
+  await addEndpoint('florist');
+  await emit('garage', 'first');
+
+  // One day of the year has 25 hours.
+  await broker.advance('25h');
+  expect(await database.db.select().from(endpoints)).toMatchObject([{ tenant: 'florist' }]);
+});
+
 test('each failure postpones the digest', async () => {
   for (const type of ['first', 'second']) {
     await addEndpoint('garage', () => ({ status: 410 }));

@@ -25,6 +25,7 @@ describeOnVersions(
         ),
         report.delayLatenessMs.count,
         report.retryLatenessMs.count,
+        report.ticks,
       ];
       for (const count of judged) expect(count).toBeGreaterThan(0);
     }, 600_000);

@@ -1,8 +1,17 @@
 import { runService } from './service.js';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { NestFactory } from '@nestjs/core';
-import { DeadLetter, QueueConsumer, RabbitServer, rabbitTransport, RpcHandler, StreamConsumer } from 'nestjs-warren';
+import {
+  CronConsumer,
+  DeadLetter,
+  QueueConsumer,
+  RabbitServer,
+  rabbitTransport,
+  RpcHandler,
+  StreamConsumer,
+} from 'nestjs-warren';
 import { controller, record, settings } from '../faults/process/app.js';
+import { SCHEDULE } from './ticks.js';
 import {
   EXCHANGE,
   featureKey,
@@ -33,6 +42,13 @@ class Work {
       throw new Error(PLANNED_FAILURE);
     }
     record('handled', { id });
+  }
+
+  async tick({ scheduledFor }, { redelivered }) {
+    const [tick, since] = [Date.parse(scheduledFor), Date.now()];
+    record('tick started', { tick, isRepeat: redelivered });
+    await sleep(50);
+    record('tick handled', { tick, since });
   }
 
   doubleOnClassic({ value }) {
@@ -84,6 +100,7 @@ await runService({
   controllers: [
     controller(Work, {
       ...events,
+      tick: [CronConsumer(SCHEDULE)],
       doubleOnClassic: [RpcHandler(RPC_QUEUES.classic)],
       doubleOnQuorum: [RpcHandler({ queue: { name: RPC_QUEUES.quorum, type: 'quorum' } })],
     }),

@@ -1,5 +1,6 @@
 // Joins the journals of every process that has run, and judges them. It knows nothing of the library.
 import { journalReader } from '../faults/process/journal.js';
+import { TickLedger } from './ticks.js';
 import { DOOMED_KINDS, isLimited, TENANT_LIMITS, TENANT_RETRIES, timeoutOf } from './workload.js';
 
 /** How long after its deadline a call may settle, in a process that had to wait for a core. */
@@ -16,6 +17,7 @@ export class Ledger {
   #endedAt = new Map();
   #calls = 0;
   #disconnectedAt = new Map();
+  #ticks = new TickLedger();
   warnings = [];
   disconnects = {};
 
@@ -68,6 +70,7 @@ export class Ledger {
     if (event === 'warning') this.warnings.push(`${name}: ${entry.message}`);
     if (event === 'disconnect') this.disconnects[name] = (this.disconnects[name] ?? 0) + 1;
     if (event === 'disconnect') this.#disconnectedAt.set(name, [...(this.#disconnectedAt.get(name) ?? []), entry.at]);
+    this.#ticks.add(name, event, entry);
     if (entry.id === undefined) return;
     const message = this.#message(entry.id);
     if (event === 'called') message.call = { ...entry, by: name, turn: this.#calls++ };
@@ -111,7 +114,8 @@ export class Ledger {
     return Object.entries(checks)
       .map(([what, isBroken]) => ({ what, broken: this.#where(isBroken) }))
       .filter(({ broken }) => broken.length > 0)
-      .map(({ what, broken }) => ({ what, count: broken.length, examples: broken.slice(0, EXAMPLES) }));
+      .map(({ what, broken }) => ({ what, count: broken.length, examples: broken.slice(0, EXAMPLES) }))
+      .concat(this.#ticks.violations(now));
   }
 
   figures() {
@@ -131,6 +135,7 @@ export class Ledger {
         (sum, { handled, parked }) => sum + Math.max(0, handled.length + parked.length - 1),
         0,
       ),
+      ticks: this.#ticks.count,
       delayLatenessMs: spread(publishes.flatMap(delayLateness)),
       retryLatenessMs: spread(publishes.flatMap(retryLateness)),
     };

@@ -11,6 +11,7 @@ import {
   retryDelays,
   sum,
 } from './scenario.js';
+import { CRONS } from './schedules.js';
 
 /** Unlike `fc.constantFrom`, it shrinks through the values in between. */
 const oneOf = (...values) => fc.nat(values.length - 1).map((index) => values[index]);
@@ -73,6 +74,18 @@ const handler = record({
   takes: oneOf('2ms', '20ms', '300ms', '1s', '5s', '40s'),
   inOutage: sometimes(45, oneOf('defers', 'defers', 'hangs')),
   defersFor: oneOf('1s', '30s', '20m'),
+});
+
+const schedule = record({
+  cron: oneOf(...CRONS),
+  changesTo: sometimes(40, oneOf(...CRONS)),
+  missed: sometimes(65, oneOf('all', 'skip')),
+  type: sometimes(20, fc.constant('classic')),
+  ack: sometimes(20, fc.constant('manual')),
+  takes: oneOf('2ms', '300ms', '7s'),
+  failsEvery: sometimes(40, oneOf(2, 7)),
+  retry: sometimes(60, fc.constant(['30s'])),
+  keepOrder: sometimes(30, fc.constant(true)),
 });
 
 const instance = oneOf(0, 1, 2);
@@ -206,6 +219,7 @@ export const scenarios = record({
   // A body has about 25 bytes.
   limits: sometimes(10, record({ consumerBytes: oneOf(2000, 300, 60) })),
   longJob: sometimes(15, longJob),
+  schedule: sometimes(20, schedule),
 }).map(({ events, backlog, longJob = [], place, ...options }) =>
   applyRules({ ...options, events: events.toSpliced(place, 0, ...longJob, ...(backlog ? [backlog] : [])) }),
 );

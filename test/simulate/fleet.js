@@ -5,6 +5,7 @@ import { NestMicroservice } from '@nestjs/microservices';
 import { DeadLetter, QueueConsumer, RabbitClient, RabbitModule, RabbitServer, rabbitTransport } from 'nestjs-warren';
 import { controllerWith } from '../support/handlers.js';
 import { handle } from './handler.js';
+import { scheduleControllers } from './schedules.js';
 import { Network } from './network.js';
 import { EXCHANGE, isStream, limitOfKey, QUEUE } from './scenario.js';
 import { streamConsumer } from './streams.js';
@@ -132,7 +133,9 @@ class Instance {
     );
     class Application {}
     const rabbit = RabbitModule.forRoot({ broker: this.#network, limits: settings.limits });
-    Module({ imports: [rabbit], controllers: [controller] })(Application);
+    Module({ imports: [rabbit], controllers: [controller, ...scheduleControllers(world, this, settings)] })(
+      Application,
+    );
     const outagesBefore = world.brokerTrouble.begun - world.brokerTrouble.current;
     try {
       const options = { ...rabbitTransport(), logger: world.history.logger, abortOnError: false };

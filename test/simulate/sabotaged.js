@@ -1,4 +1,6 @@
 // Proof that the checks can fail. The application runs with the options under `sabotage`, and the checks expect the others.
+import { SABOTAGED_SCHEDULES } from './schedules.js';
+
 const handler = { takes: '1s' };
 const backlog = { do: 'publish', count: 8, keys: 8 };
 const outage = { do: 'outage', for: '1m' };
@@ -12,6 +14,7 @@ const keyed = { queue: { singleActiveConsumer: true }, consumer: { orderBy: true
 const sabotaged = (options, sabotage, events = [backlog]) => ({ ...options, sabotage, handler, events });
 
 export const SABOTAGED = {
+  ...SABOTAGED_SCHEDULES,
   lost: sabotaged({}, { consumer: { ack: 'on-delivery' } }, [backlog, { after: '10ms', do: 'kill' }]),
   stalled: sabotaged({}, { consumer: { rateLimit: { max: 1, per: '1h' } } }),
   'handled-twice': sabotaged({}, { consumer: { ack: 'manual' } }),

@@ -7,6 +7,7 @@ import { EVENTS, publish } from './events.js';
 import { Fleet } from './fleet.js';
 import { History } from './history.js';
 import { looksLikeOutage, ms, QUEUE } from './scenario.js';
+import { waitForTicks } from './schedules.js';
 import { BusyLoopError, time } from './virtual-time.js';
 
 class World {
@@ -90,6 +91,7 @@ async function play(world) {
   await world.fleet.scale(world.scenario.instances ?? 1);
   await playEvents(world);
   await waitUntilFinished(world);
+  await waitForTicks(world);
   await world.fleet.scale(0);
   world.leftInQueue = world.broker.messages(QUEUE).map(({ properties }) => properties.messageId);
 }

@@ -1,5 +1,6 @@
 // A check is a generator that gets the finished scenario's world, and yields a sentence for each fault that it sees.
 import { streamChecks } from '../streams.js';
+import { scheduleChecks } from '../schedules.js';
 import { deadLetterChecks } from './dead-letters.js';
 import { deliveryChecks } from './delivery.js';
 import { fairnessChecks } from './fairness.js';
@@ -13,6 +14,7 @@ const CHECKS = {
   ...orderChecks,
   ...limitChecks,
   ...retryChecks,
+  ...scheduleChecks,
   ...fairnessChecks,
   ...streamChecks,
 };
