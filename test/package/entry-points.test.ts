@@ -24,7 +24,7 @@ function partsIn(urls) {
 test('import and require give one copy, which loads neither the command, the outbox nor an optional peer', async () => {
   // In the checkout, where the optional peers are there to be loaded.
   const { isOneCopy, loaded } = await load();
-  const unwanted = /\/dist\/cjs\/|@opentelemetry|@nestjs\/(terminus|testing)/;
+  const unwanted = /\/dist\/cjs\/|croner|@opentelemetry|@nestjs\/(terminus|testing)/;
 
   expect(isOneCopy).toBe(true);
   expect(partsIn(loaded)).toEqual(['ContractError', 'RabbitClient', 'MemoryServer', 'MemoryBroker']);
