@@ -24,8 +24,15 @@ export function shieldsOf({ queues }: Topology, names: GeneratedNames, targets: 
     priority: PRIORITY,
     definition: { overflow: 'reject-publish' },
   });
+  // A policy's overflow would win, and a copy of a lock's state must replace the one before it. This restates a default.
+  const copies = {
+    ...shield(`${names.namespace}:state-copy`, `^${escaped(names.stateCopy(''))}`),
+    priority: PRIORITY + 1,
+    definition: { 'dead-letter-strategy': 'at-most-once' },
+  };
   return [
     shield(names.namespace, `^${escaped(names.namespace)}\\.${SHARED_QUEUES}`),
+    ...(queues.some(({ name }) => name.startsWith(names.stateCopy(''))) ? [copies] : []),
     ...queues
       .filter((queue) => queue.name !== names.parked && (holdsDeadLetters(queue, targets) || isGroupQueue(queue)))
       .map(({ name }) => shield(name, `^${escaped(name)}$`)),
