@@ -1,4 +1,4 @@
-// Reads streams on a private RabbitMQ 4.3 node, and prints each figure. `--long` replays 5 million messages instead.
+// Reads streams on a private RabbitMQ 4.3 node, and prints each figure. `--long [count]` replays 5 million messages instead.
 import { execFileSync, fork } from 'node:child_process';
 import { randomUUID } from 'node:crypto';
 import { once } from 'node:events';
@@ -118,7 +118,7 @@ const node = await startNode({
   ],
 });
 try {
-  if (process.argv.includes('--long')) await replay(5_000_000);
+  if (process.argv.includes('--long')) await replay(Number(process.argv[3] ?? 5_000_000));
   else {
     for (const [name, workload] of Object.entries(WORKLOADS)) await compare(name, workload);
     await takeOver();
