@@ -9,8 +9,14 @@ import { GROUP_DELIVERY_LIMIT } from '../topology/plan/topology.js';
 import { aName, refuse, within } from '../util/checks.js';
 import { STREAMS } from '../util/defaults.js';
 import { quote } from '../util/errors.js';
-import type { QueuePlan } from './queue-plan.js';
-import type { StreamUse } from './stream-options.js';
+import type { PlannedHandler, StreamUse } from './planned-handler.js';
+
+/** The part of a `QueuePlan` that is needed here. */
+interface ReaderPlan {
+  queue: string;
+  handlers: readonly PlannedHandler[];
+  agreed<Value>(what: string, read: (handler: PlannedHandler) => Value | undefined): Value | undefined;
+}
 
 /** The stream gets the handler's bindings. A group has a queue under its name for replays, and a lock with its position. */
 export function streamNeeds(
@@ -30,7 +36,7 @@ export function streamNeeds(
 }
 
 /** What the plan's methods agree on. */
-export function streamSettingsOf(plan: QueuePlan): StreamSettings | undefined {
+export function streamSettingsOf(plan: ReaderPlan): StreamSettings | undefined {
   const stream = plan.agreed('stream', (handler) => handler.stream?.queue.name);
   if (stream === undefined) return undefined;
   const group = plan.agreed('group', (handler) => handler.stream?.group);
@@ -43,7 +49,7 @@ export function streamSettingsOf(plan: QueuePlan): StreamSettings | undefined {
   return { stream, group, from };
 }
 
-export function planStreamFlow(plan: QueuePlan, stream: StreamSettings): ConsumerSettings {
+export function planStreamFlow(plan: ReaderPlan, stream: StreamSettings): ConsumerSettings {
   const { queue, handlers } = plan;
   const concurrency = plan.agreed('concurrency', ({ stated }) => stated.concurrency) ?? 1;
   const batch = Math.max(1, ...handlers.map(({ options }) => options.batch?.size ?? 1));

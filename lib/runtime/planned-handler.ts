@@ -1,14 +1,22 @@
 import type { Callable } from '../consuming/pipeline/job.js';
+import type { StreamStart } from '../consuming/stream/probe.js';
 import type { Contract } from '../contracts/contract.js';
 import { layered, refuse, within } from '../util/checks.js';
 import type { DeadLetterOptions } from '../consuming/outcome/options.js';
 import { RetrySchedule } from '../consuming/outcome/retry-schedule.js';
 import type { RequestHandler } from '../rpc/request-job.js';
 import type { ScheduleRule } from '../schedules/due-ticks.js';
+import type { QueueOptions } from '../topology/plan/options.js';
 import { noDatabase, type AttachedDatabase, type InboxOptions } from './database.js';
 import type { HandlingOptions, QueueConsumerOptions } from './handler-options.js';
 import { QUEUE_KINDS, retriesOnly, type QueueKindName } from './queue-kinds.js';
-import type { StreamUse } from './stream-options.js';
+
+/** What a handler says of the stream that it reads. */
+export interface StreamUse {
+  queue: QueueOptions & { name: string };
+  group?: string;
+  from?: StreamStart;
+}
 
 /** One method's use of one queue. */
 export interface HandlerSpec extends Callable {

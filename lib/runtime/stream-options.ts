@@ -33,13 +33,6 @@ export type ContractStreamConsumerOptions<C extends EventContract> = Partial<
   Omit<StreamConsumerOptions<PayloadOf<C>>, keyof BindingOptions | 'raw'>
 >;
 
-/** What a handler says of the stream that it reads. */
-export interface StreamUse {
-  queue: QueueOptions & { name: string };
-  group?: string;
-  from?: StreamStart;
-}
-
 function startOf(from: NonNullable<StreamConsumerOptions['from']>): StreamStart {
   if (types.isDate(from)) return { time: from.getTime() };
   if (typeof from === 'object') return { offset: from.offset };
