@@ -299,6 +299,8 @@ export const JOURNAL = {
 export const STATE_LOCK = {
   /** RabbitMQ needs at least this long to declare a connection dead, even with the shortest heartbeat. */
   lease: 2000,
+  /** After this many renewals in a row that took longer than the lease, the log and health say so. */
+  lateProbes: 3,
   /** What the lock's queue asks for, so that an idle holder seldom has to write. */
   ackTimeout: 86_400_000,
   /** How long a confirmed record may take to come back to its holder. */

@@ -112,6 +112,17 @@ describeOnBrokers(
       expect(await committed).toBe(true);
     });
 
+    test('says so while every round trip outlasts the lease', async () => {
+      const { lock } = await holderOn(world);
+      const replaced = jest.replaceProperty(STATE_LOCK, 'lease', 0 as never);
+      world.onClose(() => replaced.restore());
+      const mayWork = lock.whenMayWork();
+      await world.until(() => expect(lock.problem?.message).toContain('starts no work'));
+      expect(world.logger.problems).toEqual([expect.stringContaining('starts no work')]);
+      replaced.restore();
+      expect([await mayWork, lock.problem]).toEqual([true, undefined]);
+    });
+
     test.each([
       ['4.3', '30d'],
       ['4.0', '12h'],

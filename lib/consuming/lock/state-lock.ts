@@ -5,6 +5,7 @@ import { ConsumerCancelled, Subscription } from '../../receiving/subscription.js
 import { generatedQueue } from '../../topology/plan/topology.js';
 import { systemClock, type Timer } from '../../util/clock.js';
 import { CONSUMING, DEFAULTS, STATE_LOCK } from '../../util/defaults.js';
+import { formatDuration } from '../../util/duration.js';
 import { messageOf, printable, quote, TopologyError } from '../../util/errors.js';
 import { ThrottledLog } from '../../util/logger.js';
 import { realNow } from '../../util/real-time.js';
@@ -83,7 +84,7 @@ export class StateLock<State> {
   }
 
   get problem(): Error | undefined {
-    return this.subscription.problem ?? this.failure;
+    return this.subscription.problem ?? this.failure ?? (this.tenure?.isStalled ? this.stall() : undefined);
   }
 
   /** Whether it holds the lock within its lease. Asking renews a lease that is half spent, so an idle holder pays nothing. */
@@ -159,13 +160,25 @@ export class StateLock<State> {
       this.renewIn(this.renewEvery);
     }
     if (this.tenure) return this.tenure.receive(message);
-    const tenure = (this.tenure = new Tenure(this.services, this.name, message.channel, (cause) => this.fail(cause)));
+    const tenure = (this.tenure = new Tenure(
+      this.services,
+      this.name,
+      message.channel,
+      (cause) => this.fail(cause),
+      () => this.warnings.report(this.stall().message),
+    ));
     tenure.receive(message);
     void tenure.acquire().then(() => {
       if (!tenure.isHeld || !this.isWanted) return;
       this.failure = undefined;
       this.holder.acquired(tenure.newest.state);
     });
+  }
+
+  private stall(): Error {
+    return new Error(
+      `The holder of ${quote(this.queue)} starts no work, because each round trip through that queue takes over ${formatDuration(STATE_LOCK.lease)}. Check the load on RabbitMQ, the network and this process.`,
+    );
   }
 
   /** RabbitMQ 4.3 goes by the queue's own ack timeout, unless a policy lowers it. */

@@ -50,6 +50,8 @@ export class Tenure {
   /** In real time, like the heartbeats by which the broker decides that a holder is dead. */
   private leaseFrom = -Infinity;
   private isProbing = false;
+  /** How many probes in a row came back after the lease that they asked for had ended. */
+  private lateProbes = 0;
   private readonly lease = new Condition();
 
   constructor(
@@ -58,7 +60,13 @@ export class Tenure {
     private readonly channel: ConsumerChannel,
     /** The lock must be given up. */
     private readonly failed: (cause: unknown) => void,
+    private readonly stalled: () => void,
   ) {}
+
+  /** Whether the broker answers too slowly for any lease to begin. */
+  get isStalled(): boolean {
+    return this.lateProbes >= STATE_LOCK.lateProbes;
+  }
 
   get mayWork(): boolean {
     if (!this.isHeld) return false;
@@ -163,6 +171,10 @@ export class Tenure {
     }
     if (connector.status === 'blocked') await this.renewLeaseInAlarm();
     this.isProbing = false;
+    if (this.isHeld && realNow() - this.leaseFrom >= STATE_LOCK.lease) {
+      this.lateProbes++;
+      if (this.isStalled) this.stalled();
+    }
     if (this.channel.isOpen) this.lease.changed();
   }
 
@@ -174,6 +186,7 @@ export class Tenure {
 
   private extendLease(since: number): void {
     this.leaseFrom = Math.max(this.leaseFrom, since);
+    if (realNow() - since < STATE_LOCK.lease) this.lateProbes = 0;
     this.lease.changed();
   }
 
