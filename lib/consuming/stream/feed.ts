@@ -6,8 +6,9 @@ import type { Subscription } from '../../receiving/subscription.js';
 import type { Timer } from '../../util/clock.js';
 import { STREAMS } from '../../util/defaults.js';
 import { Fifo } from '../../util/fifo.js';
+import { ignore } from '../../util/waiting.js';
 import { anchorAt, offsetOf, type Anchor, type Position } from './position.js';
-import { endsBefore, notAStream } from './probe.js';
+import { endsBefore, notAStream, probe } from './probe.js';
 
 /**
  * A stream's deliveries in order, each once, whatever happens to its channel. An ack only asks a stream for more, so it
@@ -25,6 +26,10 @@ export class Feed {
   private last?: Delivery;
   /** What the running consumer has yet to deliver first. */
   private awaited?: Anchor;
+  /** An anchor that the stream did not deliver, while the reason is being found. */
+  private missed?: Anchor;
+  /** The stream is known to begin after this offset. */
+  private deletedUntil = -1;
   private prefetch: number = STREAMS.firstPrefetch;
   private averageSize = 0;
   private arrivals = 0;
@@ -60,7 +65,7 @@ export class Feed {
   stop(): Promise<void> {
     this.waiting = new Fifo();
     this.waitingBytes = 0;
-    this.lastOffset = -1;
+    this.lastOffset = this.deletedUntil = -1;
     this.from = this.last = this.problem = undefined;
     this.isRecreated = this.isResting = false;
     return this.leave();
@@ -91,7 +96,9 @@ export class Feed {
       this.problem = notAStream(this.stream);
       return void this.leave();
     }
-    if (this.awaited && !this.isSameStream(this.awaited, offset, delivery)) return this.recreated();
+    const { awaited } = this;
+    if (awaited && offset > awaited.offset && awaited.offset > this.deletedUntil) return void this.explain(awaited);
+    if (awaited && !this.isSameStream(awaited, offset, delivery)) return this.recreated();
     if (offset <= this.lastOffset) return message.ack();
     this.averageSize += (size - this.averageSize) / Math.min(++this.arrivals, STREAMS.firstPrefetch);
     this.lastOffset = offset;
@@ -117,6 +124,7 @@ export class Feed {
 
   private consume(): Promise<void> {
     this.isResting = false;
+    this.missed = undefined;
     this.subscription.setPrefetch(this.prefetch);
     return this.subscription.start();
   }
@@ -124,7 +132,7 @@ export class Feed {
   private leave(): Promise<void> {
     this.restTimer?.cancel();
     this.silenceTimer?.cancel();
-    this.restTimer = this.silenceTimer = this.awaited = undefined;
+    this.restTimer = this.silenceTimer = this.awaited = this.missed = undefined;
     return this.subscription.leave();
   }
 
@@ -145,6 +153,22 @@ export class Feed {
       if (first && (offsetOf(first.delivery) ?? 0) <= lastOffset) this.rest();
       else if (first) this.restTimer = this.restLater();
     });
+  }
+
+  /** Retention deletes from the start. A stream that still begins before the anchor has a hole there, so it is another one. */
+  private async explain(anchor: Anchor): Promise<void> {
+    const { connector, stream } = this;
+    void this.leave();
+    // A copy, because a later turn may miss the same anchor.
+    const missed = (this.missed = { ...anchor });
+    const head = await probe(connector, stream, 'first').catch(ignore);
+    if (this.missed !== missed) return;
+    if (head?.message && head.message.offset < anchor.offset) return this.recreated();
+    if (head?.message) {
+      this.deletedUntil = anchor.offset;
+      return this.consume();
+    }
+    this.silenceTimer = connector.clock.setTimer(STREAMS.silence, () => void this.consume());
   }
 
   /** A later offset means that retention has deleted the anchor, which the reader deals with. */
