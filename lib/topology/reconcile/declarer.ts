@@ -11,6 +11,7 @@ import {
   isBuiltInExchange,
   isGroupQueue,
   isQueue,
+  isStream,
   type PlannedExchange,
   type QueueOrExchange,
 } from '../plan/topology.js';
@@ -51,7 +52,7 @@ function differs(item: QueueOrExchange, { argument, wanted, current }: Mismatch,
   const existing = current === 'unknown' ? 'another value' : show(current.value);
   return new TopologyError(
     `${describe(item)} exists with ${argument} = ${existing}, but the options ask for ${show(wanted)}. ` +
-      `Change the options to match, or use a new name${isQueue(item) ? ' with replaces' : ''}; RabbitMQ cannot change it in place, and nothing was deleted.`,
+      `Change the options to match, or use a new name${isQueue(item) && !isStream(item) ? ' with replaces' : ''}; RabbitMQ cannot change it in place, and nothing was deleted.`,
     { cause },
   );
 }
