@@ -2,7 +2,7 @@ import type { ListedQueue } from '../admin/queues/management.js';
 import type { BindingDefinition } from '../broker/port.js';
 import { forwarded } from '../forwarding/forwarder.js';
 import type { ReceivedMessage } from '../receiving/received-message.js';
-import { keptDeath, type Send } from '../forwarding/republisher.js';
+import { preservedDeathHeaders, type Send } from '../forwarding/republisher.js';
 import { QueueReader } from '../admin/dead-letters/queue-reader.js';
 import type { WireMessage } from '../message/message.js';
 import { Header, isDeadLetterQueue, isDelayQueue, logicalQueueOf, partitionNames } from '../message/stored-format.js';
@@ -42,7 +42,7 @@ function copyFor(queue: string, message: ReceivedMessage, { republisher }: Servi
     (message.exchange === '' && message.wireHeaders[Header.deadQueue] !== undefined);
   // Any other came by a dead-letter exchange, and a method may be bound to that.
   const { exchange, routingKey } = isParked || death.queue === logicalQueueOf(queue) ? death : message;
-  Object.assign(copy.properties.headers!, keptDeath(message), {
+  Object.assign(copy.properties.headers!, preservedDeathHeaders(message), {
     [Header.exchange]: exchange,
     [Header.routingKey]: routingKey,
   });

@@ -73,7 +73,7 @@ export class Connector {
   }
 
   /** Why publishes are not getting through, as a sentence that starts with a space; empty if nothing is known. */
-  get hindrance(): string {
+  get blockedReason(): string {
     if (this.status === 'blocked') return ' RabbitMQ is blocking publishes.';
     const problem = this.problem?.message ?? this.channels.problem;
     return problem ? ` ${problem}` : '';
@@ -260,7 +260,7 @@ export class Connector {
   private setBlocked(pair: ConnectionPair, reason?: string): void {
     if (this.pair !== pair || (this.status === 'blocked') === (reason !== undefined)) return;
     if (reason === undefined) {
-      this.settings.logger.log('RabbitMQ takes publishes again');
+      this.settings.logger.log('RabbitMQ accepts publishes again');
       this.setStatus('connected');
       this.events.emit('unblocked');
     } else {

@@ -168,7 +168,7 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
     const stuck = [...this.services.republisher.stuck].find(([{ source }]) => this.sources.has(source));
     if (!stuck || this.isPaused || [...this.dispatcher.running].some((job) => !job.isDone)) return undefined;
     if (!this.workload.hasWaiting && !this.sourceOf(stuck[0]).isPrefetchExhausted) return undefined;
-    return `${quote(this.queue)} is held up by messages that cannot be moved on. ${stuck[1]}`;
+    return `${quote(this.queue)} is blocked by messages that cannot be republished. ${stuck[1]}`;
   }
 
   /** The keys that fill a look-ahead. */
@@ -238,7 +238,7 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
 
   sourceOf({ source: name }: ReceivedMessage): Source {
     const source = this.sources.get(name);
-    if (!source) throw new Error(`${quote(name)} is no source of ${quote(this.queue)}.`);
+    if (!source) throw new Error(`${quote(name)} is not a source of ${quote(this.queue)}.`);
     return source;
   }
 

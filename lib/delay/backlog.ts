@@ -21,15 +21,15 @@ export class Backlog {
 
   constructor(private readonly clock: Clock) {}
 
-  putOff(dueAt: number, until: number): void {
+  postpone(dueAt: number, until: number): void {
     const key = Math.floor(until / 100) * 100;
     const group = this.postponed.get(key);
-    if (!group) this.forgetReturned();
+    if (!group) this.forgetExpired();
     this.postponed.set(key, { count: (group?.count ?? 0) + 1, dueAt: Math.min(group?.dueAt ?? dueAt, dueAt) });
   }
 
   read(): Omit<DelayHealth, 'relaying'> {
-    this.forgetReturned();
+    this.forgetExpired();
     const now = this.clock.now();
     let due = this.queued + this.sending.size;
     let oldest = now;
@@ -38,7 +38,7 @@ export class Backlog {
     return { due, oldestAge: now - oldest };
   }
 
-  private forgetReturned(): void {
+  private forgetExpired(): void {
     const now = this.clock.now();
     for (const until of this.postponed.keys()) if (until <= now) this.postponed.delete(until);
   }

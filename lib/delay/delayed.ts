@@ -14,8 +14,8 @@ export interface Delayed {
 }
 
 /** The broker's own headers would mislead its cycle detection. */
-const isAboutTheWait = (name: string): boolean => isDelayHeader(name) || isBrokerHeader(name);
-const isLeftOut = (name: string): boolean => name === 'CC' || name === 'BCC' || isAboutTheWait(name);
+const isWaitHeader = (name: string): boolean => isDelayHeader(name) || isBrokerHeader(name);
+const isLeftOut = (name: string): boolean => name === 'CC' || name === 'BCC' || isWaitHeader(name);
 
 /** Whatever would route it, end its wait early or let it overtake another travels in headers. */
 export function wrap({ message, dueAt, mandatory }: Delayed, queue: string, added?: FieldTable): WireMessage {
@@ -40,7 +40,7 @@ export function wrap({ message, dueAt, mandatory }: Delayed, queue: string, adde
 
 function unwrapFor(exchange: string, routingKey: string, dueAt: number, stored: StoredMessage): Delayed {
   const { wireHeaders, delivery } = stored;
-  const headers = omitHeaders(wireHeaders, isAboutTheWait);
+  const headers = omitHeaders(wireHeaders, isWaitHeader);
   const [cc, bcc] = [asTexts(wireHeaders[Header.delayCc]), asTexts(wireHeaders[Header.delayBcc])];
   if (cc) headers.CC = cc;
   if (bcc) headers.BCC = bcc;

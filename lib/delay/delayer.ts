@@ -102,9 +102,9 @@ export class Delayer {
   async unattended(): Promise<string | undefined> {
     const { lastDue } = this;
     // A quorum queue may count this process's own consumer for a moment longer.
-    for (let looks = 0; lastDue !== undefined && looks < DELAYS.lastLooks; looks++) {
-      if (looks > 0) await sleep(DELAYS.lastLookGap);
-      const status = await this.relay.look();
+    for (let checks = 0; lastDue !== undefined && checks < DELAYS.closingChecks; checks++) {
+      if (checks > 0) await sleep(DELAYS.closingCheckInterval);
+      const status = await this.relay.queueStatus();
       if (status && status.consumers > 0) continue;
       if (!status || (status.messages === 0 && lastDue <= this.services.connector.clock.now())) break;
       return (
@@ -124,9 +124,9 @@ export class Delayer {
     } catch (error) {
       if (!(error instanceof UnroutableError)) throw error;
       // The queue that it was to wait in has been deleted.
-      let mended: Promise<void> | undefined;
+      let repaired: Promise<void> | undefined;
       const prerequisite = (): Promise<void> | undefined =>
-        mended ? staged.terms.prerequisite!() : (mended = this.services.topology.repair());
+        repaired ? staged.terms.prerequisite!() : (repaired = this.services.topology.repair());
       const timeout = terms.timeout && Math.max(1, Math.round(terms.timeout - (connector.clock.now() - started)));
       await publisher.send(staged.message, { ...staged.terms, timeout, prerequisite }).catch((cause: unknown) => {
         if (!(cause instanceof UnroutableError)) throw cause;

@@ -12,7 +12,7 @@ import type { Backlog } from './backlog.js';
 import { wrap, type Delayed } from './delayed.js';
 import type { Ladder, Rung } from './ladder.js';
 import type { LastHops } from './last-hops.js';
-import { isForbidden, nextTry } from './setbacks.js';
+import { isForbidden, nextTry } from './retry-policy.js';
 
 /** The places that a relay can take a message to. Each method resolves once it is safely in one of them. */
 export class Hops {
@@ -45,7 +45,7 @@ export class Hops {
       await this.lastHops.send(this.publishable(message), { ...terms, mandatory });
     } catch (error) {
       if (terms.isWanted?.() === false) throw error;
-      await this.putOff(received, delayed, error, terms);
+      await this.postpone(received, delayed, error, terms);
     }
   }
 
@@ -71,22 +71,24 @@ export class Hops {
     return this.deadLetterer.parkUndelivered('delayed', due, death, terms, first);
   }
 
-  private async putOff(received: ReceivedMessage, delayed: Delayed, error: unknown, terms: SendTerms): Promise<void> {
+  private async postpone(received: ReceivedMessage, delayed: Delayed, error: unknown, terms: SendTerms): Promise<void> {
     const now = this.services.connector.clock.now();
-    const { wait, headers, isHopeless } = nextTry(received.wireHeaders, error, now);
-    if (isHopeless) {
+    const { wait, headers, shouldPark } = nextTry(received.wireHeaders, error, now);
+    if (shouldPark) {
       try {
         return await this.park(received, delayed.message, error, terms);
       } catch (failure) {
         // A parking queue that is full must not hold up the others either.
         if (failure instanceof UnroutableError || terms.isWanted?.() === false) throw failure;
-        this.warnings.report(`A delayed message cannot be parked, and waits on. ${printable(messageOf(failure))}`);
+        this.warnings.report(
+          `A delayed message cannot be parked, so it stays in a delay queue. ${printable(messageOf(failure))}`,
+        );
       }
     }
     await this.wait(delayed, () => this.ladder.choose(wait), terms, headers);
     if (wait === 0) return;
-    this.backlog.putOff(delayed.dueAt, now + this.ladder.choose(wait));
-    if (isHopeless || error instanceof UnroutableError) return;
+    this.backlog.postpone(delayed.dueAt, now + this.ladder.choose(wait));
+    if (shouldPark || error instanceof UnroutableError) return;
     const fate = isForbidden(error) ? 'waits for a relay that may publish it' : 'will be tried again';
     this.warnings.report(`A delayed message is due, and ${fate}. ${printable(messageOf(error))}`);
   }

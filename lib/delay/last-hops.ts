@@ -3,7 +3,7 @@ import type { WireMessage } from '../message/message.js';
 import type { Publisher, SendTerms } from '../publishing/publisher.js';
 import { gaveUp } from '../publishing/refusals.js';
 import { DELAYS } from '../util/defaults.js';
-import { Shunned } from './setbacks.js';
+import { DestinationBackoff } from './retry-policy.js';
 
 interface Hop {
   message: WireMessage;
@@ -16,7 +16,7 @@ interface Hop {
   ticks: number;
 }
 
-const isGivenUp = ({ ticks }: Hop): boolean => ticks >= DELAYS.silentTicks;
+const hasTimedOut = ({ ticks }: Hop): boolean => ticks >= DELAYS.silentTicks;
 
 /**
  * Publishes due messages to destinations that may be any application's, on a channel of their own.
@@ -29,15 +29,15 @@ export class LastHops {
   private readonly waiting: Hop[] = [];
   /** Oldest first. */
   private readonly unconfirmed = new Set<Hop>();
-  private readonly shunned: Shunned;
+  private readonly backoff: DestinationBackoff;
   private sent = 0;
 
   constructor(
     private readonly connector: Connector,
     private readonly publisher: Publisher,
   ) {
-    this.shunned = new Shunned(connector.clock);
-    connector.events.on('disconnect', () => this.shunned.forget());
+    this.backoff = new DestinationBackoff(connector.clock);
+    connector.events.on('disconnect', () => this.backoff.forget());
   }
 
   send(message: WireMessage, terms: SendTerms): Promise<void> {
@@ -50,8 +50,8 @@ export class LastHops {
   tick(): void {
     for (const hop of this.unconfirmed) {
       if (++hop.ticks !== DELAYS.silentTicks) continue;
-      const error = gaveUp(hop.message, true, `there was no answer.${this.connector.hindrance}`);
-      this.shunned.note(hop.message, error, true);
+      const error = gaveUp(hop.message, true, `there was no answer.${this.connector.blockedReason}`);
+      this.backoff.note(hop.message, error, true);
       hop.reject(error);
     }
     this.publisher.dropUnwanted();
@@ -71,9 +71,9 @@ export class LastHops {
     for (const hop of this.unconfirmed) {
       if (this.sent - hop.number < DELAYS.mostPassing) return true;
       if (++stragglers < DELAYS.mostStragglers) continue;
-      if (!isGivenUp(hop)) return false;
+      if (!hasTimedOut(hop)) return false;
       this.publisher.replaceChannel();
-      for (const each of this.unconfirmed) if (isGivenUp(each)) this.unconfirmed.delete(each);
+      for (const each of this.unconfirmed) if (hasTimedOut(each)) this.unconfirmed.delete(each);
       return this.makeRoom();
     }
     return true;
@@ -81,14 +81,14 @@ export class LastHops {
 
   private start(hop: Hop): void {
     const { message, terms } = hop;
-    const verdict = this.shunned.verdictOn(message);
+    const verdict = this.backoff.errorFor(message);
     if (verdict !== undefined) return hop.reject(verdict);
     hop.number = ++this.sent;
     this.unconfirmed.add(hop);
-    const isWanted = (): boolean => !isGivenUp(hop) && terms.isWanted?.() !== false;
+    const isWanted = (): boolean => !hasTimedOut(hop) && terms.isWanted?.() !== false;
     const settle = (error?: unknown): void => {
       this.unconfirmed.delete(hop);
-      if (error === undefined || isWanted()) this.shunned.note(message, error, false);
+      if (error === undefined || isWanted()) this.backoff.note(message, error, false);
       if (error === undefined) hop.resolve();
       else hop.reject(error);
       this.flow();

@@ -13,7 +13,7 @@ import { Hold } from './hold.js';
 import { Hops } from './hops.js';
 import { DUE, queueOf, type Ladder } from './ladder.js';
 import type { LastHops } from './last-hops.js';
-import { isForbidden } from './setbacks.js';
+import { isForbidden } from './retry-policy.js';
 
 export type RelayServices = ForwardingServices;
 
@@ -39,7 +39,7 @@ export class Relay {
   private readonly backlog: Backlog;
   private state: 'new' | 'started' | 'forbidden' | 'stopped' = 'new';
   /** What has been received and not yet settled. */
-  private readonly inHand = { count: 0, bytes: 0, mostBytes: 0 };
+  private readonly unsettled = { count: 0, bytes: 0, mostBytes: 0 };
   private prefetch: number = DELAYS.prefetch;
   private isPaused = false;
   private isUnattended = false;
@@ -64,7 +64,7 @@ export class Relay {
       isOptional: () => true,
       receive: (received) => this.receive(received),
       lost: () => {
-        this.letGo();
+        this.requeueHeld();
         this.subscribeLater();
       },
     });
@@ -98,7 +98,7 @@ export class Relay {
     this.state = 'stopped';
     this.retry?.cancel();
     this.watch?.cancel();
-    void this.subscription.stop().then(() => this.letGo());
+    void this.subscription.stop().then(() => this.requeueHeld());
   }
 
   async close(): Promise<void> {
@@ -106,7 +106,7 @@ export class Relay {
   }
 
   /** The due queue, if the broker can be asked. */
-  async look(): Promise<QueueStatus | undefined> {
+  async queueStatus(): Promise<QueueStatus | undefined> {
     const { connector } = this.services;
     if (!connector.pair) return undefined;
     return connector
@@ -119,26 +119,26 @@ export class Relay {
     const { connector, topology, logger } = this.services;
     const isWanted = (): boolean => this.state === 'started' && connector.pair !== undefined;
     this.retry?.cancel();
-    if (this.state === 'forbidden') await this.askToWrite();
+    if (this.state === 'forbidden') await this.checkWritePermission();
     if (!isWanted()) return;
     // Only this queue: the others cost nothing until there is a delay.
     const declare = async (): Promise<void> =>
       topology.use('relay', () => ({ queues: [queueOf(topology.names, DUE)] }));
-    const obstacle = await connector.withConnection('declare the due queue', declare).then(ignore, messageOf);
+    const declareError = await connector.withConnection('declare the due queue', declare).then(ignore, messageOf);
     if (!isWanted() || this.isPaused) return;
     await this.subscription.start();
     if (!isWanted() || this.subscription.isWanted || this.isPaused) return;
 
-    const reason = printable(obstacle ?? `The user may not read ${quote(this.queue)}.`);
+    const reason = printable(declareError ?? `The user may not read ${quote(this.queue)}.`);
     const refusal = new TopologyError(`This process relays no delayed messages. ${reason}`);
     if (this.refusals++ === 0) logger[this.isNeeded ? 'warn' : 'log'](refusal.message);
     this.subscribeLater();
-    this.keepWatch();
+    this.scheduleTick();
     return refusal;
   }
 
   /** Taking a message to find out would count against its delivery limit. */
-  private async askToWrite(): Promise<void> {
+  private async checkWritePermission(): Promise<void> {
     try {
       await this.services.publisher.checkAddress(queueAddress(this.queue));
       if (this.state === 'forbidden') this.state = 'started';
@@ -155,8 +155,8 @@ export class Relay {
   }
 
   private receive(received: ReceivedMessage): void {
-    const { count, bytes } = this.inHand;
-    if (bytes + sizeOf(received) > DELAYS.bytesInHand && count > 0) return this.turnAway(received);
+    const { count, bytes } = this.unsettled;
+    if (bytes + sizeOf(received) > DELAYS.mostUnsettledBytes && count > 0) return this.requeueAndPause(received);
     this.count(received, 1);
     const delayed = unwrap(received) ?? unwrapMigrated(received, this.services.connector.clock.now());
     if (!delayed) {
@@ -165,7 +165,7 @@ export class Relay {
     }
     received.dueAt = delayed.dueAt;
     // Half of the room is kept for those that are due, so that none waits behind what is held.
-    const isCrowded = this.hold.size * 2 >= this.prefetch || bytes * 2 >= DELAYS.bytesInHand;
+    const isCrowded = this.hold.size * 2 >= this.prefetch || bytes * 2 >= DELAYS.mostUnsettledBytes;
     const choose = (): number => this.ladder.choose(delayed.dueAt - this.services.connector.clock.now(), isCrowded);
     if (choose() === DUE) this.hold.add({ dueAt: delayed.dueAt, delayed, received });
     else this.move(received, (terms) => this.hops.wait(delayed, choose, terms));
@@ -195,11 +195,11 @@ export class Relay {
       this.services.logger.warn(`This application leaves delayed messages to others. ${messageOf(error)}`);
     }
     await this.subscription.leave();
-    this.letGo();
+    this.requeueHeld();
     this.subscribeLater();
   }
 
-  private letGo(): void {
+  private requeueHeld(): void {
     for (const { received } of this.hold.takeAll()) {
       received.requeue();
       this.count(received, -1);
@@ -207,10 +207,10 @@ export class Relay {
   }
 
   /** Prefetch counts messages, so large ones go back until there is room, and then come fewer at a time. */
-  private turnAway(received: ReceivedMessage): void {
+  private requeueAndPause(received: ReceivedMessage): void {
     this.isPaused = true;
     void this.subscription.stop();
-    this.setPrefetch(Math.min(this.prefetch, Math.ceil(DELAYS.bytesInHand / 2 / (sizeOf(received) + 1))));
+    this.setPrefetch(Math.min(this.prefetch, Math.ceil(DELAYS.mostUnsettledBytes / 2 / (sizeOf(received) + 1))));
     received.requeue();
   }
 
@@ -219,33 +219,34 @@ export class Relay {
   }
 
   private count(received: ReceivedMessage, change: 1 | -1): void {
-    const { inHand } = this;
-    inHand.count += change;
-    inHand.bytes += change * sizeOf(received);
-    inHand.mostBytes = Math.max(inHand.mostBytes, inHand.bytes);
-    if (change > 0) return this.keepWatch();
-    if (!this.isPaused || inHand.bytes * 2 > DELAYS.bytesInHand) return;
+    const { unsettled } = this;
+    unsettled.count += change;
+    unsettled.bytes += change * sizeOf(received);
+    unsettled.mostBytes = Math.max(unsettled.mostBytes, unsettled.bytes);
+    if (change > 0) return this.scheduleTick();
+    if (!this.isPaused || unsettled.bytes * 2 > DELAYS.mostUnsettledBytes) return;
     this.isPaused = false;
     if (this.state === 'started') void this.subscription.start();
   }
 
-  private keepWatch(): void {
+  private scheduleTick(): void {
     if (this.state !== 'stopped') this.watch ??= systemClock.setTimer(DELAYS.tick, () => void this.tick());
   }
 
   /** Runs while there is work. The due queue is empty as long as this relay has room, so then the broker is not asked. */
   private async tick(): Promise<void> {
-    const { inHand, backlog } = this;
-    const isOut = this.isNeeded && !this.health.relaying;
-    const isBehind = this.isPaused || inHand.count * 2 >= this.prefetch || backlog.queued > 0;
+    const { unsettled, backlog } = this;
+    const isNotRelaying = this.isNeeded && !this.health.relaying;
+    const isBehind = this.isPaused || unsettled.count * 2 >= this.prefetch || backlog.queued > 0;
     if (this.services.connector.status === 'connected') this.lastHops.tick();
-    if (inHand.mostBytes * 8 < DELAYS.bytesInHand) this.setPrefetch(DELAYS.prefetch);
-    inHand.mostBytes = inHand.bytes;
+    if (unsettled.mostBytes * 8 < DELAYS.mostUnsettledBytes) this.setPrefetch(DELAYS.prefetch);
+    unsettled.mostBytes = unsettled.bytes;
 
-    const status = isOut || isBehind ? await this.look() : undefined;
+    const status = isNotRelaying || isBehind ? await this.queueStatus() : undefined;
     backlog.queued = status?.messages ?? 0;
-    this.isUnattended = isOut && backlog.queued > 0 && status?.consumers === 0;
+    this.isUnattended = isNotRelaying && backlog.queued > 0 && status?.consumers === 0;
     this.watch = undefined;
-    if (isOut || backlog.queued > 0 || inHand.count > 0 || this.prefetch < DELAYS.prefetch) this.keepWatch();
+    if (isNotRelaying || backlog.queued > 0 || unsettled.count > 0 || this.prefetch < DELAYS.prefetch)
+      this.scheduleTick();
   }
 }

@@ -6,7 +6,7 @@ import type { Publisher, SendTerms } from '../publishing/publisher.js';
 import { partitionOf } from '../topology/plan/partitions.js';
 import { CONSUMING, DEFAULTS, type Limits } from '../util/defaults.js';
 import type { ReceivedMessage } from '../receiving/received-message.js';
-import { queueAddress, returnAddress, type Republisher } from './republisher.js';
+import { queueAddress, originalAddressHeaders, type Republisher } from './republisher.js';
 import { Subscription, type SubscriptionServices } from '../receiving/subscription.js';
 
 export interface ForwardingServices extends SubscriptionServices {
@@ -31,7 +31,7 @@ export interface ForwarderSettings {
 export function forwarded(republisher: Republisher, message: ReceivedMessage, queue: string): WireMessage {
   const copy = republisher.copy(message, queueAddress(queue), {
     ...omitHeaders(message.wireHeaders, (name) => !isOwnHeader(name)),
-    ...returnAddress(message, message.attempt),
+    ...originalAddressHeaders(message, message.attempt),
   });
   copy.properties.expiration = message.delivery.properties.expiration;
   return copy;

@@ -1,4 +1,4 @@
-import { isWhole, keptDeath, queueAddress, type Address } from './republisher.js';
+import { hasAllHeaders, preservedDeathHeaders, queueAddress, type Address } from './republisher.js';
 import { deathHeaders, type DeadLetterInfo } from '../receiving/death-record.js';
 import type { ReceivedMessage } from '../receiving/received-message.js';
 import { DeadLetterer } from './dead-letterer.js';
@@ -56,7 +56,8 @@ export class Parking {
     // One that was acked early outlasts its connection, and the next may have less room for headers.
     const copy = message.isAckedEarly ? undefined : newCopy();
     // The broker can move headers that are too large for us to write.
-    if (copy && !isWhole(copy, message) && this.isBackedByBroker) return message.channel.reject(message.delivery.tag);
+    if (copy && !hasAllHeaders(copy, message) && this.isBackedByBroker)
+      return message.channel.reject(message.delivery.tag);
     await this.services.republisher.move(message, (terms) => this.send(message, routingKey, copy ?? newCopy(), terms));
   }
 
@@ -70,7 +71,7 @@ export class Parking {
     return {
       queue: source,
       send: (message, terms) => {
-        const copy = republisher.copy(message, message, keptDeath(message));
+        const copy = republisher.copy(message, message, preservedDeathHeaders(message));
         return this.send(message, (message.death ?? message).routingKey, copy, terms);
       },
       endsAt: ({ delivery }) => {
@@ -107,11 +108,11 @@ export class Parking {
     const address = this.addressFor(message, ownKey);
     const isParkingQueue = address.exchange === '' && address.routingKey === topology.names.parked;
     // A missing queue of the plan is declared again by the caller. An exchange's bindings are not ours to mend.
-    const isMendable = address.exchange === '' && !isParkingQueue && topology.queue(address.routingKey) !== undefined;
+    const isRepairable = address.exchange === '' && !isParkingQueue && topology.queue(address.routingKey) !== undefined;
     const taken = await this.deadLetterer.send(copy, terms, {
       address,
       send: (addressed) => publisher.send(addressed, terms),
-      fallsBackAfter: (error) => !isMendable && (error instanceof UnroutableError || error instanceof TopologyError),
+      fallsBackAfter: (error) => !isRepairable && (error instanceof UnroutableError || error instanceof TopologyError),
     });
     if (taken !== address && !isParkingQueue)
       logger.warn(

@@ -23,14 +23,14 @@ export const queueAddress = (queue: string): Address => ({ exchange: '', routing
 
 const isKept = (name: string): boolean =>
   isLastingHeader(name) || name === Header.userId || name === Header.droppedHeaders;
-const isLeftBehind = (name: string): boolean =>
+const isOmittedFromCopy = (name: string): boolean =>
   isOwnHeader(name) ? !isKept(name) : isBrokerHeader(name) || name === 'CC' || name === 'BCC';
 
 /** Kept free for the headers that a delay adds. */
 const DELAY_ROOM = 1024;
 
 /** The headers that keep a dead letter's record on a copy of it. */
-export function keptDeath({ death, wireHeaders }: ReceivedMessage): FieldTable {
+export function preservedDeathHeaders({ death, wireHeaders }: ReceivedMessage): FieldTable {
   return death
     ? {
         ...deathHeaders(death),
@@ -42,14 +42,14 @@ export function keptDeath({ death, wireHeaders }: ReceivedMessage): FieldTable {
 }
 
 /** The headers with which a copy that is addressed to the queue reads as the message itself. */
-export const returnAddress = ({ exchange, routingKey }: StoredMessage, attempt: number): FieldTable => ({
+export const originalAddressHeaders = ({ exchange, routingKey }: StoredMessage, attempt: number): FieldTable => ({
   [Header.attempt]: attempt,
   [Header.exchange]: exchange,
   [Header.routingKey]: routingKey,
 });
 
 /** Whether the copy had room for all of the message's headers and properties. */
-export const isWhole = (copy: WireMessage, { wireHeaders }: StoredMessage): boolean =>
+export const hasAllHeaders = (copy: WireMessage, { wireHeaders }: StoredMessage): boolean =>
   copy.properties.headers?.[Header.droppedHeaders] === wireHeaders[Header.droppedHeaders];
 
 const isOurs = (message: ReceivedMessage): boolean => message.isAckedEarly || message.channel.isOpen;
@@ -83,7 +83,7 @@ export class Republisher {
    */
   copy(message: StoredMessage, address: Address, added: FieldTable): WireMessage {
     const { wireHeaders, delivery } = message;
-    const headers = omitHeaders(wireHeaders, isLeftBehind);
+    const headers = omitHeaders(wireHeaders, isOmittedFromCopy);
     const { cc, expiration, offset } = message;
     if (offset !== undefined) headers[Header.offset] = offset;
     if (cc) headers[Header.cc] = cc;
@@ -157,7 +157,7 @@ export class Republisher {
     if (connector.isClosed) return false;
     const reason = printable(messageOf(error));
     if (failures + 1 >= SENDING.failuresUntilDown) this.stuck.set(message, reason);
-    this.warnings.report(`A message stays in ${quote(message.queue)} until it can be moved on. ${reason}`);
+    this.warnings.report(`A message stays in ${quote(message.queue)} until it can be republished. ${reason}`);
     if (this.isClosing && failures > 0) return false;
     if (failures % CONSUMING.repairEvery === 0) await topology.repair();
     // Once it is due it needs no queue to wait in, so a full one must not make it late.

@@ -14,7 +14,7 @@ import { isHeldByPlugin } from './delayed-exchange.js';
 import { framed } from './frame-room.js';
 import type { SendTerms } from './publisher.js';
 import { boundedQueuesOf, refuseOverflow, reportOverflow } from './queue-room.js';
-import { largestBodyIn, refusalOf, isToBlame } from './refusals.js';
+import { largestBodyIn, refusalOf, causedChannelError } from './refusals.js';
 
 export interface Staged {
   message: WireMessage;
@@ -91,10 +91,10 @@ export class Committer {
     const publishAndCommit = async (channel: BrokerChannel): Promise<void> => {
       if (!channel.isOpen) throw new Error('The channel closed');
       if (isLate || awaited()?.catch(ignore)) return;
-      const obstacle = staged
-        .map(({ message, terms }) => topology.obstacleTo(terms.standsFor ?? message))
+      const routeError = staged
+        .map(({ message, terms }) => topology.routeError(terms.standsFor ?? message))
         .find(Boolean);
-      if (obstacle) throw obstacle;
+      if (routeError) throw routeError;
       for (const { message, terms } of staged) {
         try {
           channel.publish(framed(message, connector.pair?.publishing.frameSize), terms.mandatory);
@@ -108,7 +108,7 @@ export class Committer {
         const cause = refusal ?? error;
         if (hasReplyCode(cause, ReplyCode.notFound)) throw cause;
         if (!refusal || refusal.message.includes('partial tx')) throw failure(`${printable(messageOf(cause))}.`, cause);
-        const tooLarge = largestBodyIn(refusal) && messages.find((message) => isToBlame(message, refusal!));
+        const tooLarge = largestBodyIn(refusal) && messages.find((message) => causedChannelError(message, refusal!));
         if (tooLarge) throw refusalOf(tooLarge, refusal);
         throw new PublishError(`RabbitMQ refused the transaction: ${printable(refusal.message)}.`, 'refused', {
           cause,
@@ -150,13 +150,15 @@ export class Committer {
     })();
     if (!(await settlesWithin(timeout, committed, connector.clock))) {
       isLate = true;
-      throw failure(`it timed out after ${formatDuration(timeout)}.${connector.hindrance}`);
+      throw failure(`it timed out after ${formatDuration(timeout)}.${connector.blockedReason}`);
     }
     await committed.catch((error: unknown) => {
       throw error instanceof ConnectionError ? failure(error.message, error) : error;
     });
     if (saving && !((await settlesWithin(SENDING.savingOvertime, saving, connector.clock)) && (await saving))) {
-      throw failure(`RabbitMQ stopped answering before it was sure to have saved a new queue.${connector.hindrance}`);
+      throw failure(
+        `RabbitMQ stopped answering before it was sure to have saved a new queue.${connector.blockedReason}`,
+      );
     }
     const lost: WireMessage[] = [];
     for (const message of returned) if (!(await isHeldByPlugin(topology, message))) lost.push(message);

@@ -8,7 +8,7 @@ import type { WireMessage } from '../message/message.js';
 import type { Reconciler } from '../topology/reconcile/reconciler.js';
 import type { Preflight } from './preflight.js';
 import { SendChannel, type Sendable, type Sender, type SendResult } from './send-channel.js';
-import { gaveUp, isToBlame, nackOf, refusalOf } from './refusals.js';
+import { gaveUp, causedChannelError, nackOf, refusalOf } from './refusals.js';
 import { Unconfirmed, type Sent } from './unconfirmed.js';
 
 export interface PublishTerms {
@@ -47,7 +47,7 @@ export class ConfirmChannel implements Sender<Publish> {
   constructor(
     private readonly connector: Connector,
     preflight: Preflight,
-    private readonly topology: Pick<Reconciler, 'awaitedBy' | 'obstacleTo' | 'youngQueues'>,
+    private readonly topology: Pick<Reconciler, 'awaitedBy' | 'routeError' | 'youngQueues'>,
   ) {
     this.sendChannel = new SendChannel(connector, preflight, this);
     connector.events.on('connect', () => this.resendUnsaved());
@@ -72,9 +72,9 @@ export class ConfirmChannel implements Sender<Publish> {
     try {
       if (terms.isWanted?.() === false) throw new Error('It is no longer needed.');
       const prerequisite = terms.prerequisite?.();
-      if (prerequisite) return this.meet(publish, prerequisite);
-      const hindrance = this.topology.awaitedBy(message) ?? this.checkRoute(publish) ?? this.sendChannel.check(publish);
-      if (hindrance) return hindrance;
+      if (prerequisite) return this.awaitPrerequisite(publish, prerequisite);
+      const notReady = this.topology.awaitedBy(message) ?? this.checkRoute(publish) ?? this.sendChannel.check(publish);
+      if (notReady) return notReady;
       this.unconfirmed.send(publish, terms.mandatory, this.sendChannel);
       publish.wasSent = true;
       publish.wasReturned = false;
@@ -114,7 +114,8 @@ export class ConfirmChannel implements Sender<Publish> {
     this.inFlight.clear();
     // An exchange that has gone is left to the preflight, which declares it again if it is in the plan.
     if (error && !hasReplyCode(error, ReplyCode.notFound)) {
-      const culprits = inFlight.length === 1 ? inFlight : inFlight.filter(({ message }) => isToBlame(message, error));
+      const culprits =
+        inFlight.length === 1 ? inFlight : inFlight.filter(({ message }) => causedChannelError(message, error));
       for (const publish of culprits) publish.settle(refusalOf(publish.message, error));
       this.suspects = culprits.length === 0 ? inFlight.length : Math.max(0, this.suspects - 1);
     }
@@ -143,13 +144,13 @@ export class ConfirmChannel implements Sender<Publish> {
   private checkRoute(publish: Publish): SendResult | undefined {
     const { terms, wasSent } = publish;
     const message = terms.standsFor ?? publish.message;
-    const obstacle = this.topology.obstacleTo(message);
-    if (!obstacle) return undefined;
-    publish.settle(wasSent ? gaveUp(message, true, 'one of its queues is out of reach.', obstacle) : obstacle);
+    const routeError = this.topology.routeError(message);
+    if (!routeError) return undefined;
+    publish.settle(wasSent ? gaveUp(message, true, 'one of its queues is out of reach.', routeError) : routeError);
     return 'done';
   }
 
-  private meet(publish: Publish, prerequisite: Promise<void>): Promise<void> {
+  private awaitPrerequisite(publish: Publish, prerequisite: Promise<void>): Promise<void> {
     const { pair } = this.connector;
     return prerequisite.catch((error: unknown) => {
       // After a lost connection, the next one tries again.

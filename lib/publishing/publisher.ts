@@ -106,7 +106,12 @@ export class Publisher {
       const { messages } = this.backlog;
       return messages === 0
         ? []
-        : [{ description: `${messages} unconfirmed publishes.${connector.hindrance}`, kind: connector.activityKind }];
+        : [
+            {
+              description: `${messages} unconfirmed publishes.${connector.blockedReason}`,
+              kind: connector.activityKind,
+            },
+          ];
     });
   }
 
@@ -157,8 +162,8 @@ export class Publisher {
       const { timeout, signal } = terms;
       const { headers } = message.properties;
       const size = message.content.length + (headers ? encodedSize(headers) : 0);
-      const obstacle = this.obstacleTo(size, terms);
-      if (obstacle) return reject(gaveUp(message, false, obstacle, signal?.reason));
+      const reason = this.rejectionReason(size, terms);
+      if (reason) return reject(gaveUp(message, false, reason, signal?.reason));
 
       const { channel } = this;
       const publish = new PendingPublish(message, terms, size, channel, this.backlog, resolve, reject);
@@ -175,19 +180,19 @@ export class Publisher {
     await this.connector.flush(this.backlog.state, () => this.backlog.messages === 0, timeout);
     this.isClosed = true;
     for (const publish of this.channel.pending())
-      this.giveUp(publish, `the application closed.${this.connector.hindrance}`);
+      this.giveUp(publish, `the application closed.${this.connector.blockedReason}`);
     if (this.connector.status === 'connected')
       await settlesWithin(DEFAULTS.closeGrace, this.channel.sendChannel.close());
   }
 
-  private obstacleTo(size: number, { timeout, signal }: SendTerms): string | undefined {
+  private rejectionReason(size: number, { timeout, signal }: SendTerms): string | undefined {
     if (this.isClosed) return 'the application has closed.';
     if (signal?.aborted) return 'the call was aborted.';
     if (timeout === undefined) return undefined;
     const { messages, bytes } = this.backlog;
     if (messages < this.limits.bufferedMessages && bytes + size <= this.limits.bufferedBytes) return undefined;
     return (
-      `the buffer is full, with ${messages} messages and ${bytes} bytes unconfirmed.${this.connector.hindrance} ` +
+      `the buffer is full, with ${messages} messages and ${bytes} bytes unconfirmed.${this.connector.blockedReason} ` +
       'Await publishes, or raise limits.bufferedMessages and limits.bufferedBytes.'
     );
   }
@@ -200,10 +205,10 @@ export class Publisher {
   }
 
   private timeOut(publish: Publish, timeout: number): void {
-    const { hindrance, problem } = this.connector;
+    const { blockedReason, problem } = this.connector;
     const why = this.topology.awaitedBy(publish.message)
       ? ' RabbitMQ is slow to declare a queue that it is bound for.'
-      : hindrance;
+      : blockedReason;
     const error = gaveUp(
       publish.message,
       publish.wasSent,

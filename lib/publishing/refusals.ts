@@ -10,7 +10,7 @@ export function largestBodyIn(error: unknown): number | undefined {
 }
 
 /** Whether the reason for which the broker closed a channel certainly applies to this message. */
-export function isToBlame({ exchange, routingKey, content, properties }: WireMessage, error: Error): boolean {
+export function causedChannelError({ exchange, routingKey, content, properties }: WireMessage, error: Error): boolean {
   const largest = largestBodyIn(error);
   if (largest !== undefined) return content.length > largest;
   const names = (text: string): boolean => error.message.includes(text);

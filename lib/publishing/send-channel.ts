@@ -5,7 +5,7 @@ import { systemClock, type Timer } from '../util/clock.js';
 import { backoff } from '../util/waiting.js';
 import { framed } from './frame-room.js';
 import type { Preflight } from './preflight.js';
-import { isToBlame, refusalOf } from './refusals.js';
+import { causedChannelError, refusalOf } from './refusals.js';
 
 export interface Sendable {
   readonly message: WireMessage;
@@ -181,7 +181,7 @@ export class SendChannel<Item extends Sendable> {
   /** One answer serves all that wait for the same reason. */
   private refuse(asked: Item, refusal: Error): void {
     const waiting = [...(this.lines.get(asked.line)?.items ?? [])];
-    for (const item of waiting.filter((each) => each === asked || isToBlame(each.message, refusal))) {
+    for (const item of waiting.filter((each) => each === asked || causedChannelError(each.message, refusal))) {
       this.remove(item);
       item.fail(refusalOf(item.message, refusal));
     }

@@ -202,8 +202,8 @@ export class Subscription {
     const { queue, isInternal, repair = () => this.services.topology.repair(queue) } = this.settings;
     if (this.needsRepair) await repair();
     const { topology } = this.services;
-    const obstacle = (this.settings.readsStream ? undefined : topology.objectionTo(queue)) ?? topology.outageOf(queue);
-    if (obstacle) throw obstacle;
+    const problem = (this.settings.readsStream ? undefined : topology.consumeError(queue)) ?? topology.outageOf(queue);
+    if (problem) throw problem;
     if (!(await this.consumeOn(this.channel ?? (await this.openChannel(pair))))) return;
     this.consumingSince = realNow();
     this.needsRepair = false;
@@ -262,7 +262,7 @@ export class Subscription {
     this.problem = cause;
     this.needsRepair = true;
     this.warnings.report(
-      `RabbitMQ ended the consumer of ${quote(queue)}: ${printable(cause.message)}. Unsettled messages go back; restoring it.`,
+      `RabbitMQ ended the consumer of ${quote(queue)}: ${printable(cause.message)}. Its unacked messages are requeued, and the consumer will be restarted.`,
     );
     if (!isInternal) this.services.connector.events.emit('cancel', this.settings.name ?? queue, cause);
     if (realNow() - this.consumingSince >= CONSUMING.stableAfter) this.failures = 0;

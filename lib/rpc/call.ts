@@ -143,7 +143,7 @@ export class Call implements PendingCall {
         this.message,
       );
     return new RpcTimeoutError(
-      `No reply from ${target} within ${time}.${connector.hindrance || ' Check that its service runs, or raise timeout.'}`,
+      `No reply from ${target} within ${time}.${connector.blockedReason || ' Check that its service runs, or raise timeout.'}`,
       this.message,
     );
   }

@@ -75,7 +75,7 @@ export class CheckedRequestJob extends RequestJob {
       const verdict = checkReply(this.handler.contract, codecs.decode(body), value);
       this.inTurn(() => pass(value === undefined ? value : body), types.isPromise(verdict) ? verdict : undefined);
     } catch (error) {
-      this.inTurn(() => this.breakOff(error));
+      this.inTurn(() => this.failContract(error));
     }
   }
 
@@ -86,11 +86,11 @@ export class CheckedRequestJob extends RequestJob {
     this.lastInLine = Promise.resolve(this.lastInLine)
       .then(() => verdict)
       .then(() => (this.breach ? undefined : step()))
-      .catch((error: unknown) => this.breakOff(error))
+      .catch((error: unknown) => this.failContract(error))
       .then(() => void this.waiting--);
   }
 
-  private breakOff(error: unknown): void {
+  private failContract(error: unknown): void {
     if (this.breach) return;
     this.breach = { error };
     this.caught = undefined;

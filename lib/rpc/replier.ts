@@ -62,8 +62,8 @@ export class Replier implements Sender<OutgoingReply> {
   }
 
   send(reply: OutgoingReply): SendResult {
-    const hindrance = this.sendChannel.check(reply);
-    if (hindrance) return hindrance;
+    const notReady = this.sendChannel.check(reply);
+    if (notReady) return notReady;
     try {
       // Never mandatory: before 4.2, RabbitMQ returns a direct reply even when it was delivered.
       this.sendChannel.publish(reply.message, false);

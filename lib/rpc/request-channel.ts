@@ -7,7 +7,7 @@ import type { WireMessage } from '../message/message.js';
 import { Header } from '../message/stored-format.js';
 import type { Preflight } from '../publishing/preflight.js';
 import { SendChannel, type Sendable, type Sender, type SendResult } from '../publishing/send-channel.js';
-import { isToBlame, refusalOf } from '../publishing/refusals.js';
+import { causedChannelError, refusalOf } from '../publishing/refusals.js';
 import { ignore } from '../util/waiting.js';
 import { callIdOf, CANCELLED } from './protocol.js';
 import { isBundle, unbundle } from './reply-bundle.js';
@@ -74,8 +74,8 @@ export class RequestChannel implements Sender<PendingCall | Sendable> {
   }
 
   send(item: PendingCall | Sendable): SendResult {
-    const hindrance = this.sendChannel.check(item);
-    if (hindrance) return hindrance;
+    const notReady = this.sendChannel.check(item);
+    if (notReady) return notReady;
     const { message } = item;
     const call = 'deadline' in item ? item : undefined;
     try {
@@ -100,7 +100,7 @@ export class RequestChannel implements Sender<PendingCall | Sendable> {
     const reason = cause ? `its reply channel was closed (${printable(messageOf(cause))})` : 'the connection was lost';
     for (const call of [...this.calls.values()].filter(({ wasSent }) => wasSent)) {
       const request = call.message;
-      if (cause && isToBlame(request, cause)) call.fail(refusalOf(request, cause));
+      if (cause && causedChannelError(request, cause)) call.fail(refusalOf(request, cause));
       else
         call.fail(
           new ConnectionError(`The call to ${destinationOf(request)} failed: ${reason}. The handler may have run.`, {

@@ -190,9 +190,9 @@ export class RequestJob extends Job {
   }
 
   private fail(error: unknown, details: unknown): void {
-    const isUnheard = this.isOverdue || this.isRequeued;
-    if (details === undefined && (isUnheard ? !isAbort(error, this.signal) : !this.isDone)) {
-      const next = isUnheard ? 'no caller waits for this run' : 'the caller gets an error with no detail';
+    const hasNoCaller = this.isOverdue || this.isRequeued;
+    if (details === undefined && (hasNoCaller ? !isAbort(error, this.signal) : !this.isDone)) {
+      const next = hasNoCaller ? 'no caller waits for this run' : 'the caller gets an error with no detail';
       this.services.logger.error(
         `${this.handler.name} failed on ${describeMessage(this.first)}: ${describeError(error)} — ${next}.`,
         framesOf(error),

@@ -68,10 +68,10 @@ export class ConsumedQueue {
     return new Handover(this.services, this.consumer, consumerOf, grace);
   }
 
-  /** `isLandingRead` says whether the application itself consumes the queue that the broker's dead letters go to. */
-  async start(newReplacement: () => Replacement | undefined, isLandingRead: boolean): Promise<void> {
+  /** `consumesBrokerDeadLetters` says whether the application itself consumes the queue that the broker's dead letters go to. */
+  async start(newReplacement: () => Replacement | undefined, consumesBrokerDeadLetters: boolean): Promise<void> {
     const replacement = (this.replacement ??= newReplacement());
-    if (!isLandingRead && this.needsDeadLetterForwarder())
+    if (!consumesBrokerDeadLetters && this.needsDeadLetterForwarder())
       void (this.deadLetterForwarder ??= new Forwarder(this.services, this.parts.parking.forwarding())).start();
     await Promise.all([
       replacement?.start(),
@@ -159,13 +159,13 @@ export class ConsumedQueue {
   private needsDeadLetterForwarder(): boolean {
     const { topology } = this.services;
     const { plan, parking } = this.parts;
-    const landing = brokerDeadLetterQueue(plan.queue, topology.names);
+    const brokerQueue = brokerDeadLetterQueue(plan.queue, topology.names);
     const { exchange, routingKey } = parking.target;
     return (
-      topology.queue(plan.queue)?.arguments['x-dead-letter-routing-key'] === landing &&
-      (exchange !== '' || routingKey !== landing) &&
-      landing !== topology.names.parked &&
-      topology.bindingsTo(landing).length === 0
+      topology.queue(plan.queue)?.arguments['x-dead-letter-routing-key'] === brokerQueue &&
+      (exchange !== '' || routingKey !== brokerQueue) &&
+      brokerQueue !== topology.names.parked &&
+      topology.bindingsTo(brokerQueue).length === 0
     );
   }
 }

@@ -85,10 +85,10 @@ export class Consumers {
     await Promise.all(
       queues.map(async (queue) => {
         const entry = this.get(queue);
-        const isLandingRead = this.entries.has(brokerDeadLetterQueue(queue, topology.names));
-        await entry.start(() => this.replacementFor(queue, entry), isLandingRead);
-        const isAway = topology.sourcesOf(queue).some((source) => topology.outageOf(source));
-        if (mustSucceed && entry.problem && !isAway) throw entry.problem;
+        const consumesBrokerDeadLetters = this.entries.has(brokerDeadLetterQueue(queue, topology.names));
+        await entry.start(() => this.replacementFor(queue, entry), consumesBrokerDeadLetters);
+        const isUnavailable = topology.sourcesOf(queue).some((source) => topology.outageOf(source));
+        if (mustSucceed && entry.problem && !isUnavailable) throw entry.problem;
         entry.announce();
       }),
     );

@@ -17,7 +17,7 @@ export class Handover {
   /** Since when the old queue has had nothing left but what other consumers may hold. */
   private emptySince?: number;
   /** How often the old queue has been emptied. */
-  private clearances = 0;
+  private timesDrained = 0;
   private hasOtherConsumers = false;
   private isStopped = false;
   private readonly stopTracking: () => void;
@@ -39,7 +39,7 @@ export class Handover {
   /** Takes the next step, and resolves to whether the handover is complete. */
   async advance(old: string, sources: string[]): Promise<boolean> {
     if (!this.isPending) return !this.isStopped;
-    if (sources.length > 0 && !(await this.isWorkedOff(old, sources))) return false;
+    if (sources.length > 0 && !(await this.isDrained(old, sources))) return false;
     await this.closeOldConsumer();
     if (this.isStopped) return false;
     this.isPending = false;
@@ -62,7 +62,7 @@ export class Handover {
     return this.oldConsumer?.workload.isEmpty ?? true;
   }
 
-  private async isWorkedOff(old: string, sources: string[]): Promise<boolean> {
+  private async isDrained(old: string, sources: string[]): Promise<boolean> {
     const { connector, logger, topology } = this.services;
     const { consumer } = this;
     const [own, ...statuses] = (await connector.withChannel(`count the messages of ${quote(old)}`, (channel) =>
@@ -78,7 +78,7 @@ export class Handover {
       if (!hasBacklog && this.isIdle) {
         await this.closeOldConsumer();
         // Steady traffic to the old name is no backlog, and would hold the new queue back for ever.
-        return ++this.clearances >= DEFAULTS.handoverClearances;
+        return ++this.timesDrained >= DEFAULTS.handoverDrains;
       }
       if (!this.oldConsumer && !consumer.isPaused && !this.isStopped)
         await (this.oldConsumer = this.consumerOf(sources)).start();

@@ -53,7 +53,7 @@ export class Inbound implements MessageReader {
     let match: Match | undefined;
     let payload: unknown;
     if (this.ticks?.isDuplicate(message)) return void message.ack();
-    if (message.delivery.redelivered && this.divertIfUnfit(message)) return undefined;
+    if (message.delivery.redelivered && this.screenRedelivery(message)) return undefined;
     try {
       match = this.routing.match(message);
       if (!match.handler)
@@ -64,7 +64,7 @@ export class Inbound implements MessageReader {
     }
     if (!(payload instanceof Promise)) return void this.schedule(message, match, payload);
     return payload.then(
-      (value) => (this.requeueIfLetGo(message) ? undefined : this.schedule(message, match, value)),
+      (value) => (this.requeueIfSourceStopped(message) ? undefined : this.schedule(message, match, value)),
       (error: unknown) => this.refuse(message, match, error),
     );
   };
@@ -115,7 +115,7 @@ export class Inbound implements MessageReader {
   }
 
   /** Its source may have stopped while the message was being read. Returns whether it has. */
-  private requeueIfLetGo(message: ReceivedMessage): boolean {
+  private requeueIfSourceStopped(message: ReceivedMessage): boolean {
     const source = this.consumer.sourceOf(message);
     if (source.holds(message)) return false;
     source.requeue([message]);
@@ -123,8 +123,8 @@ export class Inbound implements MessageReader {
   }
 
   /** For a message that has come back. Returns true if it must not run, and has been dealt with. */
-  private divertIfUnfit(message: ReceivedMessage): boolean {
-    if (this.requeueIfLetGo(message)) return true;
+  private screenRedelivery(message: ReceivedMessage): boolean {
+    if (this.requeueIfSourceStopped(message)) return true;
     const { deliveryCount } = message;
     const limit = this.consumer.sourceOf(message).deliveryLimit.value;
     // RabbitMQ drops a message at the limit of a queue that has nowhere to send it.
@@ -134,7 +134,7 @@ export class Inbound implements MessageReader {
       !this.parking.isBackedByBroker;
     if (!keepsCrashing(message) && !wouldBeDropped) return false;
     const error = wouldBeDropped
-      ? { name: 'DeliveryLimit', message: `It came back unsettled ${deliveryCount} times.` }
+      ? { name: 'DeliveryLimit', message: `It was requeued ${deliveryCount} times without an ack.` }
       : {
           name: 'ProcessCrashed',
           message:

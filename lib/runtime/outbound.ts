@@ -55,7 +55,7 @@ interface Prepared {
   outbox?: Outbox;
 }
 
-const SAY_WHERE =
+const AMBIGUOUS_IN_INBOX =
   'Inside an @Inbox handler, say whether it belongs to the transaction. Use context.publish to commit it with the handler, or client.publish with outbox: false to send it at once.';
 const NOT_RUNNING = 'context.publish works only while its handler runs. Use client.publish with outbox: false or true.';
 
@@ -188,7 +188,7 @@ export class Outbound implements ContextPublisher {
   private outboxFor({ routingKey, options, isOfHandler }: Draft, { outbox }: PublishOptions): Outbox | undefined {
     if (outbox === false) return undefined;
     if (options?.outbox === undefined && !isOfHandler && this.isInInbox)
-      throw notSent(routingKey, new Error(SAY_WHERE));
+      throw notSent(routingKey, new Error(AMBIGUOUS_IN_INBOX));
     if (outbox === undefined) return undefined;
     if (!this.database) throw notSent(routingKey, noDatabase('The outbox'));
     return { database: this.database, transaction: outbox };

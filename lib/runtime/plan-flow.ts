@@ -65,8 +65,8 @@ function planQueueFlow(
   const batch = Math.max(0, ...handlers.map(({ options }) => options.batch?.size ?? 0));
   const slots = stated('concurrency') ?? defaults.concurrency;
   // An urgent message cannot overtake those that are prefetched.
-  const isRanked = handlers.some(({ options }) => liftArguments(optionsOf(options.queue)).maxPriority);
-  const usual = defaults.prefetch ?? (isRanked ? slots : undefined) ?? DEFAULTS.prefetch;
+  const hasPriorities = handlers.some(({ options }) => liftArguments(optionsOf(options.queue)).maxPriority);
+  const usual = defaults.prefetch ?? (hasPriorities ? slots : undefined) ?? DEFAULTS.prefetch;
   let most = stated('prefetch') ?? Math.min(LARGEST_PREFETCH, Math.max(usual, 2 * batch, slots ?? 0));
   const isStated = (stated('prefetch') ?? defaults.prefetch) !== undefined;
   const concurrency = slots ?? (isStated ? most * sources.length : most);
@@ -96,7 +96,7 @@ function planQueueFlow(
   if (rateLimit && !isFixed)
     most = Math.min(most, Math.ceil((rateLimit.max * RATE_LIMIT.workAhead) / rateLimit.per) * (batch || 1));
   const least = isFixed ? most : Math.min(most, concurrency * (batch || 1));
-  if (!isFixed && !isOrdered && !rateLimit && !isRanked && !kind.servesRequests)
+  if (!isFixed && !isOrdered && !rateLimit && !hasPriorities && !kind.servesRequests)
     most = Math.max(most, DEFAULTS.quickPrefetch);
 
   if ((isPartitioned || isSingleActive) && stated('consumerPriority') !== undefined)

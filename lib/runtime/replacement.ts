@@ -1,7 +1,7 @@
 import type { BindingDefinition, BrokerChannel, QueueStatus } from '../broker/port.js';
 import { forwarded, Forwarder, partitioner } from '../forwarding/forwarder.js';
 import type { ReceivedMessage } from '../receiving/received-message.js';
-import { keptDeath, queueAddress } from '../forwarding/republisher.js';
+import { preservedDeathHeaders, queueAddress } from '../forwarding/republisher.js';
 import type { WireMessage } from '../message/message.js';
 import { deadLetterQueueOf, Header } from '../message/stored-format.js';
 import { intoPartitions, partitionsOf } from '../topology/plan/partitions.js';
@@ -188,7 +188,7 @@ export class Replacement {
       if (!topology.queue(target)) await topology.ensure({ queues: [generatedQueue(target)] });
       const copyOf = (letter: ReceivedMessage): WireMessage =>
         republisher.copy(letter, queueAddress(target), {
-          ...keptDeath(letter),
+          ...preservedDeathHeaders(letter),
           ...(letter.death?.queue === old && { [Header.deadQueue]: queue }),
         });
       await this.forward(source, () => this.newForwarder(source, copyOf));

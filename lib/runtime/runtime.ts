@@ -114,13 +114,13 @@ export class Runtime {
   /** Connects and declares. No consumer starts yet. */
   start(): Promise<void> {
     this.isStarting = true;
-    return this.orClose(() => this.connect());
+    return this.closeOnError(() => this.connect());
   }
 
   /** `check` runs once the plan stands, and may refuse. */
   listen(check: () => void): Promise<void> {
     this.isListening = true;
-    return this.orClose(async () => {
+    return this.closeOnError(async () => {
       await this.connect();
       check();
       await this.consume();
@@ -130,7 +130,7 @@ export class Runtime {
   /** Every module has booted. */
   bootstrap(): Promise<void> {
     this.isBootstrapped = true;
-    return this.orClose(async () => {
+    return this.closeOnError(async () => {
       const handlers = await this.handlersPlanned;
       if (!this.attachment) await this.noteIdleHandlers();
       this.database?.startRelay();
@@ -180,7 +180,7 @@ export class Runtime {
   }
 
   /** An application that failed to start must not be kept alive by its connections. */
-  private async orClose(step: () => Promise<void>): Promise<void> {
+  private async closeOnError(step: () => Promise<void>): Promise<void> {
     try {
       await step();
     } catch (error) {

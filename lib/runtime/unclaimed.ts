@@ -2,7 +2,7 @@ import type { Consumer } from '../consuming/consumer.js';
 import { FailurePolicy } from '../consuming/outcome/failure-policy.js';
 import { RetrySchedule } from '../consuming/outcome/retry-schedule.js';
 import { EventJob, type EventHandler } from '../consuming/pipeline/event-job.js';
-import { queueAddress, returnAddress } from '../forwarding/republisher.js';
+import { queueAddress, originalAddressHeaders } from '../forwarding/republisher.js';
 import type { ReceivedMessage } from '../receiving/received-message.js';
 import type { Timer } from '../util/clock.js';
 import { asCount } from '../message/headers.js';
@@ -20,25 +20,26 @@ import { ignore, sleep } from '../util/waiting.js';
 import type { Services } from './services.js';
 
 /** The messages that a source has made way for since some time. */
-interface Round {
+interface HandoverRound {
   since: number;
   identities: Set<string>;
   /** Whether one of them has come back. The source then makes way no more until `pause` after `since`. */
-  wasInVain: boolean;
+  hasFailed: boolean;
   pause: number;
 }
 
-const endOf = ({ since, wasInVain, pause }: Round): number => since + (wasInVain ? pause : UNCLAIMED.makeWayEvery);
+const endOf = ({ since, hasFailed, pause }: HandoverRound): number =>
+  since + (hasFailed ? pause : UNCLAIMED.handoverInterval);
 
 /**
  * A message also comes back when the instance that has its method gives the queue up before it has started the message,
  * as it does to spread partitions. So the first pause is short.
  */
-function roundAfter(last: Round | undefined, now: number): Round {
-  const { firstMakeWayPause, makeWayEvery } = UNCLAIMED;
-  const isRepeat = last?.wasInVain && now < endOf(last) + makeWayEvery;
-  const pause = isRepeat ? Math.min(2 * last.pause, makeWayEvery) : firstMakeWayPause;
-  return { since: now, identities: new Set(), wasInVain: false, pause };
+function roundAfter(last: HandoverRound | undefined, now: number): HandoverRound {
+  const { firstHandoverPause, handoverInterval } = UNCLAIMED;
+  const isRepeat = last?.hasFailed && now < endOf(last) + handoverInterval;
+  const pause = isRepeat ? Math.min(2 * last.pause, handoverInterval) : firstHandoverPause;
+  return { since: now, identities: new Set(), hasFailed: false, pause };
 }
 
 /** Deals with messages that no method here takes. During a deploy another version's may, so they are offered again. */
@@ -47,7 +48,7 @@ export class Unclaimed {
   /** When each address was first and last met, since the last quiet spell. */
   private readonly sightings = new RecentMap<string, { since: number; last: number }>(CONSUMING.remembered);
   /** By source. */
-  private readonly rounds = new Map<string, Round>();
+  private readonly rounds = new Map<string, HandoverRound>();
   private readonly reminders = new Map<string, Timer>();
   private count?: { consumers: Promise<number>; at: number };
 
@@ -62,7 +63,7 @@ export class Unclaimed {
 
   add(message: ReceivedMessage, isRequest: boolean, explain: () => Error): void {
     const error = explain();
-    if (this.makeWay(message)) return this.consumer.sourceOf(message).requeue([message]);
+    if (this.tryHandOver(message)) return this.consumer.sourceOf(message).requeue([message]);
     if (isRequest) return void this.offerRequest(message, error);
     const { unclaimedTimeout } = this.services;
     // Only the waits that were asked for count: during an outage it was offered to nobody.
@@ -102,15 +103,15 @@ export class Unclaimed {
    * any waits. Making way holds up the other messages, so it is tried ever more rarely while it is in vain. Returns
    * whether it has made way.
    */
-  private makeWay(message: ReceivedMessage): boolean {
+  private tryHandOver(message: ReceivedMessage): boolean {
     const { consumer } = this;
     const source = consumer.sourceOf(message);
     if (!hasSingleActiveConsumer(this.services.topology.queue(source.name))) return false;
     const now = consumer.clock.now();
     let round = this.rounds.get(source.name);
-    if (round?.identities.has(message.identity)) round.wasInVain = true;
+    if (round?.identities.has(message.identity)) round.hasFailed = true;
     if (!round || now >= endOf(round)) round = roundAfter(round, now);
-    if (round.wasInVain) return false;
+    if (round.hasFailed) return false;
     if ([message, ...consumer.workload.waitingOf(source)].some((each) => source.deliveryLimit.isNearFor(each)))
       return false;
     round.identities.add(message.identity);
@@ -136,18 +137,18 @@ export class Unclaimed {
     job.load = reload;
     consumer.workload.reader.charge(message);
     consumer.schedule(job);
-    this.makeWayLater(message);
+    this.scheduleHandover(message);
   }
 
-  private makeWayLater(message: ReceivedMessage): void {
+  private scheduleHandover(message: ReceivedMessage): void {
     const { clock } = this.consumer;
     const round = this.rounds.get(message.source);
     const pauseLeft = round ? Math.ceil(endOf(round) - clock.now()) : 0;
     const remind = (): void => {
-      if (message.isUnsettled && !this.makeWay(message)) this.makeWayLater(message);
+      if (message.isUnsettled && !this.tryHandOver(message)) this.scheduleHandover(message);
     };
     this.reminders.get(message.source)?.cancel();
-    this.reminders.set(message.source, clock.setTimer(pauseLeft > 0 ? pauseLeft : UNCLAIMED.makeWayEvery, remind));
+    this.reminders.set(message.source, clock.setTimer(pauseLeft > 0 ? pauseLeft : UNCLAIMED.handoverInterval, remind));
   }
 
   private async offerRequest(request: ReceivedMessage, error: Error): Promise<void> {
@@ -165,7 +166,7 @@ export class Unclaimed {
     if (pause > 0) await sleep(pause, consumer.clock);
     if (!request.claim('deferred')) return;
     const copy = republisher.copy(request, queueAddress(request.queue), {
-      ...returnAddress(request, 1),
+      ...originalAddressHeaders(request, 1),
       [Header.unclaimedSince]: since,
       [Header.rpcStream]: request.wireHeaders[Header.rpcStream],
     });

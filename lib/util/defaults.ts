@@ -130,7 +130,7 @@ export const DEFAULTS = {
   /** How often an ordered queue that replaces another looks whether that one is worked off. */
   handoverPoll: 100,
   /** It starts when it has worked that one off this many times, however much still arrives there. */
-  handoverClearances: 10,
+  handoverDrains: 10,
   /** How long a replaced queue is unbound again and again after the last sign of an old instance. It covers a rolling deploy. */
   unbindingLasts: 900_000,
   /** How long `pull` waits for a message that a partition has counted, and that another may have taken. */
@@ -149,7 +149,7 @@ export const DEFAULTS = {
 export const DELAYS = {
   /** What a relay takes from the due queue at once. It holds up to half of each until its time. */
   prefetch: 4000,
-  bytesInHand: 64 * MiB,
+  mostUnsettledBytes: 64 * MiB,
   /** A message that has waited this long to be sent has its first queue chosen again. */
   notableWait: 500,
   /** For how long a due message is tried before it is parked, by what stands in its way. */
@@ -169,13 +169,13 @@ export const DELAYS = {
   mostStragglers: 32,
   mostPassing: 199,
   /** For how long a forbidden or silent destination, and a missing exchange, are not tried again. */
-  shun: 10_000,
-  shunMissing: 500,
+  destinationBackoff: 10_000,
+  missingExchangeBackoff: 500,
   /** The longest pause before asking again for a queue that this user could not have. */
   askAgain: 60_000,
   /** How a closing application makes sure that another relays. */
-  lastLooks: 3,
-  lastLookGap: 25,
+  closingChecks: 3,
+  closingCheckInterval: 25,
 } as const;
 
 /** Parking, and looking through dead letters. Times are in milliseconds. */
@@ -385,7 +385,7 @@ export const PER_KEY = {
 } as const;
 
 /** How often an instance that has work compares its partitions with its share, how often while no message arrives, and its longest pause between handovers. */
-export const BALANCING = { lookEvery: 250, idleLookEvery: 10_000, longestPause: 600_000 } as const;
+export const BALANCING = { checkInterval: 250, idleCheckInterval: 10_000, longestPause: 600_000 } as const;
 
 /** For messages that no method of this instance takes. Times are in milliseconds. */
 export const UNCLAIMED = {
@@ -402,8 +402,8 @@ export const UNCLAIMED = {
   /** How long a count of the queue's consumers is believed. */
   countAge: 5000,
   /** When a message comes back to a single active consumer that made way for it, its pause doubles from the first to the second. */
-  firstMakeWayPause: 1000,
-  makeWayEvery: 30_000,
+  firstHandoverPause: 1000,
+  handoverInterval: 30_000,
 } as const;
 
 /** The tuning of rate limits. Times are in milliseconds. */

@@ -72,7 +72,7 @@ describeOnBrokers('two versions on one queue', (world) => {
     const decorator = (own) => QueueConsumer({ ...own, queue: { name: 'q', partitions: 2 } });
     const handle = recorder();
     if (!world.memory) {
-      const replaced = jest.replaceProperty(UNCLAIMED, 'makeWayEvery', 1500 as never);
+      const replaced = jest.replaceProperty(UNCLAIMED, 'handoverInterval', 1500 as never);
       world.onClose(() => replaced.restore());
     }
     await (await version(decorator, { added: handle })).close();

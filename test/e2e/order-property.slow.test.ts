@@ -93,7 +93,7 @@ describeOnBrokers(
       'keeps each key in order through failures, pauses, restarts, joins and lost connections, as on %s',
       (version) => {
         // So that partitions change hands within a script.
-        const replaced = jest.replaceProperty(BALANCING, 'lookEvery', 1 as never);
+        const replaced = jest.replaceProperty(BALANCING, 'checkInterval', 1 as never);
         world.onClose(() => replaced.restore());
         return fc.assert(
           fc.asyncProperty(fc.constantFrom(undefined, 1, 2), steps, (concurrency, script) =>

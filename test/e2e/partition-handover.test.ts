@@ -43,7 +43,7 @@ function watchHandovers(world: World, before?: () => void) {
     handOver.call(this, source);
   });
   const replaced = [
-    jest.replaceProperty(BALANCING, 'lookEvery', 2 as never),
+    jest.replaceProperty(BALANCING, 'checkInterval', 2 as never),
     jest.replaceProperty(BALANCING, 'longestPause', 2 as never),
   ];
   world.onClose(() => {

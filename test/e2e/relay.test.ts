@@ -167,7 +167,7 @@ describeOnBrokers('the relay', (world) => {
   });
 
   test('large messages come a few at a time, and all arrive', async () => {
-    tune('bytesInHand', 100_000);
+    tune('mostUnsettledBytes', 100_000);
     // After a tick, health also counts the messages that are still in the due queue.
     tune('tick', 600_000);
     await world.declareQueue('q');

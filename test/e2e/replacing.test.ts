@@ -187,7 +187,7 @@ describeOnBrokers('a queue that replaces another', (world) => {
   test('that keeps order gets its turn although the old name is published to all the time', async () => {
     // Each clearance opens and closes a consumer, which takes up to a second on a busy broker.
     if (!world.memory) {
-      const replaced = jest.replaceProperty(DEFAULTS, 'handoverClearances', 3 as never);
+      const replaced = jest.replaceProperty(DEFAULTS, 'handoverDrains', 3 as never);
       world.onClose(() => replaced.restore());
     }
     const { client } = await world.start({ options: { queues: ['old'] } });

@@ -176,7 +176,7 @@ describeOnBrokers(
     );
 
     test('relays again once it is given the right to write', async () => {
-      const shun = jest.replaceProperty(DELAYS, 'shun', 100 as never);
+      const shun = jest.replaceProperty(DELAYS, 'destinationBackoff', 100 as never);
       world.onClose(() => shun.restore());
       const job = await world.start({ options: { queues: ['q'] } });
       await job.client.publish('q', 1, { delay: 1000 });

@@ -67,7 +67,7 @@ describeOnBrokers(
     test('of max-length, a full dead-letter queue refuses, and no letter is dropped', async () => {
       await setPolicy({ 'max-length': 10 }, '\\.dlq$');
       const { letters } = await withDeadLetters(30);
-      await world.until(() => expect(world.logger.text).toContain('stays in "q" until it can be moved on'));
+      await world.until(() => expect(world.logger.text).toContain('stays in "q" until it can be republished'));
 
       const seen = new Set<number>();
       await letters.peek(5);

@@ -51,7 +51,7 @@ describeOnBrokers('the patterns option', (world) => {
     await emit('work', 1);
     for (let crashes = 0; crashes < 15;) if (await world.raw((channel) => channel.get('legacy'))) crashes++;
 
-    expect(await deadLetters(await start(), 1)).toEqual([[1, 1, 'It came back unsettled 15 times.']]);
+    expect(await deadLetters(await start(), 1)).toEqual([[1, 1, 'It was requeued 15 times without an ack.']]);
     expect(calls).toEqual([]);
   });
 

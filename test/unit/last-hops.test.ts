@@ -104,7 +104,7 @@ test('after the shun one message tries a silent destination, and its confirm let
   const { clock, sent, send, tick } = setUp();
   send('q');
   tick();
-  clock.time += DELAYS.shun - 1;
+  clock.time += DELAYS.destinationBackoff - 1;
   expect(await outcomes(send('q'))).toEqual([SILENT]);
 
   clock.time++;

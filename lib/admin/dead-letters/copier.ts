@@ -2,7 +2,7 @@ import { randomUUID } from 'node:crypto';
 import { hasReplyCode, ReplyCode } from '../../broker/broker-error.js';
 import type { ConnectionPair } from '../../connection/connection-pair.js';
 import type { ReceivedMessage } from '../../receiving/received-message.js';
-import { isWhole, queueAddress, type Republisher } from '../../forwarding/republisher.js';
+import { hasAllHeaders, queueAddress, type Republisher } from '../../forwarding/republisher.js';
 import type { RelayServices } from '../../delay/relay.js';
 import { EMPTY_BODY } from '../../message/codecs.js';
 import { encodedSize, omitHeaders } from '../../message/headers.js';
@@ -36,7 +36,7 @@ export function copyOf(
     [Header.priority]: priority === message.priority ? undefined : (message.priority ?? null),
   });
   copy.properties.priority = priority;
-  return isWhole(copy, message) ? copy : undefined;
+  return hasAllHeaders(copy, message) ? copy : undefined;
 }
 
 /**
@@ -141,7 +141,7 @@ export class Copier {
     if (!(await settlesWithin(DEFAULTS.publishTimeout, sending, connector.clock))) {
       throw new PublishError(
         `The copies of the dead letters in ${quote(this.queue)} were not confirmed within ` +
-          `${formatDuration(DEFAULTS.publishTimeout)}, and may still arrive.${connector.hindrance}`,
+          `${formatDuration(DEFAULTS.publishTimeout)}, and may still arrive.${connector.blockedReason}`,
         'unknown',
       );
     }

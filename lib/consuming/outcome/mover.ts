@@ -1,7 +1,12 @@
 import type { Delayer } from '../../delay/delayer.js';
 import type { ForwardingServices } from '../../forwarding/forwarder.js';
 import type { Parking } from '../../forwarding/parking.js';
-import { isWhole, keptDeath, queueAddress, returnAddress } from '../../forwarding/republisher.js';
+import {
+  hasAllHeaders,
+  preservedDeathHeaders,
+  queueAddress,
+  originalAddressHeaders,
+} from '../../forwarding/republisher.js';
 import { describeMessage } from '../../message/describe.js';
 import type { SendTerms } from '../../publishing/publisher.js';
 import type { ReceivedMessage } from '../../receiving/received-message.js';
@@ -24,9 +29,9 @@ export class Mover {
     const { delay, kind, headers } = outcome;
     const attempt = kind === 'retried' ? message.attempt + 1 : message.attempt;
     // It goes to its queue alone. Through the exchange, every other subscriber would get it again.
-    const added = Object.assign(returnAddress(message, attempt), keptDeath(message), headers);
+    const added = Object.assign(originalAddressHeaders(message, attempt), preservedDeathHeaders(message), headers);
     const copy = republisher.copy(message, queueAddress(message.queue), added);
-    if (!isWhole(copy, message)) {
+    if (!hasAllHeaders(copy, message)) {
       message.outcome = 'dead-lettered';
       logger.error(`Cannot retry ${describeMessage(message)}: ${TOO_LARGE} — ${this.describe(message)}.`);
       return this.move(message, rejection(TOO_LARGE));

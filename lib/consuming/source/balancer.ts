@@ -27,7 +27,7 @@ export class Balancer {
   private handovers = 0;
   private notBefore = 0;
   /** How often it has looked since the last delivery. */
-  private idleLooks = 0;
+  private idleChecks = 0;
 
   constructor(
     services: SubscriptionServices,
@@ -47,7 +47,7 @@ export class Balancer {
   }
 
   leave(): void {
-    this.stopLooking();
+    this.cancelCheck();
     void this.membership.stop();
   }
 
@@ -58,28 +58,28 @@ export class Balancer {
 
   /** Call it for each delivery. With no work there is nothing to spread. */
   watch(): void {
-    if (this.idleLooks > 1) this.stopLooking();
-    this.idleLooks = 0;
-    this.lookLater();
+    if (this.idleChecks > 1) this.cancelCheck();
+    this.idleChecks = 0;
+    this.scheduleCheck();
   }
 
-  private stopLooking(): void {
+  private cancelCheck(): void {
     this.timer?.cancel();
     this.timer = undefined;
   }
 
-  private lookLater(): void {
+  private scheduleCheck(): void {
     if (this.timer || !this.membership.isWanted) return;
-    const wait = Math.min(BALANCING.lookEvery * 2 ** Math.max(0, this.idleLooks - 1), BALANCING.idleLookEvery);
-    this.timer = systemClock.setTimer(wait, () => void this.look());
+    const wait = Math.min(BALANCING.checkInterval * 2 ** Math.max(0, this.idleChecks - 1), BALANCING.idleCheckInterval);
+    this.timer = systemClock.setTimer(wait, () => void this.rebalance());
   }
 
-  private async look(): Promise<void> {
-    this.idleLooks++;
+  private async rebalance(): Promise<void> {
+    this.idleChecks++;
     const status = await this.membership.status();
     // A pause and a resume may have set another timer meanwhile.
-    this.stopLooking();
-    if (!this.host.workload.isEmpty) this.lookLater();
+    this.cancelCheck();
+    if (!this.host.workload.isEmpty) this.scheduleCheck();
     if (status && this.membership.isWanted) this.handOver(Math.max(1, status.consumers));
   }
 
@@ -97,6 +97,6 @@ export class Balancer {
       .slice(0, excess);
     if (spare.length === 0) return;
     for (const { source } of spare) host.handOver(source);
-    this.notBefore = realNow() + Math.min(BALANCING.lookEvery * 2 ** this.handovers++, BALANCING.longestPause);
+    this.notBefore = realNow() + Math.min(BALANCING.checkInterval * 2 ** this.handovers++, BALANCING.longestPause);
   }
 }

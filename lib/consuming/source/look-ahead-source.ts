@@ -121,8 +121,8 @@ export class LookAheadSource extends OrderedSource {
   /** It shrinks by itself once the backlog is gone. */
   override endLookAhead(): void {}
 
-  protected override async giveBack(): Promise<void> {
-    await super.giveBack();
+  protected override async completeRequeue(): Promise<void> {
+    await super.completeRequeue();
     if (this.isHandingOver) await this.lock?.leave();
     this.isHandingOver = false;
   }
@@ -245,11 +245,11 @@ export class LookAheadSource extends OrderedSource {
       .blockingKeys(this)
       .map(({ key, messages }) => `${quote(key.slice(0, 100))} (${messages})`);
     if (keys.length === 0) return;
-    const cure = this.lock
-      ? 'Mend or speed up those keys, or raise limits.consumerBytes if the bodies are large.'
+    const advice = this.lock
+      ? 'Fix or speed up those keys, or raise limits.consumerBytes if the bodies are large.'
       : 'Raise prefetch, or replace the queue by one that can look ahead.';
     this.warnings.report(
-      `The look-ahead of ${quote(this.name)} is full, so other keys may be waiting behind it. Most of its messages belong to ${keys.join(', ')}. ${cure}`,
+      `The look-ahead of ${quote(this.name)} is full, so other keys may be waiting behind it. Most of its messages belong to ${keys.join(', ')}. ${advice}`,
     );
   }
 
@@ -288,13 +288,13 @@ export class LookAheadSource extends OrderedSource {
   private async shrink(): Promise<void> {
     const { most } = this.prefetch.range;
     this.isResizing = true;
-    const isWhole = await this.reconsume(async (port) => {
+    const hasRenewed = await this.reconsume(async (port) => {
       const { messages, consumers } = await port.checkQueue(this.name);
       if (consumers > 0 || messages > most) return;
       this.prefetch.lookAheadTo(0);
       void this.lock?.record(most);
     });
-    if (!isWhole) await this.restart();
+    if (!hasRenewed) await this.restart();
     this.isResizing = false;
   }
 

@@ -27,7 +27,7 @@ export class OrderedSource extends Source {
     this.deliveryLimit.beforeRequeue(leaving);
   }
 
-  protected async giveBack(): Promise<void> {
+  protected async completeRequeue(): Promise<void> {
     await this.untilNoJobRuns();
     await this.services.republisher.finish(CONSUMING.moveWait, this.name);
     const { channel } = this.subscription;

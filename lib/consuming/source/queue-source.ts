@@ -42,7 +42,7 @@ export class QueueSource extends Source {
     await super.close();
   }
 
-  protected async giveBack(): Promise<void> {
+  protected async completeRequeue(): Promise<void> {
     await this.subscription.stop();
     this.nackLeaving();
   }

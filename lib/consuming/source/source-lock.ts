@@ -1,6 +1,6 @@
 import { randomUUID } from 'node:crypto';
 import { hasReplyCode, ReplyCode } from '../../broker/broker-error.js';
-import { isForbidden } from '../../delay/setbacks.js';
+import { isForbidden } from '../../delay/retry-policy.js';
 import type { ForwardingServices } from '../../forwarding/forwarder.js';
 import { EMPTY_BODY } from '../../message/codecs.js';
 import { asCount } from '../../message/headers.js';

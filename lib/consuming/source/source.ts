@@ -89,9 +89,9 @@ export abstract class Source {
   protected runningJobs = 0;
   private released = Promise.resolve();
   private timer?: Timer;
-  private nextLookAt = Infinity;
+  private nextWaitCheckAt = Infinity;
   /** True from the loss of a channel until the next fresh message. */
-  private hasJustLost = false;
+  private followsChannelLoss = false;
   private readonly lostChannels = new WeakSet<MessageChannel>();
   private isClosed = false;
 
@@ -186,7 +186,7 @@ export abstract class Source {
     if (this.state === 'releasing' || this.state === 'stopped') return this.released;
     this.state = 'releasing';
     this.requeue(this.host.workload.withdraw(this));
-    return (this.released = this.giveBack().then(() => {
+    return (this.released = this.completeRequeue().then(() => {
       this.state = 'stopped';
       if (this.isWanted) void this.start();
     }));
@@ -225,10 +225,10 @@ export abstract class Source {
   /** Call it when a message that arrived at that time may have begun to wait. */
   watch(receivedAt: number): void {
     const { longestWait } = this.ackTimeout;
-    if (this.isClosed || receivedAt + longestWait >= this.nextLookAt) return;
+    if (this.isClosed || receivedAt + longestWait >= this.nextWaitCheckAt) return;
     const { least, most } = this.prefetch.range;
     const left = receivedAt + longestWait - this.services.connector.clock.now();
-    this.lookIn(Math.max(0, Math.min(least < most ? CONSUMING.slotWait : Infinity, left)));
+    this.scheduleWaitCheck(Math.max(0, Math.min(least < most ? CONSUMING.slotWait : Infinity, left)));
   }
 
   /** Call it with the key of each message that has just been read. */
@@ -257,7 +257,7 @@ export abstract class Source {
     this.resize();
   }
 
-  /** Gives back messages that are unsettled, or leaves them for `giveBack`. */
+  /** Gives back messages that are unsettled, or leaves them for `completeRequeue`. */
   abstract requeue(messages: readonly ReceivedMessage[]): void;
 
   /** Tells the crash guard that whatever happens to the process from now on is not the messages' fault. */
@@ -277,7 +277,7 @@ export abstract class Source {
   }
 
   /** Resolves when the broker has back all that was given to `requeue`, and sends no more. */
-  protected abstract giveBack(): Promise<void>;
+  protected abstract completeRequeue(): Promise<void>;
 
   /** Follows a change of the prefetch. */
   protected abstract resize(): void;
@@ -315,7 +315,7 @@ export abstract class Source {
   }
 
   protected lost(cause: Error, channel: MessageChannel): void {
-    this.hasJustLost = true;
+    this.followsChannelLoss = true;
     this.abandonJobs(channel);
     this.host.lost(this, cause);
     void this.services.crashGuard.endSession(channel, 'lost');
@@ -325,24 +325,24 @@ export abstract class Source {
     message.queue = this.settings.queue;
     message.receivedAt = this.services.connector.clock.now();
     if (message.delivery.tag === 1) this.firstArrived(message.receivedAt);
-    this.hasJustLost &&= message.delivery.redelivered;
-    message.isSuspect = isSuspect(message, this.hasJustLost);
-    if (this.ackTimeout.isConfirmedBy(message)) this.lookIn(this.ackTimeout.longestWait);
+    this.followsChannelLoss &&= message.delivery.redelivered;
+    message.isSuspect = isSuspect(message, this.followsChannelLoss);
+    if (this.ackTimeout.isConfirmedBy(message)) this.scheduleWaitCheck(this.ackTimeout.longestWait);
     this.watch(message.receivedAt);
     if (this.state === 'consuming' && this.accepts(message)) this.host.receive(message);
     else this.requeue([message]);
   }
 
-  private lookIn(delay: number): void {
+  private scheduleWaitCheck(delay: number): void {
     this.timer?.cancel();
     const { clock } = this.services.connector;
-    this.nextLookAt = clock.now() + delay;
-    this.timer = clock.setTimer(Math.ceil(delay), () => this.look());
+    this.nextWaitCheckAt = clock.now() + delay;
+    this.timer = clock.setTimer(Math.ceil(delay), () => this.checkWaiting());
   }
 
   /** RabbitMQ ends a consumer that holds a message for too long, so a message that has waited half that time goes back. */
-  private look(): void {
-    this.nextLookAt = Infinity;
+  private checkWaiting(): void {
+    this.nextWaitCheckAt = Infinity;
     const { prefetch, slotWait } = this;
     const { longestWait } = this.ackTimeout;
     const waited = this.services.connector.clock.now() - this.waitingSince();
@@ -350,7 +350,7 @@ export abstract class Source {
     const isSlow = waited >= slotWait && prefetch.mayShrink && this.host.workload.isBusy;
     if (isSlow) prefetch.slowDown();
     if (isSlow || waited >= longestWait) return void this.renew();
-    const nextLook = prefetch.mayShrink ? Math.max(slotWait - waited, waited / 2) : Infinity;
-    this.lookIn(Math.min(nextLook, longestWait - waited));
+    const nextCheck = prefetch.mayShrink ? Math.max(slotWait - waited, waited / 2) : Infinity;
+    this.scheduleWaitCheck(Math.min(nextCheck, longestWait - waited));
   }
 }

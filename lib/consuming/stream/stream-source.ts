@@ -142,7 +142,7 @@ export class StreamSource extends Source {
     if (reading) await this.services.crashGuard.endSession(reading, this.isWanted ? 'restarted' : 'stopped');
   }
 
-  protected async giveBack(): Promise<void> {
+  protected async completeRequeue(): Promise<void> {
     this.retry?.cancel();
     await Promise.all([this.feed.stop(), this.replays?.restart(), this.untilNoJobRuns()]);
     await this.services.republisher.finish(CONSUMING.moveWait, this.name);

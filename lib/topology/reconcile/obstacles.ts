@@ -23,7 +23,7 @@ export function hiddenPartitions(known: KnownTopology, name: string): TopologyEr
 }
 
 /** Why a queue that was found on the broker must not be consumed as it is planned. */
-export function objectionTo(known: KnownTopology, name: string): TopologyError | undefined {
+export function consumeError(known: KnownTopology, name: string): TopologyError | undefined {
   if (!isStream(known.queue(name))) return hiddenPartitions(known, name);
   return new TopologyError(
     `Queue ${quote(name)} is a stream. Its consumer would skip all that came while the application was down, so use @StreamConsumer, or bind a queue of another name.`,
@@ -75,7 +75,7 @@ export function awaitedBy(known: KnownTopology, { doubts }: Progress, message: W
 }
 
 /** Why a message must not be sent: its other queues would confirm it, and nobody would know that one had missed it. */
-export function obstacleTo(known: KnownTopology, progress: Progress, message: WireMessage): TopologyError | undefined {
+export function routeError(known: KnownTopology, progress: Progress, message: WireMessage): TopologyError | undefined {
   const { bindings } = routeOf(known, message);
   // Others' bindings may keep it from the alternate exchange. If not, it is returned, having no other queue there.
   if (bindings.length === 1 && bindings[0]!.source !== message.exchange) return undefined;

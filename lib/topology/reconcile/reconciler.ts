@@ -31,8 +31,8 @@ import {
   feedsExclusiveQueue,
   hiddenPartitions,
   notForStreams,
-  objectionTo,
-  obstacleTo,
+  consumeError,
+  routeError,
   outageOf,
 } from './obstacles.js';
 import { Pass, type PassHooks, type PassTerms } from './pass.js';
@@ -199,8 +199,8 @@ export class Reconciler {
     return repairing;
   }
 
-  objectionTo(queue: string): TopologyError | undefined {
-    return objectionTo(this, queue);
+  consumeError(queue: string): TopologyError | undefined {
+    return consumeError(this, queue);
   }
 
   outageOf(queue: string): TopologyError | undefined {
@@ -211,10 +211,10 @@ export class Reconciler {
     return this.progress.doubts.size === 0 ? undefined : awaitedBy(this, this.progress, message);
   }
 
-  obstacleTo(message: WireMessage): TopologyError | undefined {
+  routeError(message: WireMessage): TopologyError | undefined {
     const unfit = holdsDecimal(message.properties.headers) && decimalObstacle(this, message);
     if (unfit) return unfit;
-    return this.progress.deadEnds.size === 0 ? undefined : obstacleTo(this, this.progress, message);
+    return this.progress.deadEnds.size === 0 ? undefined : routeError(this, this.progress, message);
   }
 
   /** Every way in which the broker falls short of `topology`. Changes nothing. */

@@ -33,7 +33,7 @@ export interface NextTry {
   /** The record of its setbacks, which it carries meanwhile. */
   headers: FieldTable;
   /** It has been tried for long enough, and this is only for when it cannot be parked. */
-  isHopeless: boolean;
+  shouldPark: boolean;
 }
 
 /** Each wait is as long as the trouble has lasted. */
@@ -41,13 +41,13 @@ export function nextTry(stored: FieldTable, error: unknown, now: number): NextTr
   const kind = kindOf(error);
   const headers: FieldTable = {};
   for (const each of KINDS) headers[Header.delaySince(each)] = asCount(stored[Header.delaySince(each)]);
-  if (!kind) return { wait: DELAYS.patience.refused.longestWait, headers, isHopeless: true };
+  if (!kind) return { wait: DELAYS.patience.refused.longestWait, headers, shouldPark: true };
 
   const { total, longestWait } = DELAYS.patience[kind];
   const lasted = now - ((headers[Header.delaySince(kind)] ??= now) as number);
-  const next = { wait: Math.max(1000, Math.min(lasted, longestWait)), headers, isHopeless: lasted >= total };
+  const next = { wait: Math.max(1000, Math.min(lasted, longestWait)), headers, shouldPark: lasted >= total };
   const passes = (asCount(stored[Header.delayPasses]) ?? 0) + 1;
-  if (kind !== 'forbidden' || next.isHopeless || passes > DELAYS.passes) return next;
+  if (kind !== 'forbidden' || next.shouldPark || passes > DELAYS.passes) return next;
   // Relays take turns, and the next may have the right that this one lacks.
   headers[Header.delayPasses] = passes;
   return { ...next, wait: 0 };
@@ -59,18 +59,18 @@ const addressOf = ({ exchange, routingKey }: WireMessage): string => `${exchange
 const isStale = (until: number, now: number): boolean => until + DELAYS.patience.refused.longestWait <= now;
 
 /** Spares, for a while, the destinations that each try would cost a channel or a long wait. */
-export class Shunned {
-  private readonly entries = new Map<string, { error: unknown; until: number; wasSilent: boolean }>();
+export class DestinationBackoff {
+  private readonly entries = new Map<string, { error: unknown; until: number; timedOut: boolean }>();
 
   constructor(private readonly clock: Clock) {}
 
   /** The error that a try would meet. One message finds out for all whether a silent destination answers again. */
-  verdictOn(message: WireMessage): unknown {
+  errorFor(message: WireMessage): unknown {
     if (this.entries.size === 0) return undefined;
     const entry = this.entries.get(message.exchange) ?? this.entries.get(addressOf(message));
     const now = this.clock.now();
     if (entry && entry.until > now) return entry.error;
-    if (entry?.wasSilent && !isStale(entry.until, now)) entry.until = now + DELAYS.shun;
+    if (entry?.timedOut && !isStale(entry.until, now)) entry.until = now + DELAYS.destinationBackoff;
     return undefined;
   }
 
@@ -80,15 +80,15 @@ export class Shunned {
   }
 
   /** How a try has ended: with no error, if the message has arrived. */
-  note(message: WireMessage, error: unknown, wasSilent: boolean): void {
+  note(message: WireMessage, error: unknown, timedOut: boolean): void {
     const { entries } = this;
     if (entries.size > 0) for (const key of [message.exchange, addressOf(message)]) entries.delete(key);
     const isExchange = isMissingExchange(error) || (isForbidden(error) && !String(error).includes('access to topic'));
-    if (!isExchange && !isForbidden(error) && !wasSilent) return;
+    if (!isExchange && !isForbidden(error) && !timedOut) return;
     const now = this.clock.now();
     // The oldest come first, so this keeps the map small without a timer.
     for (const [key, { until }] of entries) if (!isStale(until, now) || !entries.delete(key)) break;
-    const until = now + (isMissingExchange(error) ? DELAYS.shunMissing : DELAYS.shun);
-    entries.set(isExchange ? message.exchange : addressOf(message), { error, until, wasSilent });
+    const until = now + (isMissingExchange(error) ? DELAYS.missingExchangeBackoff : DELAYS.destinationBackoff);
+    entries.set(isExchange ? message.exchange : addressOf(message), { error, until, timedOut });
   }
 }
