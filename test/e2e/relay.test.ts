@@ -314,7 +314,7 @@ describeOnBrokers('the relay', (world) => {
   test('a destination that answers nothing holds up no other, and gets its messages later', async () => {
     tune('prefetch', 4);
     tune('tick', 20);
-    tune('shun', 200);
+    tune('destinationBackoff', 200);
     const queues = [{ name: 'slow', bindings: [{ exchange: 'e' }] }, 'q'];
     const { client } = await publisher({ queues });
     await publishAll(client, 10, 'k', { exchange: 'e', delay: '1s' });
@@ -328,7 +328,7 @@ describeOnBrokers('the relay', (world) => {
 
   test('a message that was given up before it was sent holds up no other of its exchange', async () => {
     tune('tick', 20);
-    tune('shun', 200);
+    tune('destinationBackoff', 200);
     const queues = ['slow', 'q'].map((name) => ({ name, bindings: [{ exchange: 'e', routingKey: name }] }));
     const { client } = await publisher({ queues });
     const answer = await reconnectWithoutAnswer(client);

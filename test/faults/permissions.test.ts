@@ -176,8 +176,8 @@ describeOnBrokers(
     );
 
     test('relays again once it is given the right to write', async () => {
-      const shun = jest.replaceProperty(DELAYS, 'destinationBackoff', 100 as never);
-      world.onClose(() => shun.restore());
+      const backoff = jest.replaceProperty(DELAYS, 'destinationBackoff', 100 as never);
+      world.onClose(() => backoff.restore());
       const job = await world.start({ options: { queues: ['q'] } });
       await job.client.publish('q', 1, { delay: 1000 });
       await job.close();

@@ -100,7 +100,7 @@ test('a channel that a silent queue has filled is replaced, and only other desti
   expect(await outcomes(healthy)).toEqual(['arrived']);
 });
 
-test('after the shun one message tries a silent destination, and its confirm lets the rest through', async () => {
+test('after the backoff one message tries a silent destination, and its confirm lets the rest through', async () => {
   const { clock, sent, send, tick } = setUp();
   send('q');
   tick();
@@ -118,7 +118,7 @@ test('after the shun one message tries a silent destination, and its confirm let
   expect(sent).toHaveLength(12);
 });
 
-test.each(['a late confirm', 'a lost connection'])('%s lifts the shun', async (cause) => {
+test.each(['a late confirm', 'a lost connection'])('%s lifts the backoff', async (cause) => {
   const { events, sent, send, tick } = setUp();
   const first = send('q');
   tick();
