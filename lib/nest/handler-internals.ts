@@ -85,6 +85,9 @@ export interface Steps {
 const derive = <Base extends object>(base: Base, overrides: Partial<Base>): Base =>
   Object.assign(Object.create(base) as Base, overrides);
 
+const isThenable = (value: unknown): value is PromiseLike<unknown> =>
+  typeof (value as Partial<PromiseLike<unknown>> | null | undefined)?.then === 'function';
+
 export function rpcHostOf(args: unknown[]): ArgumentsHost {
   const host = new ExecutionContextHost(args);
   host.setType('rpc');
@@ -208,6 +211,17 @@ function creatorFor(base: RpcContextCreator, { method }: HostedMethod, blank: ob
   const create: RpcContextCreator['create'] = (instance, _method, ...rest) => {
     let applyPipes: ApplyPipes;
     let isEnhanced = false;
+    // These make no promise unless they have one to wait for, because they run for every message.
+    const call = (parameters: unknown[], context: object, isFirst: boolean): unknown => {
+      const result = steps.call(instance, parameters, context, isEnhanced, isFirst);
+      if (!isThenable(result)) return steps.outcomeOf(result, context, isEnhanced);
+      return Promise.resolve(result).then((value) => steps.outcomeOf(value, context, isEnhanced));
+    };
+    const run = (args: Arguments, isFirst: boolean): unknown => {
+      const parameters: unknown[] = [];
+      const piped = applyPipes(parameters, ...args);
+      return piped ? piped.then(() => call(parameters, args[1], isFirst)) : call(parameters, args[1], isFirst);
+    };
     const creator = derive(base, {
       handlerMetadataStorage,
       createPipesFn(pipes, parameters) {
@@ -229,14 +243,9 @@ function creatorFor(base: RpcContextCreator, { method }: HostedMethod, blank: ob
       },
       interceptorsConsumer: {
         intercept(interceptors, args, _blank, _method, _next, type) {
+          if (interceptors.length === 0) return run(args, true);
           let calls = 0;
-          const next = async (): Promise<unknown> => {
-            const parameters: unknown[] = [];
-            const piped = applyPipes(parameters, ...args);
-            if (piped) await piped;
-            const result = await steps.call(instance, parameters, args[1], isEnhanced, calls++ === 0);
-            return steps.outcomeOf(result, args[1], isEnhanced);
-          };
+          const next = (): Promise<unknown> => new Promise((resolve) => resolve(run(args, calls++ === 0)));
           return base.interceptorsConsumer.intercept(interceptors, args, blank, method, next, type);
         },
       },
