@@ -64,6 +64,7 @@ async function play(scene, options) {
   const startedAt = Date.now();
   await Promise.all(fleet.members.map((member) => member.start()));
   const before = await calmVitals(scene, options);
+  await fleet.consumers[1].start();
   const faults = await strikeAll(scene, options);
 
   options.progress('Waiting for the last messages.');
@@ -132,11 +133,16 @@ async function settle({ cluster, ledger }, { patience }) {
   }
 }
 
-/** The same load precedes both readings, so that the channels in use are open. */
+/**
+ * The same load precedes both readings, so that the channels in use are open. The other consumer is stopped, so that the
+ * one that is read holds the same partitions, stream group and schedule each time.
+ */
 async function calmVitals(scene, options) {
-  if (options.patience > 0) await burst(scene.fleet, CALM_LOAD);
+  const { fleet } = scene;
+  await fleet.consumers[1].end('SIGTERM');
+  if (options.patience > 0) await burst(fleet, CALM_LOAD);
   await settle(scene, options);
-  return Promise.all(scene.fleet.veterans.map(({ child }) => child.ask('vitals')));
+  return Promise.all(fleet.veterans.map(({ child }) => child.ask('vitals')));
 }
 
 function healthViolations(vitals, warnings) {
