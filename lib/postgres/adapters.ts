@@ -3,12 +3,11 @@ import type { EventEmitter } from 'node:events';
 import { refuse, satisfies } from '../util/checks.js';
 import { ignore } from '../util/waiting.js';
 import { PostgresDatabase, type DatabaseOptions } from './database.js';
-import { Abandoned, withCheckedCommit, type Library, type Work } from './driver.js';
+import { TransactionAbandoned, withCheckedCommit, type Library, type Work } from './driver.js';
 import { sql, type Row, type Statement } from './sql.js';
 import type { RabbitDatabase } from '../runtime/module-options.js';
 
-const has = (value: unknown, method: string): boolean =>
-  typeof (Object(value) as Record<string, unknown>)[method] === 'function';
+const has = (value: unknown, method: string): boolean => typeof Reflect.get(Object(value), method) === 'function';
 
 function expectMethods(value: unknown, adapter: string, expectation: string, ...methods: string[]): void {
   satisfies(expectation, () => methods.every((method) => has(value, method)))(value, `The argument of ${adapter}`);
@@ -32,24 +31,26 @@ interface PgPool {
 
 const isPgClient = (candidate: unknown): boolean => has(candidate, 'escapeLiteral');
 
-const hearErrors = (emitter: EventEmitter): EventEmitter => emitter.off('error', ignore).on('error', ignore);
+const ignoreErrorEvents = (emitter: EventEmitter): EventEmitter => emitter.off('error', ignore).on('error', ignore);
 
-/** pg ends the process when a connection drops and nobody listens. Its statements are rejected all the same. */
-function surviveRestarts(pool: PgPool): void {
-  hearErrors(pool as unknown as EventEmitter)
-    .off('acquire', hearErrors)
-    .on('acquire', hearErrors);
+/** Without an error listener, pg crashes the process when a connection drops. Running statements are still rejected. */
+function ignoreConnectionErrors(pool: PgPool): void {
+  ignoreErrorEvents(pool as unknown as EventEmitter)
+    .off('acquire', ignoreErrorEvents)
+    .on('acquire', ignoreErrorEvents);
 }
 
-/** The pool lends a client to one transaction after another, so `work` gets a stand-in that stops working when it ends. */
-async function lend(client: PgClient, work: Work<PgClient>): Promise<void> {
-  let isLent = true;
+/**
+ * The pool reuses a client for later transactions, so `work` gets a proxy that rejects queries once `work` has ended.
+ */
+async function withGuardedClient(client: PgClient, work: Work<PgClient>): Promise<void> {
+  let isOpen = true;
   const query: PgClient['query'] = (...args) =>
-    isLent ? client.query(...args) : Promise.reject(new Error('The transaction has ended.'));
+    isOpen ? client.query(...args) : Promise.reject(new Error('The transaction has ended.'));
   try {
     await work(new Proxy(client, { get: (_, key): unknown => (key === 'query' ? query : Reflect.get(client, key)) }));
   } finally {
-    isLent = false;
+    isOpen = false;
   }
 }
 
@@ -78,13 +79,13 @@ async function beginWith(client: PgClient, { parts, values }: Statement): Promis
 export function fromPg(pool: PgPool, options?: DatabaseOptions): RabbitDatabase {
   expectMethods(pool, 'fromPg', 'a Pool of pg', 'query', 'connect', 'on');
   if (!('totalCount' in pool)) refuse('fromPg needs a Pool: the relay cannot share a single Client.');
-  surviveRestarts(pool);
+  ignoreConnectionErrors(pool);
   const library: Library<PgClient> = {
     expected: 'a client of pg on which BEGIN has run',
     poolSize: pool.options.max,
     canAbandon: true,
     isTransaction: isPgClient,
-    isSurelyOpen: (client) =>
+    isKnownToBeOpen: (client) =>
       client.readyForQuery === true && !client.pipeline && client.getTransactionStatus?.() === 'T',
     query: async ({ text, values }, client) => (await (client ?? pool).query(text, values)).rows as Row[],
     changes: async ({ text, values }, client) => (await client.query(text, values)).rowCount !== 0,
@@ -95,10 +96,11 @@ export function fromPg(pool: PgPool, options?: DatabaseOptions): RabbitDatabase 
         let hasInserted = false;
         if (opening) hasInserted = await beginWith(client, opening);
         else await client.query('begin');
-        await lend(client, (lent) => work(lent, hasInserted));
+        await withGuardedClient(client, (guarded) => work(guarded, hasInserted));
         await commit(client);
       } catch (error) {
-        isReusable = !(error instanceof Abandoned) && (await client.query('rollback').then(Boolean, () => false));
+        isReusable =
+          !(error instanceof TransactionAbandoned) && (await client.query('rollback').then(Boolean, () => false));
         throw error;
       } finally {
         client.release(!isReusable);
@@ -219,7 +221,7 @@ export function fromDrizzle(db: DrizzleDatabase, options?: DatabaseOptions): Rab
       'fromDrizzle needs the database that drizzle() of Drizzle 0.34.0 or later returns. An older version hides whether it has a pool, and on a single connection a message that was rolled back could be sent. Upgrade drizzle-orm.',
     );
   const pool = Object(db.$client) as Partial<PgPool>;
-  if ('totalCount' in pool) surviveRestarts(pool as PgPool);
+  if ('totalCount' in pool) ignoreConnectionErrors(pool as PgPool);
   else if (isPgClient(pool)) refuse('fromDrizzle needs a Pool: the relay cannot share a single Client.');
   const ended = watchTransactions(db);
   const query: Library<DrizzleTransaction>['query'] = async ({ text, values }, tx) => {
@@ -261,7 +263,7 @@ export function fromKysely(db: Kysely, options?: DatabaseOptions): RabbitDatabas
   const library: Library<KyselyTransaction> = {
     expected: 'a Transaction of Kysely',
     canAbandon: false,
-    isTransaction: (candidate) => (candidate as KyselyTransaction).isTransaction === true,
+    isTransaction: (candidate) => 'isTransaction' in candidate && candidate.isTransaction === true,
     query,
     transact: withCheckedCommit(query, (work) => db.transaction().execute(work)),
     // Kysely exports no version, so a finished transaction is tried.

@@ -32,7 +32,8 @@ export interface Database {
   inbox: Inbox;
 }
 
-const IS_OVER = 'the transaction of its @Inbox handler is over. To act outside that transaction, pass outbox: false.';
+const TRANSACTION_ENDED =
+  'the transaction of its @Inbox handler is over. To act outside that transaction, pass outbox: false.';
 const DUPLICATES = { name: 'warren.inbox.duplicates', unit: '{message}', description: 'Dropped as already handled' };
 
 /** One connection's outbox and inbox. */
@@ -51,7 +52,8 @@ export class AttachedPostgres implements AttachedDatabase {
     private readonly connection: string,
   ) {
     const { driver, tables } = database;
-    // Not sooner: a handler that was rolled back and runs on must be known as such while the client can still send.
+    // Close the inbox only when the connection has closed. Until then, a handler that was rolled back but is still
+    // running could publish, and the inbox must be able to recognize it.
     services.connector.events.on('status', (status) => status === 'closed' && database.inbox.close());
     const statements = new ReadCommitted(driver);
     const { virtualHosts } = services.connector.broker;
@@ -78,7 +80,7 @@ export class AttachedPostgres implements AttachedDatabase {
     this.mayStart = false;
     this.relay.start();
     this.housekeeper.repeater.start();
-    this.report();
+    this.registerMetrics();
   }
 
   async stopRelay(): Promise<void> {
@@ -97,9 +99,9 @@ export class AttachedPostgres implements AttachedDatabase {
   publishIn(transaction: object, message: Composed, checked?: Promise<void>): Promise<void> {
     const scope = this.database.inbox.scopeOf(transaction);
     if (!scope && this.services.outbound.databases.some((other) => other.isInboxTransaction(transaction)))
-      return this.writeInForeign(message, transaction, checked);
+      return this.writeInOtherAdapter(message, transaction, checked);
     if (!scope) return this.write(message, transaction, checked);
-    if (!scope.isOpen) return Promise.reject(gaveUp(message, false, IS_OVER));
+    if (!scope.isOpen) return Promise.reject(gaveUp(message, false, TRANSACTION_ENDED));
     return scope.track(this.write(message, transaction, checked));
   }
 
@@ -108,30 +110,30 @@ export class AttachedPostgres implements AttachedDatabase {
     const { signal, timeout } = first;
     let failure: Error | undefined;
     let isCommitting = false;
-    const giveUp = (reason: string, cause?: unknown): Error => (failure = gaveUp(first, isCommitting, reason, cause));
+    const fail = (reason: string, cause?: unknown): Error => (failure = gaveUp(first, isCommitting, reason, cause));
     const committed = this.database.driver
       .transact(async (transaction) => {
         for (const message of messages) await this.write(message, transaction as object);
-        // A caller who was told that nothing was sent must be right.
+        // If the caller has already been told that nothing was sent, roll back.
         if (failure) throw failure;
         isCommitting = true;
       })
       .catch((cause: unknown) => {
         if (cause instanceof PublishError && cause.outcome === 'not-sent') throw cause;
-        throw giveUp(`its transaction failed: ${describeFailure(cause)}`, cause);
+        throw fail(`its transaction failed: ${describeFailure(cause)}`, cause);
       });
     await inTime(committed, {
       clock: this.services.connector.clock,
       timeout,
       signal,
-      timedOut: () => giveUp(`it was not written within ${formatDuration(timeout)}.`),
-      aborted: (reason) => giveUp('the call was aborted.', reason),
+      timedOut: () => fail(`it was not written within ${formatDuration(timeout)}.`),
+      aborted: (reason) => fail('the call was aborted.', reason),
     });
   }
 
   async cancel(target: CancelTarget, transaction?: object): Promise<boolean> {
     const scope = transaction && this.database.inbox.scopeOf(transaction);
-    if (scope && !scope.isOpen) refuse(`Nothing was cancelled: ${IS_OVER}`);
+    if (scope && !scope.isOpen) refuse(`Nothing was cancelled: ${TRANSACTION_ENDED}`);
     if (transaction) this.checkTransaction(transaction);
     const cancelled = this.store.cancel(target, transaction);
     return scope ? scope.track(cancelled) : cancelled;
@@ -175,7 +177,7 @@ export class AttachedPostgres implements AttachedDatabase {
   }
 
   /** Another adapter's transaction may be on another database, where this connection's relay would never find the row. */
-  private async writeInForeign(message: Composed, transaction: object, checked?: Promise<void>): Promise<void> {
+  private async writeInOtherAdapter(message: Composed, transaction: object, checked?: Promise<void>): Promise<void> {
     try {
       this.checkTransaction(transaction);
       if (!(await this.lease.isOwnerIn((statement) => this.database.driver.query(statement, transaction))))
@@ -186,7 +188,7 @@ export class AttachedPostgres implements AttachedDatabase {
     return this.write(message, transaction, checked);
   }
 
-  /** The insert is issued in the caller's own turn, so that it cannot fall behind the end of its transaction. */
+  /** Issues the insert synchronously, so that it reaches the database before the caller's commit or rollback. */
   private async write(message: Composed, transaction: object, checked?: Promise<void>): Promise<void> {
     const { routingKey, delay, delayKey, signal } = message;
     try {
@@ -201,11 +203,11 @@ export class AttachedPostgres implements AttachedDatabase {
     const notWritten = (cause: unknown): never => {
       throw gaveUp(message, false, `its row could not be written: ${describeFailure(cause)}`, cause);
     };
-    // A message that may yet fail its check must not replace another, so it gets its key afterwards.
+    // A message that may still fail validation must not replace another, so its delay key is set after validation.
     const writeChecked = async (): Promise<void> => {
       const id = (await this.store.insert(entry, transaction, true).catch(notWritten))!;
       await checked?.catch(async (error: unknown) => {
-        await this.store.withdraw(entry, id, transaction).catch(ignore);
+        await this.store.undoInsert(entry, id, transaction).catch(ignore);
         throw error;
       });
       if (delayKey !== undefined) await this.store.assignKey(entry, id, delayKey, transaction).catch(notWritten);
@@ -230,7 +232,7 @@ export class AttachedPostgres implements AttachedDatabase {
     });
   }
 
-  private report(): void {
+  private registerMetrics(): void {
     const { health, telemetry } = this.services;
     const { housekeeper, relay } = this;
     health.add(() => ({ problem: relay.problem, fields: { outbox: housekeeper.health } }));

@@ -16,12 +16,15 @@ export interface Library<Transaction> {
   readonly expected: string;
   /** The most connections that the pool opens, if the library tells. */
   readonly poolSize?: number;
-  /** A transaction refuses statements from the moment that it is given up, so it may end under a handler that still runs. */
+  /**
+   * True if the library rejects statements once a transaction has ended. It is then safe to end one while its handler
+   * is still running.
+   */
   readonly canAbandon: boolean;
   /** False for another kind of object, and for a transaction that the library knows to have ended. */
   isTransaction(candidate: object): boolean;
   /** True only if a statement issued now goes straight into the open transaction. It saves asking PostgreSQL. */
-  isSurelyOpen?(transaction: Transaction): boolean;
+  isKnownToBeOpen?(transaction: Transaction): boolean;
   /** Runs in `transaction`, or else by itself, outside any transaction of the async context. */
   query(statement: Statement, transaction?: Transaction): Promise<Row[]>;
   /** Whether an insert has written a row, for a library that tells without a `returning` clause. */
@@ -80,7 +83,7 @@ export class Driver<Transaction> {
   /** Runs in `transaction`, or else by itself. If the transaction has ended, it changes nothing. */
   query(statement: Statement, transaction?: Transaction): Promise<Row[]> {
     const { library } = this;
-    if (transaction === undefined || this.held.has(transaction) || library.isSurelyOpen?.(transaction))
+    if (transaction === undefined || this.held.has(transaction) || library.isKnownToBeOpen?.(transaction))
       return library.query(statement, transaction);
     return this.queryIfOpen(statement, transaction);
   }
@@ -109,9 +112,10 @@ export class Driver<Transaction> {
   }
 
   /**
-   * A driver queues a statement behind a `ROLLBACK` that is on its way, and the statement then commits by itself. Not
-   * every version of every driver can tell, so PostgreSQL decides: a mark lasts only as long as its transaction.
-   * Both statements are issued in the caller's own turn, so that a commit which follows cannot come between them.
+   * Runs a statement only if the application's transaction is still open. A driver queues a statement behind a pending
+   * `ROLLBACK`, and the statement would then commit by itself. Not every driver can detect this, so we set a
+   * transaction-local variable and make the statement depend on it. Both statements are issued synchronously, so that
+   * the caller's commit cannot come between them.
    */
   private async queryIfOpen(statement: Statement, transaction: Transaction): Promise<Row[]> {
     const { library } = this;
@@ -125,8 +129,8 @@ export class Driver<Transaction> {
   }
 }
 
-/** Rejects a transaction whose work outlives it. */
-export class Abandoned extends Error {}
+/** Thrown to end a transaction while its handler is still running. */
+export class TransactionAbandoned extends Error {}
 
 /** An ORM's own message may hold the query with its values, so the cause is preferred where there is one. */
 export function describeFailure(error: unknown): string {

@@ -10,7 +10,7 @@ import { bigint, fieldsOf, packed, sql } from './sql.js';
 import type { Tables } from './tables.js';
 import type { OutboxHealth } from '../runtime/health.js';
 
-/** Measures the backlog, forgets old inbox records, and keeps the outbox table small. */
+/** Measures the backlog, deletes expired inbox records, and vacuums the outbox table. */
 export class Housekeeper {
   readonly repeater: Repeater;
   private measured: Measurement = { backlog: 0, oldest: undefined, stuck: 0 };
@@ -55,18 +55,19 @@ export class Housekeeper {
     const began = (this.ranAt = realNow());
     if (began >= this.measureAt) {
       this.measured = await this.store.measure();
-      // Counting a large backlog must not take the database from those who drain it.
+      // Counting a large backlog is slow. Do it less often then, to leave the database to the relay.
       this.measureAt = began + Math.max(OUTBOX.poll / 2, 20 * (realNow() - began));
     }
     if (this.deadRows >= OUTBOX.vacuumAfter) {
       this.deadRows = 0;
-      // Autovacuum comes once a minute at best, and every read steps over the dead rows. A role that may not gets a warning.
+      // Autovacuum runs once a minute at best, and until then every read scans the dead rows. If the role may not
+      // vacuum the table, PostgreSQL only warns.
       await this.driver.query(sql`vacuum (skip_locked, truncate false) ${this.tables.outbox}`);
     }
-    return (await this.forgetExpired()) === OUTBOX.batch ? OUTBOX.busyPause : Infinity;
+    return (await this.deleteExpiredInboxRecords()) === OUTBOX.batch ? OUTBOX.busyPause : Infinity;
   }
 
-  private async forgetExpired(): Promise<number> {
+  private async deleteExpiredInboxRecords(): Promise<number> {
     const { inbox } = this.tables;
     const rows = await this.run(sql`with gone as (
         delete from ${inbox} where ctid = any(array(

@@ -24,11 +24,14 @@ export class InboxRecords {
   }
 
   /** An insert whose values are all text. If it writes a row, the message is new and `add` is not needed. */
-  shortcutFor({ queue, replaced }: InboxQueues, record: InboxRecord): Statement | undefined {
+  openingInsertFor({ queue, replaced }: InboxQueues, record: InboxRecord): Statement | undefined {
     return replaced === undefined ? sql`${this.insert(storable(queue), record)} on conflict do nothing` : undefined;
   }
 
-  /** False for a message that has been handled. A copy waits here for the first one's commit or rollback. */
+  /**
+   * Records the message, and returns false if it was already handled. A concurrent duplicate blocks here until the
+   * first transaction ends.
+   */
   add({ queue, replaced }: InboxQueues, record: InboxRecord, transaction: unknown): Promise<boolean> {
     if (replaced === undefined) return this.addUnder(storable(queue), record, transaction);
     return this.addUnderBoth(storable(queue), storable(replaced), record, transaction);
@@ -56,14 +59,14 @@ export class InboxRecords {
     const { connection, driver, tables } = this;
     const insert = this.insert(queue, record);
     if (await driver.changes(sql`${insert} on conflict do nothing`, transaction)) return true;
-    const besideAnother = sql`with shared as (
+    const insertForOtherConnection = sql`with shared as (
         ${insert} on conflict (queue, message_id) do update
         set expires_at = greatest(earlier.expires_at, excluded.expires_at) where earlier.connection <> excluded.connection
         returning message_id
       ) insert into ${tables.inbox} (queue, message_id, expires_at, connection)
       select ${derivedName(queue, `on ${connection}`)}::text, message_id, ${bigint(record.expiresAt)}, ${connection}::text
       from shared on conflict do nothing`;
-    return driver.changes(besideAnother, transaction);
+    return driver.changes(insertForOtherConnection, transaction);
   }
 
   private insert(queue: string, { id, expiresAt }: InboxRecord): Statement {

@@ -3,11 +3,11 @@ import { ignore } from '../util/waiting.js';
 
 /** One `@Inbox` handler's transaction. */
 export class InboxScope implements TransactionScope {
-  /** `closing` is from the handler's end until the database has answered. */
-  state: 'open' | 'closing' | 'committed' | 'undone' = 'open';
+  /** The state is `closing` from the end of the handler until the commit or rollback has finished. */
+  state: 'open' | 'closing' | 'committed' | 'rolled-back' = 'open';
   /** Outbox writes and cancels, which the commit waits for even if the handler does not. */
   readonly writes: Promise<unknown>[] = [];
-  /** The handler has really ended, which one that is past its `timeout` may not have. */
+  /** Whether the handler has returned or thrown. A handler that is past its `timeout` may still be running. */
   hasEnded = false;
   onEnded?: () => void;
   interrupt?: (reason: Error) => void;
@@ -50,7 +50,10 @@ export class InboxScope implements TransactionScope {
     if (this.held && (!this.held.needsCommit || this.state === 'committed')) this.held.settle();
   }
 
-  /** Gives another promise than `write`, so that a failure which the handler does not await stays an unhandled rejection. */
+  /**
+   * Makes the commit wait for `write`. Returns a new promise, so that a failure which the handler does not await is
+   * still an unhandled rejection.
+   */
   async track<T>(write: Promise<T>): Promise<T> {
     this.writes.push(write.catch(ignore));
     return write;

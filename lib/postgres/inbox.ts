@@ -6,7 +6,7 @@ import { OUTBOX } from '../util/defaults.js';
 import { messageOf, NonRetryableError } from '../util/errors.js';
 import type { ThrottledLog } from '../util/logger.js';
 import { backoff, ignore, sleep } from '../util/waiting.js';
-import { Abandoned, describeFailure, withCheckedCommit, type Begin, type Driver } from './driver.js';
+import { TransactionAbandoned, describeFailure, withCheckedCommit, type Begin, type Driver } from './driver.js';
 import type { InboxQueues } from './inbox-queues.js';
 import type { InboxRecords } from './inbox-records.js';
 import { InboxScope } from './inbox-scope.js';
@@ -33,7 +33,7 @@ interface Failure {
 }
 
 /** Thrown to roll back for a handler that has called `retry`, `defer` or `reject`. */
-const UNDO = new Error('The handler did not accept the message.');
+const ROLL_BACK = new Error('The handler did not accept the message.');
 
 function idOf({ id }: InboxOptions, payload: unknown, context: RabbitContext): string {
   let given: unknown;
@@ -53,7 +53,10 @@ function idOf({ id }: InboxOptions, payload: unknown, context: RabbitContext): s
 
 /** Runs handlers in transactions that also record their messages. */
 export class Inbox {
-  /** Only ever a reason to refuse a call. Async context follows timers and task queues, so it never picks a transaction. */
+  /**
+   * Used only to reject a call, never to choose its transaction. Async context also follows timers and task queues, so
+   * it may belong to another handler.
+   */
   private readonly caller = new AsyncLocalStorage<InboxScope>();
   private readonly byTransaction = new Map<object, InboxScope>();
   private readonly waiting = new Set<() => void>();
@@ -80,9 +83,9 @@ export class Inbox {
 
   async run(options: InboxOptions, host: InboxHost, job: TransactionalJob, next: () => Promise<void>): Promise<void> {
     const id = idOf(options, job.payload, job.context);
-    // The wait for the database is not the handler's time.
+    // Time spent waiting for the database does not count toward the handler's timeout.
     job.clearDeadline();
-    // One connection stays free, for the relay and for what a handler asks of the pool beside its transaction.
+    // Keep one pool connection free, for the relay and for queries that a handler runs outside its transaction.
     if (this.running < Math.max(1, this.settings.poolSize() - 1)) this.running++;
     else await new Promise<void>((resolve) => this.waiting.add(resolve));
     try {
@@ -90,7 +93,7 @@ export class Inbox {
       for (let failures = 1; ; failures++) {
         if (job.abortReason) throw job.abortReason;
         const failure = await this.attempt(id, host, job, next);
-        // Middleware may still have work to do, also for a copy.
+        // Start the timeout even for a duplicate, because middleware may still have work to do.
         if (!failure) return job.startTimeout();
         host.warnings.report(`@Inbox cannot use the database, and keeps trying: ${describeFailure(failure.error)}`);
         await sleep(backoff(failures, OUTBOX.poll));
@@ -100,12 +103,15 @@ export class Inbox {
     }
   }
 
-  /** Lets go of the async hooks, which slow every promise of the process. */
+  /** Disables the async hooks, which slow down every promise in the process. */
   close(): void {
     if (this.running === 0) this.caller.disable();
   }
 
-  /** Resolves to a failure that came before the handler, and rejects with any later one. */
+  /**
+   * Runs one transaction. A failure before the handler starts is returned, so that it can be retried. A later one is
+   * thrown.
+   */
   private async attempt(
     id: string,
     host: InboxHost,
@@ -120,7 +126,7 @@ export class Inbox {
       if (hasBegun)
         throw new Error("The adapter's transaction function must call work only once. Retry with @DeadLetter.");
       hasBegun = true;
-      if (this.begin) await this.checkGiven(transaction);
+      if (this.begin) await this.checkCustomTransaction(transaction);
       if (!isRecorded && !(await host.records.add(queues, record, transaction))) return;
       if (job.abortReason) throw job.abortReason;
       job.startTimeout();
@@ -129,15 +135,15 @@ export class Inbox {
       await this.handle(scope, next);
     };
     try {
-      await this.driver.transact(work, this.begin, host.records.shortcutFor(queues, record));
+      await this.driver.transact(work, this.begin, host.records.openingInsertFor(queues, record));
       if (scope) scope.state = 'committed';
       else host.countDuplicate(queues.queue);
     } catch (error) {
       if (!scope && !job.abortReason) return { error };
-      if (scope) scope.state = 'undone';
-      if (error !== UNDO) throw error instanceof Abandoned ? error.cause : error;
+      if (scope) scope.state = 'rolled-back';
+      if (error !== ROLL_BACK) throw error instanceof TransactionAbandoned ? error.cause : error;
     } finally {
-      // A handler that runs on must not be able to ack what was rolled back.
+      // A handler that is still running keeps its scope, so that it cannot ack work that was rolled back.
       if (scope?.hasEnded) job.scope = undefined;
       if (scope && this.scopeOf(scope.transaction) === scope) this.byTransaction.delete(scope.transaction);
       scope?.settleHeld();
@@ -145,8 +151,11 @@ export class Inbox {
     return undefined;
   }
 
-  /** A record that committed by itself would make the retry of a failed message look like a duplicate. */
-  private async checkGiven(transaction: unknown): Promise<void> {
+  /**
+   * Checks that the application's `transaction` function really opened a transaction. Otherwise the inbox record would
+   * commit by itself, and the retry of a failed message would look like a duplicate.
+   */
+  private async checkCustomTransaction(transaction: unknown): Promise<void> {
     const { library } = this.driver;
     const given = Object(transaction) as object;
     if (!library.isTransaction(given) || this.scopeOf(given)?.isOpen)
@@ -164,21 +173,24 @@ export class Inbox {
         this.caller.run(scope, next).then(resolve, reject);
       });
     } catch (error) {
-      scope.state = 'undone';
-      if (!scope.hasEnded) await this.undoEarly(scope, error);
+      scope.state = 'rolled-back';
+      if (!scope.hasEnded) await this.rollBackRunningHandler(scope, error);
       await Promise.all(scope.writes);
       throw error;
     }
     scope.state = 'closing';
     if (scope.writes.length > 0) await Promise.all(scope.writes);
-    if (scope.mustRollBack) throw UNDO;
+    if (scope.mustRollBack) throw ROLL_BACK;
   }
 
   /** Undoes the work of a handler that still runs, and makes sure that what it does later has no effect. */
-  private async undoEarly(scope: InboxScope, cause: unknown): Promise<void> {
-    // Nothing is known of how the application's own function ends a transaction.
-    if (this.driver.library.canAbandon && !this.begin) throw new Abandoned('The handler still runs.', { cause });
-    // An error frees the locks at once, and fails all that follows. The connection is the handler's until it ends.
+  private async rollBackRunningHandler(scope: InboxScope, cause: unknown): Promise<void> {
+    // A transaction from the application's own function is never abandoned, because we cannot know how that function
+    // ends it.
+    if (this.driver.library.canAbandon && !this.begin)
+      throw new TransactionAbandoned('The handler still runs.', { cause });
+    // Raising an error releases the locks at once and makes every later statement fail. The handler keeps the
+    // connection until it ends.
     const fail = sql`do $$ begin raise exception 'The @Inbox handler was interrupted'; end $$`;
     await this.driver.query(fail, scope.transaction).catch(ignore);
     if (!scope.hasEnded) await new Promise<void>((resolve) => (scope.onEnded = resolve));

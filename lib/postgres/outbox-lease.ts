@@ -6,14 +6,14 @@ import { fieldsOf, optionalNumber, packed, sql, storable, type Statement } from 
 import type { Tables } from './tables.js';
 
 /** Where an application sends its outbox rows. */
-export interface Sender {
+export interface OutboxOwner {
   connection: string;
   /** One for each broker URL. */
   virtualHosts: readonly string[];
   namespace: string;
 }
 
-export interface Survey {
+export interface LeaseStatus {
   /** The caller holds the lease now. */
   isHolder: boolean;
   hasRows: boolean;
@@ -23,7 +23,10 @@ export interface Survey {
 
 const DEFAULT_ISOLATION = sql`current_setting('default_transaction_isolation')`;
 
-/** Decides who may send one connection's rows: which virtual host and namespace, and which relay at this moment. */
+/**
+ * Controls who may send a connection's outbox rows. The rows belong to one virtual host and namespace, and only the
+ * relay that holds the lease sends them.
+ */
 export class OutboxLease {
   private readonly connection: string;
   private virtualHost: string;
@@ -31,28 +34,28 @@ export class OutboxLease {
   constructor(
     private readonly statements: ReadCommitted,
     private readonly tables: Tables,
-    private readonly sender: Sender,
+    private readonly owner: OutboxOwner,
   ) {
-    this.connection = storable(sender.connection);
-    this.virtualHost = storable(sender.virtualHosts[0] ?? '');
+    this.connection = storable(owner.connection);
+    this.virtualHost = storable(owner.virtualHosts[0] ?? '');
   }
 
   /** The first application to start becomes the owner of the rows. Any other is refused. */
   async claimOwnership(): Promise<void> {
-    const { tables, sender } = this;
+    const { tables, owner } = this;
     const rows = await this.statements.run(sql`with owner as (
         insert into ${tables.lease} as lease (connection, holder, expires_at, virtual_host, namespace)
-        values (${this.connection}, '', '-infinity', ${this.virtualHost}, ${sender.namespace})
+        values (${this.connection}, '', '-infinity', ${this.virtualHost}, ${owner.namespace})
         on conflict (connection) do update set virtual_host = coalesce(lease.virtual_host, excluded.virtual_host),
           namespace = coalesce(lease.namespace, excluded.namespace)
         returning virtual_host, namespace
       ) select ${packed(sql`virtual_host`, sql`namespace`, DEFAULT_ISOLATION)} from owner`);
     const [virtualHost = '', namespace = '', isolation] = rows.flatMap(fieldsOf);
     this.statements.noteDefault(isolation);
-    if (namespace !== sender.namespace || !sender.virtualHosts.map(storable).includes(virtualHost))
+    if (namespace !== owner.namespace || !owner.virtualHosts.map(storable).includes(virtualHost))
       refuse(
         `The outbox in schema ${quote(tables.schema)} belongs to virtual host ${quote(virtualHost)} and namespace ` +
-          `${quote(namespace)}, but this application uses ${quote(this.virtualHost)} and ${quote(sender.namespace)}. ` +
+          `${quote(namespace)}, but this application uses ${quote(this.virtualHost)} and ${quote(owner.namespace)}. ` +
           'Give each service its own schema in the options of the database adapter. If this service has moved, ' +
           'update virtual_host and namespace in the table warren_outbox_lease.',
       );
@@ -64,8 +67,11 @@ export class OutboxLease {
     return (await run(sql`select 1 from ${this.tables.lease} where ${this.isOurs}`)).length > 0;
   }
 
-  /** With a `holder`, it also takes or renews the lease, if there are rows and no other has it. Otherwise it writes nothing. */
-  async survey(holder: string | null): Promise<Survey> {
+  /**
+   * Reads the state of the outbox. Given a `holder`, it also renews that holder's lease, or takes the lease if it is
+   * free and there are rows to send. Otherwise it writes nothing.
+   */
+  async poll(holder: string | null): Promise<LeaseStatus> {
     const { connection, isOurs, tables } = this;
     const fields = packed(
       sql`exists(select from ${tables.lease} where ${isOurs})`,
@@ -89,16 +95,16 @@ export class OutboxLease {
       return { isHolder: isHolder === 't', hasRows: hasRows === 't', nextDue: optionalNumber(nextDue) };
     // The record of the owner was deleted or changed while this application ran.
     await this.claimOwnership();
-    return this.survey(holder);
+    return this.poll(holder);
   }
 
-  async resign(holder: string): Promise<void> {
+  async release(holder: string): Promise<void> {
     await this.statements.run(sql`update ${this.tables.lease} set expires_at = '-infinity'
       where connection = ${this.connection} and holder = ${holder}`);
   }
 
   private get isOurs(): Statement {
     return sql`connection = ${this.connection}
-      and virtual_host = ${this.virtualHost} and namespace = ${this.sender.namespace}`;
+      and virtual_host = ${this.virtualHost} and namespace = ${this.owner.namespace}`;
   }
 }

@@ -10,38 +10,42 @@ import { describeFailure } from './driver.js';
 import type { Housekeeper } from './housekeeper.js';
 import type { OutboxLease } from './outbox-lease.js';
 import type { OutboxStore, RowIdentity } from './outbox-store.js';
-import { Refusals } from './refusals.js';
+import { PublishFailures } from './publish-failures.js';
 import { Repeater } from './repeater.js';
-import { Shipment, type Fate } from './shipment.js';
+import { RowSender, type RowOutcome } from './row-sender.js';
+
+const describeProblem = (error: unknown): string =>
+  `The outbox relay cannot use the database, and keeps trying: ${describeFailure(error)}`;
 
 /**
- * Moves committed rows to the broker. An instance holds the lease only while there is work, so on a quiet system the one
- * that wrote a row also sends it. Nothing announces a commit: the relay looks often after a write, and ever less often.
+ * Publishes committed outbox rows to the broker. An instance holds the lease only while there is work, so on a quiet
+ * system the instance that wrote a row also sends it. The relay is not notified of commits. It polls often just after a
+ * write, and less often as time passes.
  */
 export class OutboxRelay {
   private readonly holder = randomUUID();
   private readonly repeater: Repeater;
-  private readonly refusals: Refusals;
+  private readonly publishFailures: PublishFailures;
   private readonly warnings: ThrottledLog;
   private readonly progress = new Condition();
-  /** Rows whose fate the table does not know yet. They outlast the lease and any outage of the database. */
-  private readonly fates: Record<Fate, RowIdentity[]> = { done: [], stuck: [] };
+  /** Outcomes that are not yet written to the table. They are kept if the lease ends or the database is down. */
+  private readonly unrecorded: Record<RowOutcome, RowIdentity[]> = { done: [], stuck: [] };
   /** Present while this instance holds the lease. */
-  private shipment?: Shipment;
+  private sender?: RowSender;
   private leaseEnd?: Timer;
   private due?: { at: number; timer: Timer };
-  private surveyedAt = -Infinity;
+  private polledAt = -Infinity;
   /** When a row was last written or read here. */
   private activeAt = -Infinity;
   private readAt = -Infinity;
   private shortestPause: number = OUTBOX.quietPause;
-  /** The last survey found rows that are due, here or with another relay. */
+  /** The last poll found rows that are due, whichever relay holds the lease. */
   private hasWork = false;
   /** The last read may have left rows behind. */
   private hasMore = false;
-  /** Calls of `catchUp`, and how many of them a finished look has followed. */
-  private asked = 0;
-  private answered = 0;
+  /** How often `pollNow` was called. `pollsCompleted` counts the calls that a finished poll has covered. */
+  private pollsRequested = 0;
+  private pollsCompleted = 0;
   private stopWatching?: () => void;
 
   constructor(
@@ -51,29 +55,29 @@ export class OutboxRelay {
     private readonly housekeeper: Housekeeper,
     private readonly pollInterval: number,
   ) {
-    this.refusals = new Refusals(services.connector.clock);
+    this.publishFailures = new PublishFailures(services.connector.clock);
     this.warnings = new ThrottledLog(services.logger);
     this.repeater = new Repeater(
       () => this.step().finally(() => this.progress.changed()),
-      () => this.warnings.report(this.problem!),
+      (error) => this.warnings.report(describeProblem(error)),
     );
   }
 
   get problem(): string | undefined {
     const { failure } = this.repeater;
-    return failure && `The outbox relay cannot use the database, and keeps trying: ${describeFailure(failure.error)}`;
+    return failure && describeProblem(failure.error);
   }
 
   start(): void {
     const { connector } = this.services;
-    connector.events.on('disconnect', () => this.shipment?.abandon());
+    connector.events.on('disconnect', () => this.sender?.abandon());
     connector.events.on('connect', () => {
-      this.refusals.reconnected();
-      this.catchUp();
+      this.publishFailures.reconnected();
+      this.pollNow();
     });
     this.stopWatching = connector.broker.watch(
       () => this.activities(),
-      () => this.catchUp(),
+      () => this.pollNow(),
     );
     this.repeater.start();
   }
@@ -86,81 +90,82 @@ export class OutboxRelay {
   }
 
   async stop(): Promise<void> {
-    if (!this.isOn) return;
+    if (!this.isRunning) return;
     const { connector } = this.services;
-    // One look more sends what was just committed. A longer backlog is left to the next relay.
-    this.catchUp();
-    const isFlushed = (): boolean => this.answered === this.asked && !this.shipment?.inHand.size;
+    // Poll once more to send what was just committed. A longer backlog is left to the next relay.
+    this.pollNow();
+    const isFlushed = (): boolean => this.pollsCompleted === this.pollsRequested && !this.sender?.inFlight.size;
     await this.progress.until(() => isFlushed() || this.problem !== undefined, OUTBOX.lastLook);
     const stopped = this.repeater.stop();
-    const isSettled = (): boolean => !this.shipment || this.shipment.isAbandoned || this.shipment.bytes === 0;
+    const isSettled = (): boolean => !this.sender || this.sender.isAbandoned || this.sender.bytes === 0;
     if (connector.status === 'connected') await this.progress.until(isSettled, OUTBOX.lastLook);
     this.stopWatching?.();
     this.stopWatching = undefined;
     this.due?.timer.cancel();
-    this.shipment?.abandon();
+    this.sender?.abandon();
     this.leaseEnd?.cancel();
-    await settlesWithin(OUTBOX.lastLook, stopped.then(() => this.resign()).catch(ignore));
+    await settlesWithin(OUTBOX.lastLook, stopped.then(() => this.releaseLease()).catch(ignore));
   }
 
-  private get isOn(): boolean {
+  private get isRunning(): boolean {
     return this.stopWatching !== undefined;
   }
 
-  private catchUp(): void {
-    this.asked++;
+  private pollNow(): void {
+    this.pollsRequested++;
     this.repeater.runWithin(0);
   }
 
   private activities(): Activity[] {
-    const isBusy = this.answered < this.asked || this.fates.done.length + this.fates.stuck.length > 0;
+    const isBusy =
+      this.pollsCompleted < this.pollsRequested || this.unrecorded.done.length + this.unrecorded.stuck.length > 0;
     if (isBusy) return [{ description: this.problem ?? 'the outbox relay', kind: 'running' }];
-    return this.shipment?.resting ? [{ description: 'an outbox message that was refused', kind: 'waiting' }] : [];
+    return this.sender?.awaitingRetry ? [{ description: 'an outbox message that was refused', kind: 'waiting' }] : [];
   }
 
   /** Resolves to the pause before the next step. */
   private async step(): Promise<number> {
-    const { asked } = this;
-    if (this.shipment?.isAbandoned) await this.resign();
-    await this.record();
-    const mustSurvey = !this.shipment || asked > this.answered || realNow() - this.surveyedAt > OUTBOX.renewal;
-    const released = mustSurvey ? await this.survey() : 0;
-    const { shipment } = this;
-    const hasRead = shipment !== undefined && (await this.fill(shipment));
-    if (released > 0) this.catchUp();
+    const { pollsRequested } = this;
+    if (this.sender?.isAbandoned) await this.releaseLease();
+    await this.recordOutcomes();
+    const mustPoll = !this.sender || pollsRequested > this.pollsCompleted || realNow() - this.polledAt > OUTBOX.renewal;
+    const released = mustPoll ? await this.poll() : 0;
+    const { sender } = this;
+    const hasRead = sender !== undefined && (await this.readBatch(sender));
+    if (released > 0) this.pollNow();
     if (hasRead && this.hasMore) return 0;
-    this.answered = asked;
-    if (shipment?.inHand.size === 0 && realNow() - this.readAt > OUTBOX.linger) await this.resign();
+    this.pollsCompleted = pollsRequested;
+    if (sender?.inFlight.size === 0 && realNow() - this.readAt > OUTBOX.linger) await this.releaseLease();
     return this.nextPause();
   }
 
   /** The transaction of the last write may still be open, so the pause grows with the time since then. */
   private nextPause(): number {
     const quietFor = realNow() - this.activeAt;
-    // Beyond the default interval it doubles, so that a serverless database can soon suspend.
+    // Beyond the default interval the pause doubles each time, so that a serverless database can soon suspend.
     const pause = quietFor / 8 < OUTBOX.poll ? quietFor / 8 : quietFor;
     // A relay with work has a lease to renew, or may have to take one over.
-    const longest = this.shipment || this.hasWork ? OUTBOX.poll : Infinity;
+    const longest = this.sender || this.hasWork ? OUTBOX.poll : Infinity;
     return Math.min(this.pollInterval, longest, Math.max(this.shortestPause, pause));
   }
 
   /** Takes or renews the lease, and resolves to how many delayed messages have fallen due. */
-  private async survey(): Promise<number> {
+  private async poll(): Promise<number> {
     const { connector } = this.services;
     const began = realNow();
     const { pair } = connector;
-    const { isHolder, hasRows, nextDue } = await this.lease.survey(pair && this.isOn ? this.holder : null);
-    this.surveyedAt = began;
+    const { isHolder, hasRows, nextDue } = await this.lease.poll(pair && this.isRunning ? this.holder : null);
+    this.polledAt = began;
     this.housekeeper.runSoon();
     this.leaseEnd?.cancel();
     if (isHolder) {
-      const shipment = (this.shipment ??= new Shipment(this.services, this.refusals, this.warnings, this.settled));
-      // Counted from before the statement, so that it ends here no later than in the database.
-      this.leaseEnd = systemClock.setTimer(Math.max(0, began + OUTBOX.lease - realNow()), () => shipment.abandon());
-      if (connector.pair !== pair || !this.isOn) shipment.abandon();
+      const sender = (this.sender ??= new RowSender(this.services, this.publishFailures, this.warnings, this.settled));
+      // The timer counts from before the statement, so the lease never ends later here than in the database.
+      this.leaseEnd = systemClock.setTimer(Math.max(0, began + OUTBOX.lease - realNow()), () => sender.abandon());
+      if (connector.pair !== pair || !this.isRunning) sender.abandon();
     } else {
-      this.shipment?.abandon();
-      this.shipment = undefined;
+      this.sender?.abandon();
+      this.sender = undefined;
       this.shortestPause = !pair ? OUTBOX.poll : hasRows ? OUTBOX.standbyPause : OUTBOX.quietPause;
     }
     const now = connector.clock.now();
@@ -172,56 +177,56 @@ export class OutboxRelay {
   }
 
   /** False if there is no room for more rows. */
-  private async fill(shipment: Shipment): Promise<boolean> {
-    const room = OUTBOX.windowBytes - shipment.bytes;
-    if (shipment.isAbandoned) this.catchUp();
-    if (shipment.isAbandoned || room <= 0 || shipment.inHand.size + OUTBOX.batch > OUTBOX.window) return false;
-    const rows = await this.store.read(this.holder, [...shipment.inHand], room);
-    shipment.add(rows);
-    this.hasMore = rows.length === OUTBOX.batch || shipment.bytes >= OUTBOX.windowBytes;
+  private async readBatch(sender: RowSender): Promise<boolean> {
+    const room = OUTBOX.windowBytes - sender.bytes;
+    if (sender.isAbandoned) this.pollNow();
+    if (sender.isAbandoned || room <= 0 || sender.inFlight.size + OUTBOX.batch > OUTBOX.window) return false;
+    const rows = await this.store.read(this.holder, [...sender.inFlight], room);
+    sender.add(rows);
+    this.hasMore = rows.length === OUTBOX.batch || sender.bytes >= OUTBOX.windowBytes;
     // Under load, a longer pause makes larger batches, and leaves the database to the writers.
     this.shortestPause = rows.length > 1 ? OUTBOX.busyPause : OUTBOX.quietPause;
     if (rows.length > 0) this.activeAt = this.readAt = realNow();
     return true;
   }
 
-  private readonly settled = (row: RowIdentity, fate: Fate): void => {
-    const count = this.fates[fate].push(row);
+  private readonly settled = (row: RowIdentity, outcome: RowOutcome): void => {
+    const count = this.unrecorded[outcome].push(row);
     if (count === 1) this.repeater.runWithin(OUTBOX.busyPause);
-    if (this.hasMore && (count === OUTBOX.batch || this.shipment?.bytes === 0)) this.repeater.runWithin(0);
+    if (this.hasMore && (count === OUTBOX.batch || this.sender?.bytes === 0)) this.repeater.runWithin(0);
     this.progress.changed();
   };
 
-  private async record(): Promise<void> {
-    for (const fate of ['done', 'stuck'] as const) {
-      const rows = [...this.fates[fate]];
+  private async recordOutcomes(): Promise<void> {
+    for (const outcome of ['done', 'stuck'] as const) {
+      const rows = [...this.unrecorded[outcome]];
       if (rows.length === 0) continue;
-      if (fate === 'done') await this.store.remove(rows);
+      if (outcome === 'done') await this.store.remove(rows);
       else await this.store.postpone(rows, this.services.connector.clock.now() + OUTBOX.stuckRetry);
-      this.fates[fate].splice(0, rows.length);
-      if (this.fates[fate].length > 0) this.repeater.runWithin(this.hasMore ? 0 : OUTBOX.busyPause);
-      for (const { token } of rows) this.shipment?.inHand.delete(token);
+      this.unrecorded[outcome].splice(0, rows.length);
+      if (this.unrecorded[outcome].length > 0) this.repeater.runWithin(this.hasMore ? 0 : OUTBOX.busyPause);
+      for (const { token } of rows) this.sender?.inFlight.delete(token);
       this.housekeeper.noteRemoved(rows.length);
     }
   }
 
-  /** What was confirmed is recorded first, or the next holder would send it again. */
-  private async resign(): Promise<void> {
-    await this.record();
-    if (!this.shipment) return;
+  /** Records the confirmed rows first. Otherwise the next lease holder would send them again. */
+  private async releaseLease(): Promise<void> {
+    await this.recordOutcomes();
+    if (!this.sender) return;
     this.leaseEnd?.cancel();
-    this.shipment = undefined;
-    await this.lease.resign(this.holder);
+    this.sender = undefined;
+    await this.lease.release(this.holder);
   }
 
-  /** On the broker's clock, so that a test's `advance` stops there. */
+  /** Schedules a poll. It uses the broker's clock, so that `advance` in a test stops at that time. */
   private wakeAt(at: number): void {
-    if (!this.isOn || (this.due && this.due.at <= at)) return;
+    if (!this.isRunning || (this.due && this.due.at <= at)) return;
     const { clock } = this.services.connector;
     this.due?.timer.cancel();
     const timer = clock.setTimer(Math.max(0, at - clock.now()), () => {
       this.due = undefined;
-      this.catchUp();
+      this.pollNow();
     });
     this.due = { at, timer };
   }

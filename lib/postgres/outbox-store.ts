@@ -16,7 +16,9 @@ export interface Entry {
   delayKey?: string;
 }
 
-/** The id finds a row, but may repeat after a failover. The token says that it is the same row. */
+/**
+ * The id locates a row, but ids can repeat after a database failover. The random token proves that it is the same row.
+ */
 export interface RowIdentity {
   id: string;
   token: string;
@@ -68,8 +70,8 @@ const bigints = (values: string[]): Statement => sql`string_to_array(${values.jo
 const hasTokenIn = (tokens: string[]): Statement => sql`((token in (select unnest(${bigints(tokens)}))) is true)`;
 
 /**
- * The statements on one connection's rows. Each of the relay's stands alone, with no session behind it.
- * A delete whose rows matter is wrapped in a select, as some libraries answer a bare one in another shape.
+ * The SQL for one connection's outbox rows. The relay's statements rely on no session state. A delete whose result is
+ * needed is wrapped in a select, because some libraries return a different shape for a bare delete.
  */
 export class OutboxStore {
   private readonly connection: string;
@@ -84,7 +86,7 @@ export class OutboxStore {
     this.connection = storable(connection);
   }
 
-  /** With `wantsId`, which costs a little, it resolves to the row's id. */
+  /** Resolves to the row's id only if `wantsId` is set, because returning it makes the insert a little slower. */
   async insert(entry: Entry, transaction: unknown, wantsId: boolean): Promise<string | undefined> {
     const { connection, tables } = this;
     const { message, dueAt, isDelayed, delayKey } = entry;
@@ -102,8 +104,8 @@ export class OutboxStore {
     return wantsId ? rows.flatMap(fieldsOf)[0] : undefined;
   }
 
-  /** Undoes an insert, in its own transaction. */
-  async withdraw(entry: Entry, id: string, transaction: unknown): Promise<void> {
+  /** Deletes a row again, in the transaction that inserted it. */
+  async undoInsert(entry: Entry, id: string, transaction: unknown): Promise<void> {
     await this.driver.query(this.deleteInserted(entry, id), transaction);
   }
 
@@ -146,17 +148,17 @@ export class OutboxStore {
   }
 
   /**
-   * The oldest rows but those whose tokens are in hand. There is no cursor, as a lower id may commit later.
-   * The first row may exceed `bytes`.
+   * Reads the oldest rows that are not in flight, up to `bytes` in total. The first row may exceed that limit. There is
+   * no cursor, because a row with a lower id may commit later.
    */
-  async read(holder: string, inHand: string[], bytes: number): Promise<OutboxRow[]> {
+  async read(holder: string, inFlight: string[], bytes: number): Promise<OutboxRow[]> {
     const { connection, tables } = this;
     const rows = await this.run(sql`select ${ROW_COLUMNS} from (
         select *, sum(octet_length(body) + octet_length(envelope))
           over (order by id rows between unbounded preceding and 1 preceding) as before
         from (
           select * from ${tables.outbox}
-          where connection = ${connection} and not ${hasTokenIn(inHand)}
+          where connection = ${connection} and not ${hasTokenIn(inFlight)}
             and exists(select from ${tables.lease} where connection = ${connection} and holder = ${holder})
           order by id limit ${bigint(OUTBOX.batch)}
         ) as oldest

@@ -12,7 +12,7 @@ export class Repeater {
   private timer?: Timer;
   private running?: Promise<void>;
   private failures = 0;
-  private isOn = false;
+  private isStarted = false;
 
   /** `step` resolves to the pause before the next one. After `Infinity`, only `runWithin` starts another. */
   constructor(
@@ -21,9 +21,9 @@ export class Repeater {
   ) {}
 
   start(): void {
-    this.isOn = true;
+    this.isStarted = true;
     this.nextAt = realNow();
-    this.arm();
+    this.schedule();
   }
 
   /** Brings the next step forward, unless the last one failed. */
@@ -31,17 +31,17 @@ export class Repeater {
     const at = realNow() + milliseconds;
     if (at >= this.nextAt || this.failure) return;
     this.nextAt = at;
-    this.arm();
+    this.schedule();
   }
 
   async stop(): Promise<void> {
-    this.isOn = false;
+    this.isStarted = false;
     this.timer?.cancel();
     await this.running;
   }
 
-  private arm(): void {
-    if (!this.isOn || this.running || this.nextAt === Infinity) return;
+  private schedule(): void {
+    if (!this.isStarted || this.running || this.nextAt === Infinity) return;
     this.timer?.cancel();
     const pause = Math.max(0, Math.round(this.nextAt - realNow()));
     this.timer = detached(() => systemClock.setTimer(pause, () => void (this.running = this.run())));
@@ -57,9 +57,9 @@ export class Repeater {
     } catch (error) {
       this.failure = { error };
       this.nextAt = realNow() + backoff(++this.failures, OUTBOX.poll);
-      if (this.isOn) this.failed(error);
+      if (this.isStarted) this.failed(error);
     }
     this.running = undefined;
-    this.arm();
+    this.schedule();
   }
 }

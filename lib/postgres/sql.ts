@@ -1,7 +1,10 @@
 /** Text and bytes are the only types that every library binds alike. A number goes through `bigint`. */
 export type SqlValue = string | Buffer | null;
 
-/** The application's parsers and plugins may have changed it. Select `packed` fields, and read them with `fieldsOf`. */
+/**
+ * A result row. The application's parsers and plugins may have changed it, so select `packed` fields and read them with
+ * `fieldsOf`.
+ */
 export type Row = Record<string, unknown>;
 
 /** Text that is safe inside a statement: a quoted name, or a constant of the library's. */
@@ -24,18 +27,21 @@ export class Statement {
 
 /** An inserted `Statement` becomes part of this one, with its values. */
 export function sql(strings: TemplateStringsArray, ...inserted: (SqlValue | Verbatim | Statement)[]): Statement {
-  const parts = [strings[0]!];
+  const [first = '', ...following] = strings;
+  const parts = [first];
   const values: SqlValue[] = [];
   for (const [index, item] of inserted.entries()) {
-    if (item instanceof Verbatim) parts[parts.length - 1] += item.text + strings[index + 1]!;
+    const text = following[index] ?? '';
+    if (item instanceof Verbatim) parts[parts.length - 1] += item.text + text;
     else if (item instanceof Statement) {
       values.push(...item.values);
-      parts[parts.length - 1] += item.parts[0]!;
-      parts.push(...item.parts.slice(1));
-      parts[parts.length - 1] += strings[index + 1]!;
+      const [head = '', ...tail] = item.parts;
+      parts[parts.length - 1] += head;
+      parts.push(...tail);
+      parts[parts.length - 1] += text;
     } else {
       values.push(item);
-      parts.push(strings[index + 1]!);
+      parts.push(text);
     }
   }
   return new Statement(parts, values);

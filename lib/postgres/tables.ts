@@ -56,11 +56,12 @@ const commitTrigger = (tables: Tables, name: string, event: Statement): Statemen
 ];
 
 /**
- * Ids are drawn at the insert, and transactions commit in another order. So a row with a key draws again as it commits.
- * The lock orders even commits that overlap. A transaction takes only that of its first key, so no two can deadlock.
- * The row is found by `ctid`: reading an index would make serializable transactions fail.
+ * Ids are assigned at the insert, but transactions may commit in another order. A row with a partition key therefore
+ * gets a new id as it commits. The advisory lock orders commits that overlap. A transaction locks only its first key,
+ * so two cannot deadlock. The row is found by `ctid`, because reading an index would make serializable transactions
+ * fail.
  */
-const drawIdAgain = (tables: Tables): Statement => sql`declare
+const reassignId = (tables: Tables): Statement => sql`declare
   ignored text;
 begin
   if current_setting('warren.key_locked', true) is distinct from 'on' then
@@ -85,7 +86,7 @@ const version1 = (tables: Tables): Step[] => [
   body bytea not null,
   primary key (connection, id)
 )`,
-    triggerFunction(tables.name('order_key'), drawIdAgain(tables)),
+    triggerFunction(tables.name('order_key'), reassignId(tables)),
     ...commitTrigger(tables, 'order_key', sql`insert`),
     sql`create table if not exists ${tables.delayed} (
   id bigint generated always as identity,
@@ -121,7 +122,7 @@ const version2 = (tables: Tables): Step[] => [
   add column if not exists token bigint not null default uuid_hash_extended(gen_random_uuid(), 0)`,
     // Deferred foreign keys may wait for another transaction, which must not happen while the key's lock is held.
     // The first trigger therefore only queues a second one, which runs behind all of the application's deferred checks.
-    triggerFunction(tables.name('order_key_last'), drawIdAgain(tables)),
+    triggerFunction(tables.name('order_key_last'), reassignId(tables)),
     ...commitTrigger(tables, 'order_key_last', sql`update of due_at`),
     triggerFunction(
       tables.name('order_key'),

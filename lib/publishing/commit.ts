@@ -70,7 +70,7 @@ export class Committer {
     let saving: Saving | undefined;
     const awaited = (): Promise<void> | undefined => {
       for (const { message, terms } of staged) {
-        const pending = terms.prerequisite?.() ?? topology.awaitedBy(message);
+        const pending = terms.prerequisite?.() ?? topology.pendingDeclarationFor(message);
         if (pending) return pending;
       }
       return undefined;

@@ -47,7 +47,7 @@ export class ConfirmChannel implements Sender<Publish> {
   constructor(
     private readonly connector: Connector,
     preflight: Preflight,
-    private readonly topology: Pick<Reconciler, 'awaitedBy' | 'routeError' | 'youngQueues'>,
+    private readonly topology: Pick<Reconciler, 'pendingDeclarationFor' | 'routeError' | 'youngQueues'>,
   ) {
     this.sendChannel = new SendChannel(connector, preflight, this);
     connector.events.on('connect', () => this.resendUnsaved());
@@ -73,7 +73,8 @@ export class ConfirmChannel implements Sender<Publish> {
       if (terms.isWanted?.() === false) throw new Error('It is no longer needed.');
       const prerequisite = terms.prerequisite?.();
       if (prerequisite) return this.awaitPrerequisite(publish, prerequisite);
-      const notReady = this.topology.awaitedBy(message) ?? this.checkRoute(publish) ?? this.sendChannel.check(publish);
+      const notReady =
+        this.topology.pendingDeclarationFor(message) ?? this.checkRoute(publish) ?? this.sendChannel.check(publish);
       if (notReady) return notReady;
       this.unconfirmed.send(publish, terms.mandatory, this.sendChannel);
       publish.wasSent = true;

@@ -206,7 +206,7 @@ export class Publisher {
 
   private timeOut(publish: Publish, timeout: number): void {
     const { blockedReason, problem } = this.connector;
-    const why = this.topology.awaitedBy(publish.message)
+    const why = this.topology.pendingDeclarationFor(publish.message)
       ? ' RabbitMQ is slow to declare a queue that it is bound for.'
       : blockedReason;
     const error = gaveUp(

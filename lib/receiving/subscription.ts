@@ -202,7 +202,8 @@ export class Subscription {
     const { queue, isInternal, repair = () => this.services.topology.repair(queue) } = this.settings;
     if (this.needsRepair) await repair();
     const { topology } = this.services;
-    const problem = (this.settings.readsStream ? undefined : topology.consumeError(queue)) ?? topology.outageOf(queue);
+    const problem =
+      (this.settings.readsStream ? undefined : topology.consumeError(queue)) ?? topology.outageError(queue);
     if (problem) throw problem;
     if (!(await this.consumeOn(this.channel ?? (await this.openChannel(pair))))) return;
     this.consumingSince = realNow();

@@ -87,7 +87,7 @@ export class Consumers {
         const entry = this.get(queue);
         const consumesBrokerDeadLetters = this.entries.has(brokerDeadLetterQueue(queue, topology.names));
         await entry.start(() => this.replacementFor(queue, entry), consumesBrokerDeadLetters);
-        const isUnavailable = topology.sourcesOf(queue).some((source) => topology.outageOf(source));
+        const isUnavailable = topology.sourcesOf(queue).some((source) => topology.outageError(source));
         if (mustSucceed && entry.problem && !isUnavailable) throw entry.problem;
         entry.announce();
       }),

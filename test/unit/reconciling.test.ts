@@ -149,11 +149,11 @@ test('start-up goes past a classic queue that is not answered for, and binds it 
   const { calls } = await connecting;
   await topology.update();
   expect(calls.filter((call) => call.startsWith('bind'))).toEqual(['bind e b']);
-  expect(topology.outageOf('rpc')?.message).toMatch(/does not answer for "rpc".*Start that node again/);
+  expect(topology.outageError('rpc')?.message).toMatch(/does not answer for "rpc".*Start that node again/);
 
   answer.resolve();
   await until(() => expect(calls).toContain('bind e rpc'));
-  expect(topology.outageOf('rpc')).toBeUndefined();
+  expect(topology.outageError('rpc')).toBeUndefined();
 });
 
 test('start-up goes past a queue whose node is said to be down', async () => {
@@ -162,5 +162,5 @@ test('start-up goes past a queue whose node is said to be down', async () => {
 
   await connect(true, { 'queue rpc': down, 'bind e rpc': down });
 
-  expect(topology.outageOf('rpc')?.message).toMatch(/"rpc".*home node 'a@b'.*Start that node again/);
+  expect(topology.outageError('rpc')?.message).toMatch(/"rpc".*home node 'a@b'.*Start that node again/);
 });

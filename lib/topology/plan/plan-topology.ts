@@ -35,9 +35,9 @@ export type { NamedQueue, TopologyNeed } from './statements.js';
 
 /** A queue or exchange that the application names. */
 interface Subject {
-  /** By their text. A thousand consumers that name one exchange make one statement. */
+  /** Keyed by their text, so that a thousand consumers which name the same exchange share one statement. */
   statements: Map<string, Statement & { count: number }>;
-  /** Itself, then what comes with it, such as the bindings that feed it. */
+  /** The queue or exchange itself, followed by the items that come with it, such as its bindings. */
   items: Item[];
 }
 
@@ -87,7 +87,7 @@ export class Plan {
     return [...itemsOf(need.generated ?? {}), ...own].map(idOf);
   }
 
-  /** Throws a `ConfigurationError`, and changes nothing, if they do not fit. */
+  /** If the declarations are invalid or conflict, it throws a `ConfigurationError` and changes nothing. */
   add(needs: readonly TopologyNeed[]): void {
     const added = new Map(needs.filter((need) => !this.needs.has(need)).map((need) => [need, statementsOf(need)]));
     const statements = [...added.values()].flat();
@@ -96,7 +96,7 @@ export class Plan {
     try {
       planned = this.plan(touched);
     } catch (error) {
-      for (const id of this.count(statements, -1)) this.dropIfUnstated(id);
+      for (const id of this.count(statements, -1)) this.dropIfUnused(id);
       throw error;
     }
     for (const [need, own] of added) {
@@ -119,7 +119,7 @@ export class Plan {
     try {
       this.apply(this.plan(touched));
     } catch {
-      // What remains leans on an option that only they stated, so it stays as it was planned.
+      // The remaining declarations depend on an option that only the removed ones set, so they keep their current plan.
       this.apply(new Map([...touched].filter((id) => this.statementsOn(id).length === 0).map((id) => [id, []])));
     }
   }
@@ -143,17 +143,18 @@ export class Plan {
     return [...this.subjects.get(id)!.statements.values()];
   }
 
-  private dropIfUnstated(id: string): void {
+  private dropIfUnused(id: string): void {
     if (this.subjects.get(id)!.statements.size === 0) this.subjects.delete(id);
   }
 
   private plan(touched: Set<string>): Map<string, Item[]> {
     const planned = new Map<string, Item[]>();
-    // The set grows on the way: what a binding means depends on the type of its source.
+    // The set can grow during the loop: when an exchange's type changes, its bindings must be planned again.
     for (const id of touched) {
       const statements = this.statementsOn(id);
-      if (statements.length === 0) planned.set(id, []);
-      else if (id === queueId(statements[0]!.options.name)) planned.set(id, this.queueItems(statements));
+      const [first] = statements;
+      if (!first) planned.set(id, []);
+      else if (id === queueId(first.options.name)) planned.set(id, this.queueItems(statements));
       else {
         const exchange = exchangeOf(statements);
         planned.set(id, [exchange, ...this.bindingsOf(statements, 'exchange')]);
@@ -174,7 +175,7 @@ export class Plan {
       for (const item of items) this.index.hold(item, item === items[0]);
       for (const item of subject.items) this.index.release(item);
       subject.items = items;
-      this.dropIfUnstated(id);
+      this.dropIfUnused(id);
     }
   }
 

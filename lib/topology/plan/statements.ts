@@ -30,13 +30,13 @@ export interface Statement {
 
 /** The library adds these itself, so they do not make a declaration the origin in an error. */
 const INFERRED = ['role', 'isSharedWithNest', 'isBoundByHeaders'];
-const ALL_OF_IT = { sorted: true, depth: null, maxArrayLength: null, maxStringLength: null };
+const FULL_INSPECTION = { sorted: true, depth: null, maxArrayLength: null, maxStringLength: null };
 
 /** Its own queues and exchanges, and the exchanges that those refer to. */
 export function statementsOf({ origin, exchanges = [], queues = [] }: TopologyNeed): Statement[] {
   const statements: Statement[] = [];
   const state = (subject: string, options: Statement['options']): void => {
-    statements.push({ subject, text: inspect(options, ALL_OF_IT), options, origin });
+    statements.push({ subject, text: inspect(options, FULL_INSPECTION), options, origin });
     for (const { exchange, headers } of options.bindings ?? [])
       stateExchange({ ...optionsOf(exchange), isBoundByHeaders: headers && true });
   };
@@ -56,9 +56,12 @@ export function statementsOf({ origin, exchanges = [], queues = [] }: TopologyNe
   return statements;
 }
 
-const comparable = (option: string, value: unknown): string => inspect(onTheWire(option, value), ALL_OF_IT);
+const comparable = (option: string, value: unknown): string => inspect(onTheWire(option, value), FULL_INSPECTION);
 
-/** All that is stated of one subject, but for its bindings, and the last declaration to have added to it. */
+/**
+ * Merges the options of all statements about one queue or exchange, except for the bindings. `origin` is the last
+ * declaration that added an option.
+ */
 export function merge<Options extends Statement['options']>(
   statements: readonly Statement[],
 ): { options: Options; origin: string } {

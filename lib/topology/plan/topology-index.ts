@@ -4,13 +4,15 @@ import { SetMap } from '../../util/set-map.js';
 import { endsOf, idOf, isBinding, isQueue, type Item, type Topology } from './topology.js';
 
 interface Entry {
-  /** What the application's options say of it, which wins over what merely comes with something else. */
+  /**
+   * The item as the application declared it. It takes precedence over `implied`, a default that came with another item.
+   */
   declared?: Item;
   implied?: Item;
-  holders: number;
+  references: number;
 }
 
-/** Queues, exchanges and bindings by id. Each stays for as long as something holds it. */
+/** Queues, exchanges and bindings by id. Each is reference-counted through `hold` and `release`. */
 export class TopologyIndex {
   private readonly entries = new Map<string, Entry>();
   private readonly bySource = new SetMap<string, BindingDefinition>();
@@ -19,7 +21,7 @@ export class TopologyIndex {
   private readonly byDestination = new SetMap<string, BindingDefinition>();
   private cached?: Topology;
 
-  /** `changed` hears of each item that comes, goes or is defined otherwise. */
+  /** `changed` is called for each item that is added, removed or redefined. */
   constructor(private readonly changed: (id: string) => void) {}
 
   get(id: string): Item | undefined {
@@ -58,7 +60,7 @@ export class TopologyIndex {
 
   hold(item: Item, isDeclared = false): void {
     this.edit(item, (entry) => {
-      entry.holders++;
+      entry.references++;
       if (isDeclared) entry.declared = item;
       else entry.implied ??= item;
     });
@@ -67,16 +69,16 @@ export class TopologyIndex {
   release(item: Item): void {
     this.edit(item, (entry) => {
       if (entry.declared === item) entry.declared = undefined;
-      if (--entry.holders === 0) entry.implied = undefined;
+      if (--entry.references === 0) entry.implied = undefined;
     });
   }
 
   private edit(item: Item, change: (entry: Entry) => void): void {
     const id = idOf(item);
     const before = this.get(id);
-    const entry = this.entries.get(id) ?? { holders: 0 };
+    const entry = this.entries.get(id) ?? { references: 0 };
     change(entry);
-    if (entry.holders > 0) this.entries.set(id, entry);
+    if (entry.references > 0) this.entries.set(id, entry);
     else this.entries.delete(id);
 
     const after = this.get(id);

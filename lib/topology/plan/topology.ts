@@ -68,7 +68,7 @@ export function mergeTopologies(...parts: Partial<Topology>[]): Topology {
   };
 }
 
-/** Nothing is ever dropped for having been looked at, on a broker with a default limit or without. */
+/** A limit so high that redeliveries never drop a message, whether or not the broker has a default limit. */
 export const NO_DELIVERY_LIMIT = 2 ** 31 - 1;
 
 /** Marks the queue of a stream's group, as `partitionCountIn` explains. A group is thus refused another consumer's queue. */

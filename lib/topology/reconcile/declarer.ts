@@ -19,14 +19,14 @@ import {
 /** `declare` creates what is missing; `verify` checks and creates nothing; `none` does neither. */
 export type TopologyMode = 'declare' | 'verify' | 'none';
 
-/** More than a queue has arguments. */
-const MOST_DIFFERENCES = 24;
+/** An upper bound for the loop in `reconcile`. No queue has this many arguments. */
+const MAX_DIFFERENCES = 24;
 
 const describe = (item: QueueOrExchange): string => `${isQueue(item) ? 'Queue' : 'Exchange'} ${quote(item.name)}`;
 const show = (value: unknown): string => (value === undefined ? 'none' : inspect(value));
 
 /** Keys would move to other partitions, where they could overtake their own earlier messages. */
-export function otherPartitions(
+export function partitionCountError(
   queue: string,
   existing: number | undefined,
   wanted: number | undefined,
@@ -37,12 +37,12 @@ export function otherPartitions(
   );
 }
 
-function differs(item: QueueOrExchange, { argument, wanted, current }: Mismatch, cause: unknown): TopologyError {
+function mismatchError(item: QueueOrExchange, { argument, wanted, current }: Mismatch, cause: unknown): TopologyError {
   if (isQueue(item) && item.partitions) {
     const count = current === 'unknown' ? undefined : partitionCountIn(current.value);
     // A queue without partitions differs in one of these.
     if (argument === 'x-delivery-limit' || argument === 'x-single-active-consumer' || argument === 'x-queue-type')
-      return otherPartitions(item.name, count, item.partitions);
+      return partitionCountError(item.name, count, item.partitions);
   }
   if (isQueue(item) && isGroupQueue(item))
     return new TopologyError(
@@ -60,7 +60,7 @@ function differs(item: QueueOrExchange, { argument, wanted, current }: Mismatch,
 const NEEDS_RIGHTS = "Grant the user that permission. An application that may not configure needs topology: 'verify'.";
 
 /** What to do about a classic queue that exists, and cannot be reached. */
-export const OUTAGE_CURE =
+export const OUTAGE_ADVICE =
   "A classic queue lives on one node. Start that node again, or move to a quorum queue with { name: <a new name>, type: 'quorum', replaces }. It is tried again meanwhile.";
 
 /** Whether the broker said that a queue exists but is out of service, which no change of options would mend. */
@@ -74,7 +74,11 @@ export const isMissing = (error: unknown): boolean => hasReplyCode(error, ReplyC
 /** The broker's refusal as a `TopologyError`; any other error as it is. */
 export function refusal(subject: string, error: unknown, remedy = NEEDS_RIGHTS): unknown {
   if (!(error instanceof BrokerError)) return error;
-  const advice = hasReplyCode(error, ReplyCode.accessRefused) ? ` ${remedy}` : isOutage(error) ? ` ${OUTAGE_CURE}` : '';
+  const advice = hasReplyCode(error, ReplyCode.accessRefused)
+    ? ` ${remedy}`
+    : isOutage(error)
+      ? ` ${OUTAGE_ADVICE}`
+      : '';
   return new TopologyError(`${subject}: ${printable(error.message)}.${advice}`, { cause: error });
 }
 
@@ -93,13 +97,16 @@ export class Declarer {
       return builtIn ? item : await this.reconcile(item);
     } catch (error) {
       if (!hasReplyCode(error, ReplyCode.accessRefused)) throw refusal(`${describe(item)} cannot be declared`, error);
-      // Without the right to configure it, that it exists is all that can be known.
+      // Without the configure permission, we can only check that it exists.
       if (mode === 'verify' || (item.stated.length === 0 && (await this.exists(item)))) return item;
       throw refusal(`${describe(item)} may not be declared`, error);
     }
   }
 
-  /** Every way in which the broker falls short of these. What the user may not look at is not taken on trust. */
+  /**
+   * Lists the differences between the broker and `items`. An item that the user has no permission to check is listed
+   * too.
+   */
   async audit(items: readonly QueueOrExchange[]): Promise<TopologyError[]> {
     const problems: TopologyError[] = [];
     for (const item of items) {
@@ -131,7 +138,7 @@ export class Declarer {
     }
   }
 
-  /** False also where the user may not look. */
+  /** Also false if the user has no permission to check. */
   exists(item: QueueOrExchange): Promise<boolean> {
     return this.mustExist(item).then(
       () => true,
@@ -170,7 +177,10 @@ export class Declarer {
     await this.channel?.close();
   }
 
-  /** Where what exists differs only in options that nobody stated, it is used as it is. */
+  /**
+   * Declares the item. If it already exists and differs only in options that the application did not set, the existing
+   * settings are adopted.
+   */
   private async reconcile<Planned extends QueueOrExchange>(planned: Planned): Promise<Planned> {
     let item = planned;
     let isStripped = false;
@@ -183,9 +193,9 @@ export class Declarer {
         const mismatch = mismatchIn(error, item);
         if (!mismatch) throw error;
         const { argument, current } = mismatch;
-        const isStuck = current === 'unknown' || differences === MOST_DIFFERENCES;
+        const isStuck = current === 'unknown' || differences === MAX_DIFFERENCES;
         if (planned.stated.includes(argument) || (isStuck && planned.stated.length > 0))
-          throw differs(item, mismatch, error);
+          throw mismatchError(item, mismatch, error);
         // A queue that differs only in its delivery limit is as a rule one that an earlier release made.
         if (!isStripped && argument !== 'x-delivery-limit') {
           isStripped = true;

@@ -10,23 +10,26 @@ import type { Progress } from './progress.js';
 export interface PassHooks {
   declare(item: Item, declarer: Declarer): Promise<void>;
   refused(error: TopologyError): void;
-  /** Runs another pass, once the broker has answered for something that this one went past. Never rejects. */
+  /** Runs another pass, once the broker has answered for an item that this pass skipped. Never rejects. */
   resume(): Promise<void>;
 }
 
-export interface PassTerms {
+export interface PassOptions {
   /** Declare these, and reject at the first refusal. Otherwise all that is due is tried, whatever fails. */
   required?: readonly string[];
   channels?: number;
 }
 
-/** What depends on another comes in a later rank. */
-function rankOf(item: Item): number {
+/** Items are declared in phases, so that each comes after the items that it depends on. */
+function phaseOf(item: Item): number {
   if (!isQueue(item)) return isBinding(item) ? 3 : 0;
   return logicalQueueOf(item.name) === item.name ? 1 : 2;
 }
 
-/** One run through what is due on a connection. It skips what the broker is slow to answer, and comes back to it. */
+/**
+ * Declares the items that are due on a connection. If the broker is slow to answer for one, the pass moves on and
+ * resumes when the answer comes.
+ */
 export class Pass {
   private hasFailed = false;
 
@@ -34,17 +37,17 @@ export class Pass {
     private readonly index: TopologyIndex,
     private readonly progress: Progress,
     private readonly hooks: PassHooks,
-    private readonly terms: PassTerms,
+    private readonly options: PassOptions,
   ) {}
 
   async run(): Promise<void> {
-    const { required, channels = 1 } = this.terms;
+    const { required, channels = 1 } = this.options;
     this.progress.repeat(required ?? []);
     const declarers = Array.from({ length: channels }, () => ({ current: this.progress.newDeclarer() }));
     try {
-      for (let rank = this.nextRank(); rank.length > 0; rank = this.nextRank()) {
-        const shared = rank.values();
-        const busy = declarers.slice(0, Math.ceil(rank.length / DEFAULTS.declarationsPerChannel));
+      for (let phase = this.nextPhase(); phase.length > 0; phase = this.nextPhase()) {
+        const shared = phase.values();
+        const busy = declarers.slice(0, Math.ceil(phase.length / DEFAULTS.declarationsPerChannel));
         const outcomes = await Promise.allSettled(busy.map((declarer) => this.work(shared, declarer)));
         for (const outcome of outcomes) if (outcome.status === 'rejected') throw outcome.reason;
       }
@@ -58,13 +61,13 @@ export class Pass {
     return item && !this.progress.stallOf(item) ? item : undefined;
   }
 
-  private nextRank(): string[] {
-    const ranks: (string[] | undefined)[] = [];
-    for (const id of this.terms.required ?? this.progress.due) {
+  private nextPhase(): string[] {
+    const phases: (string[] | undefined)[] = [];
+    for (const id of this.options.required ?? this.progress.due) {
       const item = this.dueItem(id);
-      if (item) (ranks[rankOf(item)] ??= []).push(id);
+      if (item) (phases[phaseOf(item)] ??= []).push(id);
     }
-    return ranks.find(Boolean) ?? [];
+    return phases.find(Boolean) ?? [];
   }
 
   private async work(ids: Iterable<string>, declarer: { current: Declarer }): Promise<void> {
@@ -72,10 +75,10 @@ export class Pass {
       const item = this.hasFailed ? undefined : this.dueItem(id);
       if (!item) continue;
       const { current } = declarer;
-      let mustSucceed = this.terms.required !== undefined;
+      let mustSucceed = this.options.required !== undefined;
       const attempt = this.attempt(id, item, current, () => mustSucceed);
-      const patience = this.patienceWith(item);
-      if (patience === Infinity || (await settlesWithin(patience, attempt))) {
+      const timeout = this.timeoutFor(item);
+      if (timeout === Infinity || (await settlesWithin(timeout, attempt))) {
         await attempt.catch((error: unknown) => {
           this.hasFailed = true;
           throw error;
@@ -84,16 +87,19 @@ export class Pass {
       }
       mustSucceed = false;
       declarer.current = this.progress.newDeclarer();
-      this.comeBackTo(
+      this.resumeWhenAnswered(
         item,
         attempt.catch(ignore).then(() => void current.close()),
       );
     }
   }
 
-  /** What is required is waited for, but for a queue whose node may be down: RabbitMQ takes a minute to say so. */
-  private patienceWith(item: Item): number {
-    if (!this.terms.required) return DEFAULTS.topologyPatience;
+  /**
+   * How long to wait for the broker's answer. Required items have no timeout, except for a classic queue: if its node
+   * is down, RabbitMQ takes a minute to say so.
+   */
+  private timeoutFor(item: Item): number {
+    if (!this.options.required) return DEFAULTS.topologyPatience;
     if (!isQueue(item) || !livesOnOneNode(item)) return Infinity;
     return this.progress.stalled.size > 0 ? DEFAULTS.topologyPatience : DEFAULTS.startupPatience;
   }
@@ -114,17 +120,17 @@ export class Pass {
     }
   }
 
-  private comeBackTo(item: Item, answered: Promise<void>): void {
+  private resumeWhenAnswered(item: Item, answered: Promise<void>): void {
     const id = isBinding(item) ? endsOf(item)[1] : idOf(item);
-    const { stalled, doubts, refused } = this.progress;
+    const { stalled, unconfirmed, refused } = this.progress;
     const resumed: Promise<void> = answered.then(async () => {
       if (stalled.get(id) === resumed) stalled.delete(id);
-      // Whatever the answer, its bindings were passed over meanwhile.
+      // The item's bindings were skipped while it was stalled, so another pass is needed whatever the answer was.
       await this.hooks.resume();
-      if (doubts.get(id) === resumed) doubts.delete(id);
+      if (unconfirmed.get(id) === resumed) unconfirmed.delete(id);
     });
     stalled.set(id, resumed);
-    // Once refused, it is known to be out of reach, and publishers hear that at once.
-    if (!refused.has(idOf(item))) doubts.set(id, resumed);
+    // Publishers do not wait for an item that was already refused. They get its error at once.
+    if (!refused.has(idOf(item))) unconfirmed.set(id, resumed);
   }
 }

@@ -12,7 +12,10 @@ import {
 } from '../plan/topology.js';
 import type { Declarer } from './declarer.js';
 
-/** Learns what other applications have made, and changes nothing. A user who may not configure learns nothing. */
+/**
+ * Inspects queues and exchanges that other applications declared, without changing them. It needs the configure
+ * permission.
+ */
 export class Probes {
   private readonly answers = new RecentMap<string, { found: Promise<QueueOrExchange | undefined>; at: number }>(
     DEFAULTS.probesKept,
@@ -26,7 +29,10 @@ export class Probes {
     return this.probe(planExchange({ name }, false));
   }
 
-  /** Only a queue that may have partitions, or be a group's, is looked into: each of its arguments costs a refusal. */
+  /**
+   * Inspects a queue only if it may be partitioned or belong to a stream group, because learning each argument takes
+   * one refused declaration.
+   */
   queue(name: string, names: GeneratedNames): Promise<PlannedQueue | undefined> {
     return this.probe(generatedQueue(name), [
       planExchange({ name: partitionNames(name).exchange }, false),
@@ -43,21 +49,22 @@ export class Probes {
     return isStream ?? false;
   }
 
-  /** With `signs`, the item is looked into only if one of them exists too. */
+  /** If `markers` are given, the item is inspected only if one of them exists too. */
   private probe<Probed extends QueueOrExchange>(
     item: Probed,
-    signs: QueueOrExchange[] = [],
+    markers: QueueOrExchange[] = [],
   ): Promise<Probed | undefined> {
     const id = idOf(item);
     const answer = this.answers.get(id);
     if (answer && realNow() - answer.at < DEFAULTS.topologyRefresh) return answer.found as Promise<Probed | undefined>;
     const declarer = this.newDeclarer();
     const ask = async (): Promise<Probed | undefined> => {
-      // It may be made at any moment, so that answer is not kept.
+      // The item may be created at any moment, so a negative answer is not cached.
       if (!(await declarer.exists(item))) return void this.answers.delete(id);
-      let isWorthIt = signs.length === 0;
-      for (const sign of signs) isWorthIt ||= Buffer.byteLength(sign.name) <= 255 && (await declarer.exists(sign));
-      return isWorthIt ? declarer.ensure(item, 'verify') : undefined;
+      let shouldInspect = markers.length === 0;
+      for (const marker of markers)
+        shouldInspect ||= Buffer.byteLength(marker.name) <= 255 && (await declarer.exists(marker));
+      return shouldInspect ? declarer.ensure(item, 'verify') : undefined;
     };
     const found = ask().finally(() => declarer.close());
     found.catch(() => this.answers.delete(id));

@@ -8,18 +8,21 @@ import { Declarer } from './declarer.js';
 const stateAfter = (refusal?: TopologyError): 'present' | 'absent' | 'refused' =>
   !refusal ? 'present' : hasReplyCode(refusal.cause, ReplyCode.notFound) ? 'absent' : 'refused';
 
-/** How far one connection has come with the plan. Everything is keyed by an item's id. */
+/** Tracks how much of the plan one connection has declared. Everything is keyed by an item's id. */
 export class Progress {
   /** What is to be declared. */
   readonly due: Set<string>;
   /** The queues and exchanges that the broker has yet to answer for. */
   readonly stalled = new Map<string, Promise<void>>();
-  /** For each that has stalled and may still be missing or unbound, a promise that resolves once that is known. */
-  readonly doubts = new Map<string, Promise<void>>();
-  /** What the broker last turned down. */
+  /** Stalled items that may still be missing or unbound. Each promise resolves once the broker's answer is known. */
+  readonly unconfirmed = new Map<string, Promise<void>>();
+  /** The items whose last declaration the broker refused. */
   readonly refused = new Map<string, TopologyError>();
-  /** What is missing, and the bindings that are refused or not made since one of their ends changed. */
-  readonly deadEnds = new Map<string, TopologyError>();
+  /**
+   * Missing queues and exchanges, and bindings that were refused or not declared again since their source or
+   * destination changed.
+   */
+  readonly brokenRoutes = new Map<string, TopologyError>();
 
   constructor(
     private readonly index: TopologyIndex,
@@ -39,9 +42,9 @@ export class Progress {
     return (isBinding(item) ? endsOf(item) : [idOf(item)]).map((id) => this.stalled.get(id)).find(Boolean);
   }
 
-  /** Why the binding may lead nowhere. One to a queue that merely differs from the plan still works. */
-  deadEndOf(binding: BindingDefinition): TopologyError | undefined {
-    return this.deadEnds.get(endsOf(binding)[1]) ?? this.deadEnds.get(idOf(binding));
+  /** The reason why the binding may not deliver. A binding to a queue that only differs from the plan still works. */
+  brokenRouteError(binding: BindingDefinition): TopologyError | undefined {
+    return this.brokenRoutes.get(endsOf(binding)[1]) ?? this.brokenRoutes.get(idOf(binding));
   }
 
   record(id: string, refusal?: TopologyError): void {
@@ -49,15 +52,15 @@ export class Progress {
     if (!item) return;
     const earlier = this.refused.get(id);
     this.refused.delete(id);
-    this.deadEnds.delete(id);
+    this.brokenRoutes.delete(id);
     if (refusal) this.refused.set(id, refusal);
-    if (refusal && (isBinding(item) || stateAfter(refusal) === 'absent')) this.deadEnds.set(id, refusal);
+    if (refusal && (isBinding(item) || stateAfter(refusal) === 'absent')) this.brokenRoutes.set(id, refusal);
 
-    // Another kind of answer may mean that it was deleted meanwhile, and its bindings with it.
+    // If the state has changed, the item may have been deleted meanwhile, and its bindings with it.
     if (stateAfter(refusal) === stateAfter(earlier)) return;
     for (const binding of [...this.index.bindingsFrom(id), ...this.index.bindingsTo(id)]) {
       this.due.add(idOf(binding));
-      this.deadEnds.set(idOf(binding), (refusal ?? earlier)!);
+      this.brokenRoutes.set(idOf(binding), (refusal ?? earlier)!);
     }
   }
 
@@ -66,6 +69,6 @@ export class Progress {
   }
 
   forget(id: string): void {
-    for (const known of [this.due, this.refused, this.deadEnds]) known.delete(id);
+    for (const known of [this.due, this.refused, this.brokenRoutes]) known.delete(id);
   }
 }

@@ -22,42 +22,44 @@ import {
   type Item,
   type PlannedExchange,
   type PlannedQueue,
+  type QueueOrExchange,
   type Topology,
 } from '../plan/topology.js';
 import { Declarer, type TopologyMode } from './declarer.js';
 import {
-  awaitedBy,
-  decimalObstacle,
+  pendingDeclarationFor,
+  decimalHeaderError,
   feedsExclusiveQueue,
-  hiddenPartitions,
-  notForStreams,
+  unplannedPartitionsError,
+  streamOperationError,
   consumeError,
   routeError,
-  outageOf,
-} from './obstacles.js';
-import { Pass, type PassHooks, type PassTerms } from './pass.js';
+  outageError,
+} from './checks.js';
+import { Pass, type PassHooks, type PassOptions } from './pass.js';
 import { Probes } from './probes.js';
 import { Progress } from './progress.js';
 import { YoungQueues } from './young-queues.js';
 
-/** The one owner of an application's topology: holds its plan, and keeps the broker in line with it across connections. */
+/** Holds the application's topology plan, and keeps the broker in line with it across reconnections. */
 export class Reconciler {
   readonly planned: Plan;
-  /** Those of the latest connection. */
+  /** The queues that the broker may not have saved yet, as the latest connection sees them. */
   youngQueues = new YoungQueues(this);
   private progress: Progress;
   /** The ids that have never been declared. A refusal of one rejects `update`; any other is logged and tried again. */
-  private readonly unproven = new Set<string>();
+  private readonly neverDeclared = new Set<string>();
   /** What exists in place of a planned queue or exchange, by id. */
-  private readonly found = new Map<string, Item>();
-  /** What was made on first use, by its user's key. */
-  private readonly kept = new Map<string, { ids: string[]; declaredAt: number }>();
-  private readonly making = new Map<string, Promise<void>>();
+  private readonly foundQueues = new Map<string, PlannedQueue>();
+  private readonly foundExchanges = new Map<string, PlannedExchange>();
+  /** The topology that was created on first use, by the key that was passed to `use`. */
+  private readonly onDemand = new Map<string, { ids: string[]; declaredAt: number }>();
+  private readonly creating = new Map<string, Promise<void>>();
   /** The ids that even `none` checks, because messages depend on them. */
   private readonly checked = new Set<string>();
   private readonly probes = new Probes(() => this.progress.newDeclarer());
   private readonly hooks: PassHooks;
-  private turn: Promise<unknown> = Promise.resolve();
+  private lastTask: Promise<unknown> = Promise.resolve();
   private retry?: Timer;
   private nextRepair?: Promise<void>;
 
@@ -71,7 +73,7 @@ export class Reconciler {
     this.progress = new Progress(this.planned.index);
     this.hooks = {
       declare: (item, declarer) => this.declare(item, declarer),
-      resume: () => this.restoreInTurn(),
+      resume: () => this.restore(),
       refused: ({ message }) => {
         warnings.report(message);
         this.restoreLater();
@@ -79,12 +81,17 @@ export class Reconciler {
     };
   }
 
-  /** All of it, as plain data. It is built anew after each change, so prefer the look-ups. */
+  /**
+   * The whole plan as plain data. It is rebuilt after each change, so prefer `queue` and `exchange` for single items.
+   */
   get plan(): Topology {
     return this.planned.index.snapshot();
   }
 
-  /** Throws a `ConfigurationError`, and changes nothing, if they do not fit. `update` declares them. */
+  /**
+   * Adds to the plan; `update` then declares the additions. If they are invalid or conflict, it throws a
+   * `ConfigurationError` and changes nothing.
+   */
   add(needs: readonly TopologyNeed[]): void {
     this.planned.add(needs);
   }
@@ -93,26 +100,26 @@ export class Reconciler {
     this.planned.remove(needs);
   }
 
-  /** This and `exchange` give what was found on the broker, or else what is planned. */
+  /** The queue as it was found on the broker, or else as it is planned. `exchange` does the same for exchanges. */
   queue(name: string): PlannedQueue | undefined {
-    return (this.found.get(queueId(name)) as PlannedQueue | undefined) ?? this.planned.queue(name);
+    return this.foundQueues.get(queueId(name)) ?? this.planned.queue(name);
   }
 
   exchange(name: string): PlannedExchange | undefined {
-    return (this.found.get(exchangeId(name)) as PlannedExchange | undefined) ?? this.planned.exchange(name);
+    return this.foundExchanges.get(exchangeId(name)) ?? this.planned.exchange(name);
   }
 
   bindingsTo(queue: string): BindingDefinition[] {
     return this.planned.bindingsTo(queue);
   }
 
-  /** The queues that hold the messages of this one name. */
+  /** The broker queues behind a name: its partitions, or else the queue itself. */
   sourcesOf(queue: string): string[] {
     const count = this.planned.queue(queue)?.partitions;
     return count ? partitionsOf(queue, count) : [queue];
   }
 
-  /** This and the next two ask the broker about what is not in the plan. */
+  /** Like `isGroup` and `findExchange`, this asks the broker if the name is not in the plan. */
   async findPartitions(queue: string): Promise<number | undefined> {
     return partitionCountIn((await this.findQueue(queue))?.arguments['x-delivery-limit']);
   }
@@ -125,7 +132,7 @@ export class Reconciler {
   async refuseStream(queue: string, action: string): Promise<void> {
     // Only a declaration proves the type, and the other modes may not have made one.
     const known = this.mode === 'declare' ? this.queue(queue) : undefined;
-    if (known ? isStream(known) : await this.probes.isStream(queue)) throw notForStreams(action, queue);
+    if (known ? isStream(known) : await this.probes.isStream(queue)) throw streamOperationError(action, queue);
   }
 
   async findExchange(name: string): Promise<PlannedExchange | undefined> {
@@ -137,7 +144,7 @@ export class Reconciler {
     const progress = (this.progress = new Progress(this.planned.index, connection));
     // No consumer holds a channel yet, so there are some to spare.
     const channels = DEFAULTS.topologyChannels;
-    const declaring = this.inTurn(async () => {
+    const declaring = this.serialize(async () => {
       if (isStartup) await this.require([...this.planned.index.ids()], channels, progress);
       await this.pass({ channels }, progress);
     });
@@ -157,8 +164,10 @@ export class Reconciler {
   /** Declares what is new in these needs, or in the whole plan, and rejects if the broker refuses. */
   update(needs?: readonly TopologyNeed[]): Promise<void> {
     const newIds = (): string[] =>
-      needs?.flatMap((need) => this.planned.idsOf(need)).filter((id) => this.unproven.has(id)) ?? [...this.unproven];
-    return this.pastStalls(
+      needs?.flatMap((need) => this.planned.idsOf(need)).filter((id) => this.neverDeclared.has(id)) ?? [
+        ...this.neverDeclared,
+      ];
+    return this.whenNotStalled(
       () => newIds().map((id) => this.planned.index.get(id)!),
       () => this.require(newIds()),
     );
@@ -166,27 +175,30 @@ export class Reconciler {
 
   /** Whether what `use` made under this key is in place, as far as is known. */
   has(key: string): boolean {
-    const { deadEnds, doubts } = this.progress;
-    const ids = this.kept.get(key)?.ids;
-    if (!ids || deadEnds.size + doubts.size === 0) return ids !== undefined;
-    return !ids.some((id) => deadEnds.has(id) || doubts.has(id));
+    const { brokenRoutes, unconfirmed } = this.progress;
+    const ids = this.onDemand.get(key)?.ids;
+    if (!ids || brokenRoutes.size + unconfirmed.size === 0) return ids !== undefined;
+    return !ids.some((id) => brokenRoutes.has(id) || unconfirmed.has(id));
   }
 
-  /** Makes something on first use, and keeps it like the rest of the plan. Returns nothing once it is in place. */
+  /**
+   * Declares topology on first use, and from then on maintains it with the rest of the plan. Returns `undefined` if it
+   * is already in place.
+   */
   use(key: string, describe: () => Partial<Topology>): Promise<void> | undefined {
-    if (!this.has(key)) return this.make(key, describe);
-    const kept = this.kept.get(key)!;
+    if (!this.has(key)) return this.createOnDemand(key, describe);
+    const onDemand = this.onDemand.get(key)!;
     // Nothing announces that a queue with no consumer was deleted.
-    if (realNow() - kept.declaredAt > DEFAULTS.topologyRefresh) {
-      kept.declaredAt = realNow();
-      void this.restoreInTurn(() => this.progress.repeat(kept.ids));
+    if (realNow() - onDemand.declaredAt > DEFAULTS.topologyRefresh) {
+      onDemand.declaredAt = realNow();
+      void this.restore(() => this.progress.repeat(onDemand.ids));
     }
     return undefined;
   }
 
-  /** As `use`, but it asks the broker now, whatever is known. */
+  /** Like `use`, but always asks the broker, even if the topology is believed to be in place. */
   ensure(part: Partial<Topology>): Promise<void> {
-    return this.make(itemsOf(part).map(idOf).join('\n'), () => part);
+    return this.createOnDemand(itemsOf(part).map(idOf).join('\n'), () => part);
   }
 
   /**
@@ -203,21 +215,21 @@ export class Reconciler {
     return consumeError(this, queue);
   }
 
-  outageOf(queue: string): TopologyError | undefined {
-    return outageOf(this, this.progress, queue);
+  outageError(queue: string): TopologyError | undefined {
+    return outageError(this, this.progress, queue);
   }
 
-  awaitedBy(message: WireMessage): Promise<void> | undefined {
-    return this.progress.doubts.size === 0 ? undefined : awaitedBy(this, this.progress, message);
+  pendingDeclarationFor(message: WireMessage): Promise<void> | undefined {
+    return this.progress.unconfirmed.size === 0 ? undefined : pendingDeclarationFor(this, this.progress, message);
   }
 
   routeError(message: WireMessage): TopologyError | undefined {
-    const unfit = holdsDecimal(message.properties.headers) && decimalObstacle(this, message);
-    if (unfit) return unfit;
-    return this.progress.deadEnds.size === 0 ? undefined : routeError(this, this.progress, message);
+    const error = holdsDecimal(message.properties.headers) && decimalHeaderError(this, message);
+    if (error) return error;
+    return this.progress.brokenRoutes.size === 0 ? undefined : routeError(this, this.progress, message);
   }
 
-  /** Every way in which the broker falls short of `topology`. Changes nothing. */
+  /** Lists the differences between the broker and `topology`. Changes nothing. */
   compare({ exchanges, queues }: Topology, connection: BrokerConnection): Promise<TopologyError[]> {
     const declarer = new Declarer(connection);
     const items = [...exchanges, ...queues.filter(({ exclusive }) => !exclusive)];
@@ -230,11 +242,11 @@ export class Reconciler {
 
   private changed(id: string): void {
     if (this.planned.index.get(id)) {
-      this.unproven.add(id);
+      this.neverDeclared.add(id);
       this.progress.due.add(id);
       return;
     }
-    for (const known of [this.unproven, this.found, this.checked]) known.delete(id);
+    for (const known of [this.neverDeclared, this.foundQueues, this.foundExchanges, this.checked]) known.delete(id);
     this.progress.forget(id);
     this.youngQueues.forget(id);
   }
@@ -243,57 +255,63 @@ export class Reconciler {
     const id = idOf(item);
     // No operator can make or bind an exclusive queue for us.
     if (isBinding(item)) {
-      const unfit = item.destinationType === 'queue' && hiddenPartitions(this, item.destination);
-      if (unfit) throw unfit;
+      const error = item.destinationType === 'queue' && unplannedPartitionsError(this, item.destination);
+      if (error) throw error;
       if (this.mode === 'declare' || feedsExclusiveQueue(this, item))
-        await declarer.bind(item, this.found.get(exchangeId(item.source)) as PlannedExchange | undefined);
+        await declarer.bind(item, this.foundExchanges.get(exchangeId(item.source)));
     } else {
       const mode = this.mode === 'none' && this.checked.has(id) ? 'verify' : this.mode;
-      const ensure = (): Promise<Item> => declarer.ensure(item, isQueue(item) && item.exclusive ? 'declare' : mode);
+      const ensure = (): Promise<QueueOrExchange> =>
+        declarer.ensure(item, isQueue(item) && item.exclusive ? 'declare' : mode);
       const existing = await (isQueue(item) ? this.youngQueues.declare(item, declarer, ensure) : ensure());
-      if (existing === item || !this.planned.index.get(id)) this.found.delete(id);
-      else this.found.set(id, existing);
+      if (existing === item || !this.planned.index.get(id))
+        (isQueue(item) ? this.foundQueues : this.foundExchanges).delete(id);
+      else if (isQueue(existing)) this.foundQueues.set(id, existing);
+      else this.foundExchanges.set(id, existing);
     }
-    if (!this.progress.due.has(id)) this.unproven.delete(id);
+    if (!this.progress.due.has(id)) this.neverDeclared.delete(id);
   }
 
   private async declareAgain(): Promise<void> {
     const pause = this.progress.connection?.repairPause;
     if (pause) await sleep(pause);
-    return (this.nextRepair ??= this.restoreInTurn(() => {
+    return (this.nextRepair ??= this.restore(() => {
       this.nextRepair = undefined;
       this.progress.repeat(this.planned.index.ids());
     }));
   }
 
-  private make(key: string, describe: () => Partial<Topology>): Promise<void> {
-    const under = this.making.get(key);
-    if (under) return under;
+  private createOnDemand(key: string, describe: () => Partial<Topology>): Promise<void> {
+    const inProgress = this.creating.get(key);
+    if (inProgress) return inProgress;
     const need = { origin: key, generated: describe() };
     const items = itemsOf(need.generated);
     const ids = items.map(idOf);
-    const making = this.pastStalls(
+    const creating = this.whenNotStalled(
       () => items,
       async () => {
-        if (!this.kept.has(key)) this.add([need]);
+        if (!this.onDemand.has(key)) this.add([need]);
         for (const id of ids) this.checked.add(id);
         await this.require(ids).catch((error: unknown) => {
           this.remove([need]);
           throw error;
         });
-        this.kept.set(key, { ids, declaredAt: realNow() });
+        this.onDemand.set(key, { ids, declaredAt: realNow() });
       },
-    ).finally(() => this.making.delete(key));
-    this.making.set(key, making);
-    return making;
+    ).finally(() => this.creating.delete(key));
+    this.creating.set(key, creating);
+    return creating;
   }
 
-  /** Runs `task` in turn once none of `items` is stalled. It waits for that outside the turn, so that repairs go on. */
-  private async pastStalls(items: () => Item[], task: () => Promise<void>): Promise<void> {
+  /**
+   * Runs `task` through `serialize` once none of `items` is stalled. It waits outside `serialize`, so that repairs can
+   * run meanwhile.
+   */
+  private async whenNotStalled(items: () => Item[], task: () => Promise<void>): Promise<void> {
     let stall: Promise<void> | undefined;
     do {
       await stall;
-      await this.inTurn(async () => {
+      await this.serialize(async () => {
         stall = items()
           .map((item) => this.progress.stallOf(item))
           .find(Boolean);
@@ -304,34 +322,37 @@ export class Reconciler {
 
   private async require(required: string[], channels?: number, progress = this.progress): Promise<void> {
     await this.pass({ required, channels }, progress);
-    // What an outage held up is tried again like any other, with nobody waiting.
-    if (progress.stalled.size + progress.refused.size > 0) for (const id of required) this.unproven.delete(id);
+    // Items that an outage delayed are retried in the background, so callers no longer wait for them.
+    if (progress.stalled.size + progress.refused.size > 0) for (const id of required) this.neverDeclared.delete(id);
   }
 
-  private pass(terms: PassTerms, progress = this.progress): Promise<void> {
-    return new Pass(this.planned.index, progress, this.hooks, terms).run();
+  private pass(options: PassOptions, progress = this.progress): Promise<void> {
+    return new Pass(this.planned.index, progress, this.hooks, options).run();
   }
 
-  private inTurn(task: () => Promise<void>): Promise<void> {
-    const result = this.turn.then(task);
-    this.turn = result.catch(ignore);
+  private serialize(task: () => Promise<void>): Promise<void> {
+    const result = this.lastTask.then(task);
+    this.lastTask = result.catch(ignore);
     return result;
   }
 
-  /** A pass can break off on a live connection, as when it has no channel to spare. */
-  private restoreInTurn(before?: () => void): Promise<void> {
-    return this.inTurn(() => {
+  /**
+   * Runs a pass, and schedules another if it fails. That can happen on a live connection, for example when no channel
+   * is free.
+   */
+  private restore(before?: () => void): Promise<void> {
+    return this.serialize(() => {
       before?.();
       return this.pass({});
     }).catch(() => this.restoreLater());
   }
 
-  /** A consumer whose binding is missing would look healthy and hear nothing. */
+  /** Retries the refused items later. A consumer whose binding is missing would look healthy but receive nothing. */
   private restoreLater(): void {
     if (!this.progress.connection) return;
     this.retry ??= systemClock.setTimer(DEFAULTS.topologyRetry, () => {
       this.retry = undefined;
-      void this.restoreInTurn(() => this.progress.repeat(this.progress.refused.keys()));
+      void this.restore(() => this.progress.repeat(this.progress.refused.keys()));
     });
   }
 }

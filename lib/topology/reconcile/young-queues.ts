@@ -75,7 +75,7 @@ export class YoungQueues {
 
   /** Call it first, with the declaration of the plan on this connection. */
   opened(declaring: Promise<unknown>): void {
-    if (this.saveTime > 0) this.earlierQueues = this.outlive(declaring, () => (this.earlierQueues = undefined));
+    if (this.saveTime > 0) this.earlierQueues = this.waitUntilSaved(declaring, () => (this.earlierQueues = undefined));
   }
 
   /** Runs `declare`, and notes the queue as young unless this connection has declared it before and it is still there. */
@@ -98,7 +98,7 @@ export class YoungQueues {
     if (this.saveTime === 0) return;
     const bound = Number(this.known.planned.bindingsTo(name).length > 0);
     this.boundCount += bound;
-    const saving = this.outlive(declaring, () => {
+    const saving = this.waitUntilSaved(declaring, () => {
       this.boundCount -= bound;
       if (this.byName.get(name) === saving) this.byName.delete(name);
     });
@@ -119,7 +119,7 @@ export class YoungQueues {
     this.byAddress.set(address, { isUnroutable: true, since: realNow() });
   }
 
-  /** The connection is over, so what was young stays unproved. */
+  /** Call it when the connection has closed. Every pending `Saving` then resolves to false. */
   end(): void {
     this.hasEnded = true;
     this.state.changed();
@@ -135,13 +135,16 @@ export class YoungQueues {
     if (entry?.isUnroutable) {
       entry.isUnroutable = false;
       entry.since = realNow();
-      entry.saving = this.outlive(Promise.resolve(), () => (entry.saving = undefined));
+      entry.saving = this.waitUntilSaved(Promise.resolve(), () => (entry.saving = undefined));
     }
     return entry?.saving;
   }
 
-  /** Time alone proves nothing, since the loss of a node can take a heartbeat to show. The broker must answer afterwards. */
-  private async outlive(declaring: Promise<unknown>, onSaved: () => void): Saving {
+  /**
+   * Waits for the save time, and then for a reply from the broker. Waiting alone is not enough, because the loss of a
+   * node may not show until the next heartbeat.
+   */
+  private async waitUntilSaved(declaring: Promise<unknown>, onSaved: () => void): Saving {
     await declaring.catch(ignore);
     let pause = this.saveTime;
     for (let failures = 1; !(await this.state.until(() => this.hasEnded, pause)); failures++) {
@@ -154,7 +157,7 @@ export class YoungQueues {
     return false;
   }
 
-  /** One round trip at a time serves all who asked before it began. */
+  /** Checks that the broker answers. Callers that ask before a round trip begins share it. */
   private ping(): Promise<boolean> {
     this.nextPing ??= this.lastPing.then(async () => {
       this.nextPing = undefined;

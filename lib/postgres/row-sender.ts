@@ -7,27 +7,30 @@ import type { ThrottledLog } from '../util/logger.js';
 import { backoff, Condition } from '../util/waiting.js';
 import { fromEnvelope, type OutboxMessage } from './envelope.js';
 import type { OutboxRow, RowIdentity } from './outbox-store.js';
-import { isNack, isUnroutable, type Refusals } from './refusals.js';
+import { isNack, isUnroutable, type PublishFailures } from './publish-failures.js';
 
-/** `done` is confirmed or parked. `stuck` could be neither. */
-export type Fate = 'done' | 'stuck';
+/** `done`: the broker confirmed the message, or it was parked. `stuck`: it could be neither sent nor parked. */
+export type RowOutcome = 'done' | 'stuck';
 
-interface Parcel extends OutboxRow {
-  /** The next one of its key. */
-  next?: Parcel;
+interface PendingRow extends OutboxRow {
+  /** The next row with the same partition key. */
+  next?: PendingRow;
 }
 
 const sizeOf = ({ body, envelope }: OutboxRow): number => body.length + envelope.length;
 
-/** The rows that a relay has read under one lease, on their way to the broker. Each key has one unconfirmed at a time. */
-export class Shipment {
-  /** Tokens, from the read until the row has left the table. */
-  readonly inHand = new Set<string>();
-  /** Of the rows that have no fate yet. */
+/**
+ * Publishes the rows that the relay has read under one lease. To keep their order, only one row of each partition key
+ * is unconfirmed at a time.
+ */
+export class RowSender {
+  /** The tokens of the rows that have been read and are still in the outbox table. */
+  readonly inFlight = new Set<string>();
+  /** The total size of the rows that have no outcome yet. */
   bytes = 0;
-  /** How many wait to be tried again. */
-  resting = 0;
-  private readonly lastOfKey = new Map<string, Parcel>();
+  /** How many rows are waiting for a retry. */
+  awaitingRetry = 0;
+  private readonly lastOfKey = new Map<string, PendingRow>();
   private readonly controller = new AbortController();
   private readonly signal = this.controller.signal;
   private readonly state = new Condition();
@@ -35,9 +38,9 @@ export class Shipment {
 
   constructor(
     private readonly services: Services,
-    private readonly refusals: Refusals,
+    private readonly publishFailures: PublishFailures,
     private readonly warnings: ThrottledLog,
-    private readonly settled: (row: RowIdentity, fate: Fate) => void,
+    private readonly settled: (row: RowIdentity, outcome: RowOutcome) => void,
   ) {
     this.deadLetterer = new DeadLetterer(services);
   }
@@ -46,15 +49,15 @@ export class Shipment {
     return this.signal.aborted;
   }
 
-  add(rows: Parcel[]): void {
-    for (const parcel of rows) {
-      const { key } = parcel;
-      this.inHand.add(parcel.token);
-      this.bytes += sizeOf(parcel);
+  add(rows: PendingRow[]): void {
+    for (const row of rows) {
+      const { key } = row;
+      this.inFlight.add(row.token);
+      this.bytes += sizeOf(row);
       const before = key === null ? undefined : this.lastOfKey.get(key);
-      if (key !== null) this.lastOfKey.set(key, parcel);
-      if (before) before.next = parcel;
-      else void this.ship(parcel);
+      if (key !== null) this.lastOfKey.set(key, row);
+      if (before) before.next = row;
+      else void this.sendInOrder(row);
     }
   }
 
@@ -64,40 +67,40 @@ export class Shipment {
     this.state.changed();
   }
 
-  private async ship(first: Parcel): Promise<void> {
-    for (let parcel: Parcel | undefined = first; parcel && !this.isAbandoned; parcel = parcel.next) {
+  private async sendInOrder(first: PendingRow): Promise<void> {
+    for (let row: PendingRow | undefined = first; row && !this.isAbandoned; row = row.next) {
       try {
-        await this.deliver(parcel);
+        await this.deliver(row);
       } catch (error) {
         this.warnings.report(`An outbox message can be neither sent nor parked. ${printable(messageOf(error))}`);
-        this.settle(parcel, 'stuck');
+        this.settle(row, 'stuck');
       }
     }
   }
 
-  private settle(parcel: Parcel, fate: Fate): void {
-    this.bytes -= sizeOf(parcel);
-    if (parcel.key !== null && !parcel.next) this.lastOfKey.delete(parcel.key);
-    this.settled({ id: parcel.id, token: parcel.token }, fate);
+  private settle(row: PendingRow, outcome: RowOutcome): void {
+    this.bytes -= sizeOf(row);
+    if (row.key !== null && !row.next) this.lastOfKey.delete(row.key);
+    this.settled({ id: row.id, token: row.token }, outcome);
   }
 
-  private deliver(parcel: Parcel): Promise<boolean> {
+  private deliver(row: PendingRow): Promise<boolean> {
     const { publisher, connector } = this.services;
-    const message = fromEnvelope(parcel.envelope, parcel.body);
-    const acknowledge = (): void => this.settle(parcel, 'done');
+    const message = fromEnvelope(row.envelope, row.body);
+    const acknowledge = (): void => this.settle(row, 'done');
     return forward({
       isWanted: () => !this.isAbandoned,
       send: () => publisher.send(message, { mandatory: message.mandatory, signal: this.signal }),
       acknowledge,
       recover: async (error, failures) => {
-        if (this.refusals.isFinal(message, error) && (await this.park(message, error))) {
+        if (this.publishFailures.isFinal(message, error) && (await this.park(message, error))) {
           acknowledge();
           return false;
         }
         this.warnings.report(`An outbox message will be tried again. ${printable(messageOf(error))}`);
-        this.resting++;
+        this.awaitingRetry++;
         await this.state.until(() => this.isAbandoned, backoff(failures + 4, OUTBOX.longestRest), connector.clock);
-        this.resting--;
+        this.awaitingRetry--;
         return true;
       },
     });

@@ -12,10 +12,10 @@ export const isNack = (error: unknown): boolean =>
 export const isUnroutable = (error: unknown): boolean =>
   error instanceof UnroutableError || (error instanceof TopologyError && hasReplyCode(error.cause, ReplyCode.notFound));
 
-/** Tells a refusal of the message from a sign of an outage, which can look the same for a while. */
-export class Refusals {
+/** Decides whether a failed publish is final. For a while, a broker outage can look like a rejection of the message. */
+export class PublishFailures {
   private reconnectedAt = -Infinity;
-  /** By destination, so that a queue that stays full costs one wait, and not one for each message. */
+  /** Tracked by destination, so that a full queue causes one grace period in total, not one for each message. */
   private readonly nacks = new RecentMap<string, { first: number; last: number }>(OUTBOX.window);
 
   constructor(private readonly clock: Clock) {}
@@ -37,9 +37,9 @@ export class Refusals {
   }
 
   private nackedFor(destination: string, now: number): number {
-    const run = this.nacks.get(destination);
-    const first = run && now - run.last < OUTBOX.refusalGrace ? run.first : now;
-    // Reinserted, so that the map forgets the one that was quiet longest.
+    const streak = this.nacks.get(destination);
+    const first = streak && now - streak.last < OUTBOX.refusalGrace ? streak.first : now;
+    // Reinsert the entry, so that the map evicts the destination whose last nack is oldest.
     this.nacks.delete(destination);
     this.nacks.set(destination, { first, last: now });
     return now - first;

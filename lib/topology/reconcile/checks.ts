@@ -1,4 +1,4 @@
-// What the broker's answers mean for publishers and consumers.
+// Checks whether a message can be published, or a queue consumed, given what the broker has said about the topology.
 import type { BindingDefinition } from '../../broker/port.js';
 import { destinationOf } from '../../message/compose.js';
 import type { WireMessage } from '../../message/message.js';
@@ -6,7 +6,7 @@ import { quote, TopologyError } from '../../util/errors.js';
 import { partitionCountIn } from '../plan/partitions.js';
 import { routeOf, type KnownTopology } from '../plan/routing.js';
 import { endsOf, exchangeId, isStream, livesOnOneNode, queueId } from '../plan/topology.js';
-import { isOutage, otherPartitions, OUTAGE_CURE } from './declarer.js';
+import { isOutage, partitionCountError, OUTAGE_ADVICE } from './declarer.js';
 import type { Progress } from './progress.js';
 
 export function feedsExclusiveQueue(
@@ -17,26 +17,28 @@ export function feedsExclusiveQueue(
 }
 
 /** A queue that is planned as a plain one, and found with partitions, may only be published to. */
-export function hiddenPartitions(known: KnownTopology, name: string): TopologyError | undefined {
+export function unplannedPartitionsError(known: KnownTopology, name: string): TopologyError | undefined {
   const existing = partitionCountIn(known.queue(name)?.arguments['x-delivery-limit']);
-  return existing && !known.planned.queue(name)?.partitions ? otherPartitions(name, existing, undefined) : undefined;
+  return existing && !known.planned.queue(name)?.partitions
+    ? partitionCountError(name, existing, undefined)
+    : undefined;
 }
 
 /** Why a queue that was found on the broker must not be consumed as it is planned. */
 export function consumeError(known: KnownTopology, name: string): TopologyError | undefined {
-  if (!isStream(known.queue(name))) return hiddenPartitions(known, name);
+  if (!isStream(known.queue(name))) return unplannedPartitionsError(known, name);
   return new TopologyError(
     `Queue ${quote(name)} is a stream. Its consumer would skip all that came while the application was down, so use @StreamConsumer, or bind a queue of another name.`,
   );
 }
 
-export const notForStreams = (action: string, name: string): TopologyError =>
+export const streamOperationError = (action: string, name: string): TopologyError =>
   new TopologyError(
     `Cannot ${action}: ${quote(name)} is a stream, and messages cannot be taken out of one. Read it with @StreamConsumer.`,
   );
 
 /** For a message with a decimal in its headers, which would close the connection at a stream. */
-export function decimalObstacle(known: KnownTopology, message: WireMessage): TopologyError | undefined {
+export function decimalHeaderError(known: KnownTopology, message: WireMessage): TopologyError | undefined {
   const queues =
     message.exchange === ''
       ? [message.routingKey]
@@ -51,7 +53,7 @@ export function decimalObstacle(known: KnownTopology, message: WireMessage): Top
 }
 
 /** Why a queue cannot be consumed for now, if the broker says or suggests that its node is down. */
-export function outageOf(
+export function outageError(
   known: KnownTopology,
   { refused, stalled }: Progress,
   name: string,
@@ -60,27 +62,35 @@ export function outageOf(
   if (refusal) return isOutage(refusal.cause) ? refusal : undefined;
   const queue = stalled.has(queueId(name)) ? known.queue(name) : undefined;
   if (!queue || !livesOnOneNode(queue)) return undefined;
-  return new TopologyError(`RabbitMQ does not answer for ${quote(name)}, as when its node is down. ${OUTAGE_CURE}`);
+  return new TopologyError(`RabbitMQ does not answer for ${quote(name)}, as when its node is down. ${OUTAGE_ADVICE}`);
 }
 
 /**
- * What a message must wait for, lest it be confirmed by some of its queues while another is not yet back.
- * One to a queue's name need not: it is returned if that queue is missing.
+ * A declaration that the message must wait for. Otherwise some of its queues could confirm it while another is still
+ * missing. A message sent directly to a queue need not wait, because the broker returns it if that queue is missing.
  */
-export function awaitedBy(known: KnownTopology, { doubts }: Progress, message: WireMessage): Promise<void> | undefined {
+export function pendingDeclarationFor(
+  known: KnownTopology,
+  { unconfirmed }: Progress,
+  message: WireMessage,
+): Promise<void> | undefined {
   if (message.exchange === '') return undefined;
   const { exchanges, bindings } = routeOf(known, message);
   const ids = [...Array.from(exchanges, exchangeId), ...bindings.map((binding) => endsOf(binding)[1])];
-  return ids.map((id) => doubts.get(id)).find(Boolean);
+  return ids.map((id) => unconfirmed.get(id)).find(Boolean);
 }
 
-/** Why a message must not be sent: its other queues would confirm it, and nobody would know that one had missed it. */
+/**
+ * The error for a message with an unreachable queue on its route. It must not be sent: the other queues would confirm
+ * it, and nobody would learn that one had missed it.
+ */
 export function routeError(known: KnownTopology, progress: Progress, message: WireMessage): TopologyError | undefined {
   const { bindings } = routeOf(known, message);
-  // Others' bindings may keep it from the alternate exchange. If not, it is returned, having no other queue there.
+  // The only known route is through the alternate exchange. Either another application's binding takes the message
+  // first, or the broker returns it, so it cannot be lost silently.
   if (bindings.length === 1 && bindings[0]!.source !== message.exchange) return undefined;
   for (const binding of bindings) {
-    const refusal = progress.deadEndOf(binding);
+    const refusal = progress.brokenRouteError(binding);
     // An exclusive queue misses what is sent during an outage anyway, and the lost connection may still hold it.
     if (!refusal || feedsExclusiveQueue(known, binding)) continue;
     return new TopologyError(
