@@ -23,14 +23,22 @@ const pages = [
   .filter((path) => path.endsWith('.md'))
   .map((path) => ({ path, text: readFileSync(path, 'utf8') }));
 
-const examples = new Map(
-  pages.flatMap(({ path, text }) =>
-    Array.from(
-      text.matchAll(/^```ts\n(.*?)^```$/gms),
-      ([, code], index) => [resolve(`${path}.example-${index + 1}.ts`), code] as const,
-    ),
-  ),
-);
+/**
+ * An example whose first line is a comment with a file's name can be imported by the other examples of its page. If the
+ * page shows that file more than once, they import the last version.
+ */
+function examplesOf({ path, text }: { path: string; text: string }) {
+  const blocks = Array.from(text.matchAll(/^```ts\n(.*?)^```$/gms), ([, code]) => ({
+    code,
+    name: /^\/\/ src\/([\w.-]+\.ts)\n/.exec(code)?.[1],
+  }));
+  return blocks.map(({ code, name }, index) => {
+    const isImportable = name && !blocks.slice(index + 1).some((later) => later.name === name);
+    return [resolve(`${path}.examples`, isImportable ? name : `example-${index + 1}.ts`), code] as const;
+  });
+}
+
+const examples = new Map(pages.flatMap(examplesOf));
 
 const entryPoints = {
   'nestjs-warren': [resolve('lib/index.ts')],
@@ -43,8 +51,14 @@ const entryPoints = {
 /** A new Nest project has these, under vitest as under jest. */
 examples.set(
   resolve('docs/test-globals.d.ts'),
-  ['test', 'expect'].map((name) => `declare const ${name}: typeof import('@jest/globals').${name};`).join('\n'),
+  ['test', 'expect', 'beforeEach', 'afterEach']
+    .map((name) => `declare const ${name}: typeof import('@jest/globals').${name};`)
+    .join('\n'),
 );
+
+/** The tutorial's module keeps these two files of a new Nest project. */
+examples.set(resolve('docs/tutorial.md.examples/app.controller.ts'), 'export class AppController {}');
+examples.set(resolve('docs/tutorial.md.examples/app.service.ts'), 'export class AppService {}');
 
 function compileExamples() {
   const { config } = ts.readConfigFile('tsconfig.json', ts.sys.readFile);
@@ -52,6 +66,8 @@ function compileExamples() {
   Object.assign(options, { noEmit: true, declaration: false, rootDir: undefined, paths: entryPoints });
   const host = ts.createCompilerHost(options);
   host.readFile = (path) => examples.get(path) ?? ts.sys.readFile(path);
+  host.fileExists = (path) => examples.has(path) || ts.sys.fileExists(path);
+  host.directoryExists = (path) => path.endsWith('.md.examples') || ts.sys.directoryExists(path);
   return { host, program: ts.createProgram([...examples.keys()], options, host) };
 }
 
@@ -127,6 +143,19 @@ test('a page that is packed links only to what is packed', () => {
 
   expect(inPackage.length).toBeGreaterThan(100);
   expect(inPackage.filter(({ target }) => !isPacked(target)).map(({ name }) => name)).toEqual([]);
+});
+
+test('the errors and log lines that Troubleshooting quotes are in the source', () => {
+  const source = readdirSync('lib', { recursive: true, encoding: 'utf8' })
+    .filter((name) => name.endsWith('.ts'))
+    .map((name) => readFileSync(`lib/${name}`, 'utf8'))
+    .join('\n');
+  const quotes = readFileSync('docs/troubleshooting.md', 'utf8').matchAll(/^```text\n(.*?)^```$/gms);
+  // The page writes "…" for the parts that vary.
+  const fragments = [...quotes].flatMap(([, lines]) => lines.split(/[…\n]/).map((fragment) => fragment.trim()));
+
+  expect(fragments.filter(Boolean).length).toBeGreaterThan(40);
+  expect(fragments.filter((fragment) => !source.includes(fragment))).toEqual([]);
 });
 
 /** A check lists its options when it meets an unknown one. */
