@@ -11,7 +11,7 @@ export type { AckMode } from './consuming/pipeline/event-job.js';
 export { ContractError } from './contracts/contract-error.js';
 export type { Codec } from './message/codecs.js';
 export type { PublishOptions } from './message/compose.js';
-export type { Limits } from './util/defaults.js';
+export type { Limits } from './util/limits.js';
 export type { Duration } from './util/duration.js';
 export {
   ConfigurationError,

@@ -10,7 +10,7 @@ import { GeneratedNames, isCounterQueue, isDeadLetterQueue } from '../message/st
 import { routingByAddress } from '../runtime/routing.js';
 import type { Runtime } from '../runtime/runtime.js';
 import { asWritten } from '../topology/plan/partitions.js';
-import { DEFAULT_LIMITS } from '../util/defaults.js';
+import { DEFAULT_LIMITS } from '../util/limits.js';
 import { quote } from '../util/errors.js';
 import { defineCommand, misuse } from './command.js';
 import { deliveryLimitFindings } from './delivery-limits.js';

@@ -3,7 +3,7 @@ import { buffer } from 'node:stream/consumers';
 import { Codecs } from '../message/codecs.js';
 import { destinationOf, type MessageOptions } from '../message/compose.js';
 import type { Services } from '../runtime/services.js';
-import { DEFAULT_LIMITS } from '../util/defaults.js';
+import { DEFAULT_LIMITS } from '../util/limits.js';
 import { quote, UnroutableError } from '../util/errors.js';
 import { defineCommand, misuse, parseHeader, wholeNumber, type Flags, type Invocation } from './command.js';
 import { CONNECTION_FLAGS, NAMESPACE_FLAG, readGivenFile, withClient } from './connect.js';

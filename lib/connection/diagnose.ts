@@ -1,5 +1,6 @@
 import { hasReplyCode, ReplyCode } from '../broker/broker-error.js';
 import {
+  fieldsOf,
   ConfigurationError,
   ConnectionError,
   messageOf,
@@ -52,7 +53,7 @@ export function diagnose(
   if (refusedTopology) return { problem: refusedTopology, isFinal: true };
 
   const isLogin = hasReplyCode(cause, ReplyCode.accessRefused) || hasReplyCode(cause, ReplyCode.notAllowed);
-  const isTls = TLS_REFUSAL.test(String((Object(cause) as { code?: unknown }).code));
+  const isTls = TLS_REFUSAL.test(String(fieldsOf(cause).code));
   const advice = isLogin ? ' Check the user, password and virtual host.' : '';
   const problem = new ConnectionError(`Cannot connect to ${address}: ${reason}.${advice}`, { cause });
   return { problem, isFinal: isLogin || (isTls && !hasOtherAddresses) };

@@ -3,7 +3,7 @@ import type { StoredMessage } from '../receiving/stored-message.js';
 import { asCount, asText, asTexts, omitHeaders } from '../message/headers.js';
 import type { FieldTable, WireMessage } from '../message/message.js';
 import { Header, isBrokerHeader, isDelayHeader } from '../message/stored-format.js';
-import { LONGEST_TTL } from '../util/defaults.js';
+import { LONGEST_TTL } from '../util/limits.js';
 
 export interface Delayed {
   /** As it is published when it is due. */

@@ -5,7 +5,7 @@ import type { FieldTable, WireMessage } from '../message/message.js';
 import { Header } from '../message/stored-format.js';
 import type { Clock } from '../util/clock.js';
 import { DELAYS } from '../util/defaults.js';
-import { PublishError, TopologyError, UnroutableError } from '../util/errors.js';
+import { fieldsOf, PublishError, TopologyError, UnroutableError } from '../util/errors.js';
 
 type Kind = keyof typeof DELAYS.patience;
 
@@ -22,9 +22,9 @@ const isMissingExchange = (error: unknown): boolean =>
 function kindOf(error: unknown): Kind | undefined {
   if (error instanceof UnroutableError || isMissingExchange(error)) return 'unrouted';
   if (isForbidden(error)) return 'forbidden';
-  const { cause } = error as Error;
+  const { cause } = fieldsOf(error);
   const isFinal =
-    hasReplyCode(cause, ReplyCode.preconditionFailed) || /^(Type|Range)Error$/.test((Object(cause) as Error).name);
+    hasReplyCode(cause, ReplyCode.preconditionFailed) || /^(Type|Range)Error$/.test(String(fieldsOf(cause).name));
   return error instanceof PublishError && isFinal ? undefined : 'refused';
 }
 
@@ -39,12 +39,12 @@ export interface NextTry {
 /** Each wait is as long as the trouble has lasted. */
 export function nextTry(stored: FieldTable, error: unknown, now: number): NextTry {
   const kind = kindOf(error);
-  const headers: FieldTable = {};
+  const headers: Record<string, number | undefined> = {};
   for (const each of KINDS) headers[Header.delaySince(each)] = asCount(stored[Header.delaySince(each)]);
   if (!kind) return { wait: DELAYS.patience.refused.longestWait, headers, shouldPark: true };
 
   const { total, longestWait } = DELAYS.patience[kind];
-  const lasted = now - ((headers[Header.delaySince(kind)] ??= now) as number);
+  const lasted = now - (headers[Header.delaySince(kind)] ??= now);
   const next = { wait: Math.max(1000, Math.min(lasted, longestWait)), headers, shouldPark: lasted >= total };
   const passes = (asCount(stored[Header.delayPasses]) ?? 0) + 1;
   if (kind !== 'forbidden' || next.shouldPark || passes > DELAYS.passes) return next;

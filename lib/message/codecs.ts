@@ -1,6 +1,7 @@
 import { types } from 'node:util';
 import { contentEncodingOf, decodeText, parseBodyFormat, type BodyFormat, type Described } from './body-format.js';
-import { DEFAULTS, DEFAULT_LIMITS, type Limits } from '../util/defaults.js';
+import { DEFAULTS } from '../util/defaults.js';
+import { DEFAULT_LIMITS, type Limits } from '../util/limits.js';
 import { DecodeError, messageOf, quote } from '../util/errors.js';
 import { encodedSize, omitHeaders } from './headers.js';
 import { parseJson } from './json.js';

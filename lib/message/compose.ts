@@ -21,7 +21,8 @@ import {
 } from '../util/checks.js';
 import type { Clock } from '../util/clock.js';
 import { defaultContentType, NO_PAYLOAD, type Codecs } from './codecs.js';
-import { DEFAULTS, type Limits } from '../util/defaults.js';
+import { DEFAULTS } from '../util/defaults.js';
+import type { Limits } from '../util/limits.js';
 import { toMilliseconds, type Duration } from '../util/duration.js';
 import { messageOf, PublishError, quote } from '../util/errors.js';
 import { encodedSize, toFieldTable } from './headers.js';

@@ -1,6 +1,6 @@
 import { types } from 'node:util';
 import { refuse } from '../util/checks.js';
-import { DEEPEST_HEADER } from '../util/defaults.js';
+import { DEEPEST_HEADER } from '../util/limits.js';
 import { quote } from '../util/errors.js';
 import type { FieldTable, FieldValue } from './message.js';
 

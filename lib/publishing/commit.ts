@@ -21,10 +21,10 @@ export interface Staged {
   terms: SendTerms;
 }
 
-function unroutable(returned: WireMessage[], total: number, advice?: string): Error {
+function unroutable(first: WireMessage, returned: WireMessage[], total: number, advice?: string): Error {
   const places = [...new Set(returned.map(destinationOf))].slice(0, 10).join('; ');
   return returnedError(
-    returned[0]!,
+    first,
     advice,
     `The transaction committed, but no queue took ${returned.length} of its ${total} messages: ${places}. The others were delivered.`,
   );
@@ -108,7 +108,9 @@ export class Committer {
         const cause = refusal ?? error;
         if (hasReplyCode(cause, ReplyCode.notFound)) throw cause;
         if (!refusal || refusal.message.includes('partial tx')) throw failure(`${printable(messageOf(cause))}.`, cause);
-        const tooLarge = largestBodyIn(refusal) && messages.find((message) => causedChannelError(message, refusal!));
+        const channelError = refusal;
+        const tooLarge =
+          largestBodyIn(refusal) && messages.find((message) => causedChannelError(message, channelError));
         if (tooLarge) throw refusalOf(tooLarge, refusal);
         throw new PublishError(`RabbitMQ refused the transaction: ${printable(refusal.message)}.`, 'refused', {
           cause,
@@ -162,6 +164,6 @@ export class Committer {
     }
     const lost: WireMessage[] = [];
     for (const message of returned) if (!(await isHeldByPlugin(topology, message))) lost.push(message);
-    if (lost.length > 0) throw unroutable(lost, staged.length, this.connector.broker.unroutableAdvice?.event);
+    if (lost[0]) throw unroutable(lost[0], lost, staged.length, this.connector.broker.unroutableAdvice?.event);
   }
 }

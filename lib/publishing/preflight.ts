@@ -70,7 +70,7 @@ export class Preflight {
     // The broker checks the size first, so any other refusal clears it too.
     const limit = outcome === 'taken' ? undefined : largestBodyIn(outcome);
     known.bodySize = limit ?? Math.max(size, known.bodySize);
-    if (limit !== undefined) known.tooLarge = outcome as Error;
+    if (outcome !== 'taken' && limit !== undefined) known.tooLarge = outcome;
     return undefined;
   }
 

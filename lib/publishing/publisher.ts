@@ -1,6 +1,7 @@
 import type { Connector } from '../connection/connector.js';
 import type { Clock, Timer } from '../util/clock.js';
-import { DEFAULTS, SENDING, type Limits } from '../util/defaults.js';
+import { DEFAULTS, SENDING } from '../util/defaults.js';
+import type { Limits } from '../util/limits.js';
 import { formatDuration } from '../util/duration.js';
 import { messageOf, PublishError, TopologyError, UnroutableError } from '../util/errors.js';
 import { EMPTY_BODY } from '../message/codecs.js';

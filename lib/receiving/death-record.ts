@@ -4,6 +4,7 @@ import type { ErrorSummary } from '../message/describe.js';
 import { asCount, asText, asTexts } from '../message/headers.js';
 import type { FieldTable } from '../message/message.js';
 import { Header, isDelayQueue, isDueQueue, logicalQueueOf } from '../message/stored-format.js';
+import { fieldsOf } from '../util/errors.js';
 
 const REASONS = ['rejected', 'expired', 'maxlen', 'delivery_limit', 'unroutable'] as const;
 
@@ -47,20 +48,23 @@ export const nextDeathOrder = (previous: number): number => Math.max(previous + 
 const reasonIn = (value: unknown): DeadLetterInfo['reason'] | undefined => REASONS.find((reason) => reason === value);
 const timeAt = (value: string | number): Date => new Date(new Date(value).getTime() || 0);
 
-function newestDeath(headers: FieldTable): (Record<string, unknown> & { queue: string }) | undefined {
+/** One entry of the `x-death` header. */
+type BrokerDeath = Record<string, unknown> & { queue: string };
+
+function newestDeath(headers: FieldTable): BrokerDeath | undefined {
   const deaths = headers['x-death'];
   const newest: unknown = Array.isArray(deaths) ? deaths[0] : undefined;
   return isRecord(newest) && typeof newest.queue === 'string' ? { ...newest, queue: newest.queue } : undefined;
 }
 
 /** The broker's newest `x-death` entry, unless it only marks the end of a delay. */
-export function brokerDeath(headers: FieldTable): Record<string, unknown> | undefined {
+export function brokerDeath(headers: FieldTable): BrokerDeath | undefined {
   const newest = newestDeath(headers);
   return newest && !isDelayQueue(newest.queue) ? newest : undefined;
 }
 
 /** A policy may make the broker give up on a message in the due queue, which then goes to the parking queue as it is. */
-function deathWhileDue(headers: FieldTable): Record<string, unknown> | undefined {
+function deathWhileDue(headers: FieldTable): BrokerDeath | undefined {
   const newest = newestDeath(headers);
   if (!newest || !isDueQueue(newest.queue)) return undefined;
   // A migrated delay has no header for its key, and travels under it.
@@ -68,7 +72,7 @@ function deathWhileDue(headers: FieldTable): Record<string, unknown> | undefined
   return { ...newest, exchange: headers[Header.delayTo], 'routing-keys': [key] };
 }
 
-function fromBroker(death: Record<string, unknown>, headers: FieldTable): DeadLetterInfo | undefined {
+function fromBroker(death: BrokerDeath, headers: FieldTable): DeadLetterInfo | undefined {
   const reason = reasonIn(death.reason);
   if (!reason) return undefined;
   const exchange = asText(death.exchange) ?? '';
@@ -77,11 +81,11 @@ function fromBroker(death: Record<string, unknown>, headers: FieldTable): DeadLe
   const attempt = asCount(copy[Header.attempt]) || 1;
   return {
     reason,
-    queue: logicalQueueOf(death.queue as string),
+    queue: logicalQueueOf(death.queue),
     exchange: asText(copy[Header.exchange]) ?? exchange,
     routingKey: asText(copy[Header.routingKey]) ?? routingKey,
     attempts: reason === 'expired' || reason === 'maxlen' ? attempt - 1 : attempt,
-    time: timeAt((asCount((Object(death.time) as { value?: unknown }).value) ?? 0) * 1000),
+    time: timeAt((asCount(fieldsOf(death.time).value) ?? 0) * 1000),
   };
 }
 

@@ -3,7 +3,8 @@ import { DIRECT_REPLY_TO } from '../broker/port.js';
 import type { Connector } from '../connection/connector.js';
 import type { Codecs } from '../message/codecs.js';
 import { destinationOf, type Composed } from '../message/compose.js';
-import { DEFAULTS, SENDING, type Limits } from '../util/defaults.js';
+import { DEFAULTS, SENDING } from '../util/defaults.js';
+import type { Limits } from '../util/limits.js';
 import { ConnectionError } from '../util/errors.js';
 import { Header } from '../message/stored-format.js';
 import { settlesWithin } from '../util/waiting.js';
@@ -25,7 +26,7 @@ export interface CallStyle {
 /** Keeps the calls that await replies, within the limits. */
 export class Caller implements CallHost {
   /** The first is for calls by a queue's name. Each opens on demand. */
-  private readonly channels: RequestChannel[];
+  private readonly channels: [RequestChannel, ...RequestChannel[]];
   /** Unique across callers, since a server tells streams apart by this id alone. */
   private readonly idPrefix = randomBytes(9).toString('base64url');
   private nextId = 0;
@@ -71,7 +72,7 @@ export class Caller implements CallHost {
     const id = correlationId ?? correlationIdOf(mark + this.idPrefix + this.nextId++, deadline);
     if (properties.correlationId === undefined || correlationId !== undefined) properties.correlationId = id;
     else (properties.headers ??= {})[Header.rpcCall] = id;
-    const channel = request.exchange === '' ? this.channels[0]! : this.channelFor(request.exchange);
+    const channel = request.exchange === '' ? this.channels[0] : this.channelFor(request.exchange);
     const call = new Call(this, channel, protocol, id, deadline, request, observer);
     properties.replyTo = DIRECT_REPLY_TO;
     if (wantsStream && protocol.isPaced) (properties.headers ??= {})[Header.rpcStream] = request.timeout;

@@ -2,7 +2,7 @@ import type { ReceivedMessage } from '../receiving/received-message.js';
 import type { Codecs } from '../message/codecs.js';
 import { asText } from '../message/headers.js';
 import { Header } from '../message/stored-format.js';
-import type { Limits } from '../util/defaults.js';
+import type { Limits } from '../util/limits.js';
 import { describeError, describeMessage } from '../message/describe.js';
 import type { Log } from '../util/logger.js';
 import type { Telemetry } from '../telemetry/telemetry.js';
@@ -10,6 +10,7 @@ import { reasonOf } from '../publishing/refusals.js';
 import { ignore } from '../util/waiting.js';
 import { callIdOf, CANCELLED, NATIVE_PROTOCOL, type Reply, type ReplyBody, type RpcProtocol } from './protocol.js';
 import type { Replier } from './replier.js';
+import { fieldsOf } from '../util/errors.js';
 
 export interface RequestServices {
   replier: Replier;
@@ -41,7 +42,7 @@ export function sendReply(
     replier.add({ message: { exchange: '', routingKey: replyTo!, content, properties }, line: '', sent, fail });
   };
   send(body, (error) => {
-    const details = `The reply was not sent: ${reasonOf(body, (error as Error).cause)}.`;
+    const details = `The reply was not sent: ${reasonOf(body, fieldsOf(error).cause)}.`;
     logger.error(`Cannot answer ${describeMessage(request)}. ${details}`);
     replier.streams.get(callIdOf(request.delivery.properties))?.(CANCELLED);
     send((body.protocol ?? NATIVE_PROTOCOL).write({ kind: 'error', details }, codecs), sent);

@@ -1,4 +1,4 @@
-import type { Limits } from '../util/defaults.js';
+import type { Limits } from '../util/limits.js';
 import { Condition } from '../util/waiting.js';
 import { STREAM_WINDOW, type ReplyBody } from './protocol.js';
 

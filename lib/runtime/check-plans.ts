@@ -48,7 +48,7 @@ function refuseDeadLetterLoop(plan: QueuePlan, topology: Plan): void {
   if (comesBack) {
     const target = destinationOf({ exchange, routingKey: routingKey ?? 'its own' });
     refuse(
-      `${plan.handlers[0]!.name}: dead letters sent to ${target} would come back to ${quote(plan.queue)} for ever. Use another exchange or routingKey.`,
+      `${plan.handlers[0].name}: dead letters sent to ${target} would come back to ${quote(plan.queue)} for ever. Use another exchange or routingKey.`,
     );
   }
 }
@@ -64,7 +64,7 @@ export function checkPlans(
     const other = running(plan.queue) ?? readers.get(plan.queue);
     if (other)
       refuse(
-        `${plan.handlers[0]!.name}: ${quote(plan.queue)} already has a consumer here, ${other.handlers[0]!.name}. Use another queue.`,
+        `${plan.handlers[0].name}: ${quote(plan.queue)} already has a consumer here, ${other.handlers[0].name}. Use another queue.`,
       );
     readers.set(plan.queue, plan);
     refuseDeadLetterLoop(plan, topology);

@@ -173,7 +173,7 @@ export class Consumers {
   private furtherNeeds(plan: QueuePlan, { rateLimit }: ConsumerSettings): TopologyNeed[] {
     const { delayer, topology } = this.services;
     const { exchange, routingKey } = plan.target(topology.planned);
-    const origin = plan.handlers[0]!.name;
+    const origin = plan.handlers[0].name;
     const { parked } = topology.names;
     const delays = plan.handlers.flatMap(({ schedule }) => [...schedule.possibleDelays()]);
     // An RPC queue has nothing to park as a rule, so its parking queue is made on first use.

@@ -16,7 +16,8 @@ import {
   type Checks,
 } from '../util/checks.js';
 import { PUBLISH_CHECKS, type PublishOptions } from '../message/compose.js';
-import { CONSUMING, LARGEST_PREFETCH, RATE_LIMIT } from '../util/defaults.js';
+import { CONSUMING, RATE_LIMIT } from '../util/defaults.js';
+import { LARGEST_PREFETCH } from '../util/limits.js';
 import { toMilliseconds, type Duration } from '../util/duration.js';
 import { DEAD_LETTER_CHECKS, type DeadLetterOptions } from '../consuming/outcome/options.js';
 import { aQueue, BINDING_CHECKS, type BindingOptions, type QueueOptions } from '../topology/plan/options.js';
@@ -102,7 +103,7 @@ export interface SubscribeOptions<Payload = unknown> extends Omit<QueueConsumerO
 
 const aPause: Check = (value, what) => {
   aPositiveDuration(value, what);
-  if (toMilliseconds(value as Duration, what) > CONSUMING.longestGateWait) refuse(`${what} must be at most an hour.`);
+  if (toMilliseconds(value, what) > CONSUMING.longestGateWait) refuse(`${what} must be at most an hour.`);
 };
 
 export const FLOW_CHECKS: Checks<FlowOptions> = {

@@ -1,4 +1,3 @@
-import type { QueueStatus } from '../broker/port.js';
 import type { Consumer } from '../consuming/consumer.js';
 import { hasSingleActiveConsumer } from '../topology/plan/topology.js';
 import { DEFAULTS } from '../util/defaults.js';
@@ -65,9 +64,12 @@ export class Handover {
   private async isDrained(old: string, sources: string[]): Promise<boolean> {
     const { connector, logger, topology } = this.services;
     const { consumer } = this;
-    const [own, ...statuses] = (await connector.withChannel(`count the messages of ${quote(old)}`, (channel) =>
-      Promise.all([consumer.settings.sources[0]!, old, ...sources].map((queue) => channel.checkQueue(queue))),
-    )) as [QueueStatus, ...QueueStatus[]];
+    const [own, ...statuses] = await connector.withChannel(`count the messages of ${quote(old)}`, (channel) =>
+      Promise.all([
+        channel.checkQueue(consumer.settings.sources[0]!),
+        ...[old, ...sources].map((queue) => channel.checkQueue(queue)),
+      ]),
+    );
     // Another instance has completed it.
     if (own.consumers > 0) return this.isIdle;
 

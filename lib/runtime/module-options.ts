@@ -20,7 +20,7 @@ import { aContract, type Contract } from '../contracts/contract.js';
 import type { CredentialsProvider } from '../connection/credentials.js';
 import type { Codec } from '../message/codecs.js';
 import { MESSAGE_CHECKS, PUBLISH_CHECKS, type MessageOptions, type PublishOptions } from '../message/compose.js';
-import { LARGEST_HEADER_SIZE, type Limits } from '../util/defaults.js';
+import { LARGEST_HEADER_SIZE, type Limits } from '../util/limits.js';
 import type { Duration } from '../util/duration.js';
 import type { DeadLetterOptions } from '../consuming/outcome/options.js';
 import type { TopologyMode } from '../topology/reconcile/declarer.js';
@@ -113,7 +113,7 @@ const aUrl: Check = (value, what) => {
 
 const aCodec: Check = (value, what) => {
   aRecord(value, what);
-  const { contentType, encode, decode } = value as Record<string, unknown>;
+  const { contentType, encode, decode } = value;
   aName(contentType, `${what}.contentType`);
   aFunction(encode, `${what}.encode`);
   aFunction(decode, `${what}.decode`);

@@ -3,7 +3,8 @@ import { partitionNames, type GeneratedNames } from '../message/stored-format.js
 import { optionsOf } from '../topology/plan/options.js';
 import { liftArguments } from '../topology/plan/plan-queue.js';
 import { aName, refuse, within } from '../util/checks.js';
-import { DEFAULTS, LARGEST_PREFETCH, RATE_LIMIT } from '../util/defaults.js';
+import { DEFAULTS, RATE_LIMIT } from '../util/defaults.js';
+import { LARGEST_PREFETCH } from '../util/limits.js';
 import { toMilliseconds } from '../util/duration.js';
 import { quote } from '../util/errors.js';
 import type { HandlingOptions } from './handler-options.js';
@@ -53,7 +54,7 @@ function planQueueFlow(
   names: GeneratedNames,
 ): ConsumerSettings {
   const { queue, handlers, kind } = plan;
-  const origin = handlers[0]!.name;
+  const origin = handlers[0].name;
   const stated = <Name extends keyof HandlingOptions>(name: Name): HandlingOptions[Name] =>
     plan.agreed(name, (handler) => handler.stated[name]);
   const inherited = kind.consumerDefaults(defaults);

@@ -19,19 +19,21 @@ import { streamNeeds, streamSettingsOf } from './plan-stream-reader.js';
 import { withDefaults, type HandlerSpec, type PlanDefaults, type PlannedHandler } from './planned-handler.js';
 import { QUEUE_KINDS, type QueueKind } from './queue-kinds.js';
 
+type NonEmpty<T> = [T, ...T[]];
+
 /** All that an application does with one queue, checked for agreement between its methods. It touches no broker. */
 export class QueuePlan {
   readonly kind: QueueKind;
-  readonly handlers: PlannedHandler[];
+  readonly handlers: NonEmpty<PlannedHandler>;
   readonly stream?: StreamSettings;
 
   constructor(
     readonly queue: string,
-    specs: readonly HandlerSpec[],
+    specs: NonEmpty<HandlerSpec>,
     defaults: PlanDefaults,
     private readonly names: GeneratedNames,
   ) {
-    const [first] = specs as [HandlerSpec];
+    const [first, ...others] = specs;
     this.kind = QUEUE_KINDS[first.kind];
     for (const { name, kind } of specs) {
       if (kind !== first.kind)
@@ -39,7 +41,8 @@ export class QueuePlan {
           `${name}: ${quote(queue)} is also read by ${first.name}, and ${QUEUE_KINDS[kind].label} cannot share a queue with ${this.kind.label}. Use two queues.`,
         );
     }
-    this.handlers = specs.map((spec) => within(spec.name, () => withDefaults(spec, defaults)));
+    const plan = (spec: HandlerSpec): PlannedHandler => within(spec.name, () => withDefaults(spec, defaults));
+    this.handlers = [plan(first), ...others.map(plan)];
     this.stream = streamSettingsOf(this);
   }
 
@@ -50,7 +53,7 @@ export class QueuePlan {
 
   /** When its ticks are due, if it is the queue of a `@CronConsumer`. */
   get cron(): PlannedHandler['cron'] {
-    return this.handlers[0]?.cron;
+    return this.handlers[0].cron;
   }
 
   get holdsDeadLetters(): boolean {
@@ -153,10 +156,11 @@ export function named(queue: QueueConsumerOptions['queue'], names: GeneratedName
 /** One plan for each queue. A dead-letter handler reads whichever queue its source's dead letters go to. */
 export function planQueues(specs: readonly HandlerSpec[], defaults: PlanDefaults, names: GeneratedNames): QueuePlan[] {
   const plansOf = (group: HandlerSpec[]): QueuePlan[] => {
-    const byQueue = new Map<string, HandlerSpec[]>();
+    const byQueue = new Map<string, NonEmpty<HandlerSpec>>();
     for (const spec of group) {
       const { name } = within(spec.name, () => named(spec.options.queue, names));
-      byQueue.set(name, [...(byQueue.get(name) ?? []), spec]);
+      const earlier = byQueue.get(name);
+      byQueue.set(name, earlier ? [...earlier, spec] : [spec]);
     }
     return Array.from(byQueue, ([queue, sharing]) => new QueuePlan(queue, sharing, defaults, names));
   };

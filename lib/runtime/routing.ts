@@ -40,7 +40,7 @@ function finderOf(plan: QueuePlan, topology: Reconciler): (message: ReceivedMess
   // A stream holds messages that are meant for other readers, so nothing is guessed.
   if (plan.stream) return (message) => (router ??= new Router(plan.boundQueue, routes, topology)).match(message);
   // A lone method is the only one that the queue's own bindings can be meant for.
-  if (handlers.length === 1 && handlers[0]!.options.exchange) routes[0]!.bindings = topology.bindingsTo(plan.queue);
+  if (handlers.length === 1 && handlers[0].options.exchange) routes[0]!.bindings = topology.bindingsTo(plan.queue);
   return (message) => (router ??= new Router(plan.queue, routes, topology)).find(message);
 }
 

@@ -1,10 +1,13 @@
 import { inspect, types } from 'node:util';
-import { LONGEST_TTL } from './defaults.js';
-import { toMilliseconds, type Duration } from './duration.js';
+import { LONGEST_TTL } from './limits.js';
+import { toMilliseconds } from './duration.js';
 import { ConfigurationError, describeValue, messageOf, printable } from './errors.js';
 
 /** Throws a `ConfigurationError` that calls the value `what`. */
 export type Check = (value: unknown, what: string) => void;
+
+/** A `Check` that also narrows the type of the value. */
+type Assertion<T> = (value: unknown, what: string) => asserts value is T;
 
 /** One check for each option of a type, so that the two cannot drift apart. */
 export type Checks<Options> = { [Name in keyof Required<Options>]: Check };
@@ -40,21 +43,21 @@ export const fitsShortString = (value: unknown): value is string =>
 export const anything: Check = () => undefined;
 export const aBoolean = satisfies('true or false', (value) => typeof value === 'boolean');
 export const aFunction = satisfies('a function', (value) => typeof value === 'function');
-export const aRecord = satisfies('an object', isRecord);
+export const aRecord: Assertion<Record<string, unknown>> = satisfies('an object', isRecord);
 export const aShortString = satisfies('a string of at most 255 bytes', fitsShortString);
 export const aName = satisfies(
   'a string of 1 to 255 bytes with no line break',
   (value) => fitsShortString(value) && /^[^\r\n]+$/.test(value),
 );
 export const aSignal = satisfies('an AbortSignal', (value) => isRecord(value) && 'aborted' in value);
-export const aDuration: Check = (value, what) => void toMilliseconds(value as Duration, what);
+export const aDuration: Check = (value, what) => void toMilliseconds(value, what);
 
 export const aPositiveDuration: Check = (value, what) => {
-  if (toMilliseconds(value as Duration, what) === 0) refuse(`${what} must be longer than zero.`);
+  if (toMilliseconds(value, what) === 0) refuse(`${what} must be longer than zero.`);
 };
 
 export const aTtl: Check = (value, what) => {
-  if (toMilliseconds(value as Duration, what) > LONGEST_TTL) refuse(`${what} must be at most ten years.`);
+  if (toMilliseconds(value, what) > LONGEST_TTL) refuse(`${what} must be at most ten years.`);
 };
 
 export const aTime = satisfies('a valid Date or a number since 1970', (value) => {
@@ -74,12 +77,12 @@ export function oneOf(...choices: unknown[]): Check {
   return satisfies(`one of ${choices.map((choice) => inspect(choice)).join(', ')}`, (value) => choices.includes(value));
 }
 
-const aList = satisfies('a list', Array.isArray);
+const aList: Assertion<unknown[]> = satisfies('a list', Array.isArray);
 
 export function listOf(check: Check): Check {
   return (value, what) => {
     aList(value, what);
-    for (const [index, item] of (value as unknown[]).entries()) check(item, `${what}[${index}]`);
+    for (const [index, item] of value.entries()) check(item, `${what}[${index}]`);
   };
 }
 
@@ -93,16 +96,16 @@ export function options<Options>(checks: Checks<Options>, ...required: (keyof Op
   const known = new Map<string, Check>(Object.entries(checks));
   return (value, what) => {
     aRecord(value, what || 'The options');
-    const given = value as Record<string, unknown>;
-    for (const name in given) {
+
+    for (const name in value) {
       const path = what ? `${what}.${name}` : name;
       const check =
         known.get(name) ??
         refuse(`${printable(path)} is not an option. The options are ${[...known.keys()].join(', ')}.`);
-      if (given[name] !== undefined) check(given[name], path);
+      if (value[name] !== undefined) check(value[name], path);
     }
     for (const name of required) {
-      if (given[name] === undefined) refuse(`${what ? `${what}.${name}` : name} is required.`);
+      if (value[name] === undefined) refuse(`${what ? `${what}.${name}` : name} is required.`);
     }
   };
 }

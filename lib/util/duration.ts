@@ -7,7 +7,7 @@ const UNITS: Record<string, number> = { ms: 1, s: 1000, m: 60_000, h: 3_600_000,
 const UNIT_SIZES = Object.entries(UNITS);
 
 /** Whole milliseconds, rounded up so that nothing happens early. `what` names the option in the error. */
-export function toMilliseconds(duration: Duration, what: string): number {
+export function toMilliseconds(duration: unknown, what: string): number {
   let milliseconds = typeof duration === 'number' ? duration : NaN;
   if (typeof duration === 'string') {
     const [, amount, unit = 'ms'] = /^\s*(\d+(?:\.\d+)?)\s*(ms|s|m|h|d)?\s*$/.exec(duration) ?? [];

@@ -150,7 +150,12 @@ export function describeValue(value: unknown): string {
 }
 
 export function messageOf(error: unknown): string {
-  const { message, code } = Object(error) as { message?: unknown; code?: unknown };
+  const { message, code } = fieldsOf(error);
   // A refused dual-stack connect is an AggregateError with a code and no message.
   return typeof message === 'string' && message !== '' ? message : String(code ?? error);
+}
+
+/** Reads properties from a value of any type, such as a thrown one. `null` and `undefined` have none. */
+export function fieldsOf(value: unknown): Record<string, unknown> {
+  return Object(value) as Record<string, unknown>;
 }

@@ -1,5 +1,6 @@
 import { realNow } from './real-time.js';
 import { LOGGING } from './defaults.js';
+import { fieldsOf } from './errors.js';
 
 /** The part of Nest's logger that the library uses. */
 export interface Log {
@@ -10,7 +11,7 @@ export interface Log {
 
 /** The frames alone: the message above them may hold line breaks from outside. */
 export function framesOf(error: unknown): string | undefined {
-  const { stack, message } = Object(error) as { stack?: unknown; message?: unknown };
+  const { stack, message } = fieldsOf(error);
   if (typeof stack !== 'string') return undefined;
   return stack
     .replace(typeof message === 'string' ? message : '', '')

@@ -3,7 +3,7 @@ import { createRequire } from 'node:module';
 import { dirname, relative, resolve } from 'node:path';
 import { expect, test } from '@jest/globals';
 import { MESSAGE_CHECKS, PUBLISH_CHECKS } from '../../lib/message/compose.js';
-import { DEFAULT_LIMITS } from '../../lib/util/defaults.js';
+import { DEFAULT_LIMITS } from '../../lib/util/limits.js';
 import { Header } from '../../lib/message/stored-format.js';
 import { DEAD_LETTER_CHECKS } from '../../lib/consuming/outcome/options.js';
 import { checkQueueConsumer } from '../../lib/runtime/handler-options.js';

@@ -2,7 +2,7 @@ import { brotliCompressSync, deflateSync, gzipSync } from 'node:zlib';
 import { expect, test } from '@jest/globals';
 import fc from 'fast-check';
 import { Codecs } from '../../lib/message/codecs.js';
-import { DEFAULT_LIMITS } from '../../lib/util/defaults.js';
+import { DEFAULT_LIMITS } from '../../lib/util/limits.js';
 import { DecodeError } from '../../lib/util/errors.js';
 
 const codecs = new Codecs();

@@ -1,5 +1,5 @@
 import { isDeepStrictEqual } from 'node:util';
-import { LONGEST_TTL } from '../../util/defaults.js';
+import { LONGEST_TTL } from '../../util/limits.js';
 import { parseInterval } from '../stream-interval.js';
 import type { TypedField } from '../../message/message.js';
 import type { DeadLetterRoute } from './deaths.js';

@@ -1,6 +1,6 @@
 import type { Delivery } from '../port.js';
 import type { FieldTable, MessageProperties } from '../../message/message.js';
-import { LONGEST_TTL } from '../../util/defaults.js';
+import { LONGEST_TTL } from '../../util/limits.js';
 import { copyTable, encodeMessage, typeName, type EncodedMessage } from './encoding.js';
 import { preconditionFailed } from './refusals.js';
 

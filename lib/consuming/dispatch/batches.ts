@@ -37,8 +37,9 @@ export class Batches {
     const id = `${this.rules.indexOf(rule)}\n${message.source}${key === undefined ? '' : `\n${key}`}`;
     let batch = this.open.get(id);
     if (!batch) {
-      const timer = this.clock.setTimer(rule.wait, () => this.run(batch!));
-      this.open.set(id, (batch = { id, rule, source: message.source, messages: [], payloads: [], run, timer }));
+      const timer = this.clock.setTimer(rule.wait, () => this.run(created));
+      const created: Batch = { id, rule, source: message.source, messages: [], payloads: [], run, timer };
+      this.open.set(id, (batch = created));
     }
     batch.payloads.push(payload);
     if (batch.messages.push(message) >= rule.size) this.run(batch);

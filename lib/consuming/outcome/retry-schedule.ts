@@ -1,6 +1,6 @@
 import { refuse } from '../../util/checks.js';
 import { DEFAULTS } from '../../util/defaults.js';
-import { toMilliseconds } from '../../util/duration.js';
+import { toMilliseconds, type Duration } from '../../util/duration.js';
 import { checkDelay } from '../../delay/ladder.js';
 import type { DeadLetterOptions, ExponentialRetry } from './options.js';
 
@@ -16,17 +16,20 @@ function exponentialDelays(given: ExponentialRetry): number[] {
   return Array.from({ length: retries }, (_, index) => first && Math.min(longest, Math.round(first * factor ** index)));
 }
 
+/** `Array.isArray` alone does not narrow a readonly array. */
+const isList = (retry: DeadLetterOptions['retry']): retry is readonly Duration[] => Array.isArray(retry);
+
 /** The wait after each failed attempt. */
 export class RetrySchedule {
   private readonly delays: number[];
   private readonly jitter: number = DEFAULTS.retry.jitter;
 
   constructor(retry: DeadLetterOptions['retry'] = []) {
-    if (Array.isArray(retry)) {
-      this.delays = retry.map((delay: string | number) => toMilliseconds(delay, 'retry'));
+    if (isList(retry)) {
+      this.delays = retry.map((delay) => toMilliseconds(delay, 'retry'));
     } else {
-      const { jitter = this.jitter } = retry as ExponentialRetry;
-      this.delays = exponentialDelays(retry as ExponentialRetry);
+      const { jitter = this.jitter } = retry;
+      this.delays = exponentialDelays(retry);
       this.jitter = jitter === true ? 0.5 : Number(jitter);
     }
     this.delays.forEach(checkDelay);

@@ -24,6 +24,7 @@ import type { Permit, RateLimit } from '../dispatch/rate-limit.js';
 import type { Mover } from '../outcome/mover.js';
 import type { Source } from '../source/source.js';
 import type { Reader } from './reader.js';
+import { fieldsOf } from '../../util/errors.js';
 
 /** Calls user code, and reports to the job how that went. */
 export type Invoke = (payload: unknown, context: RabbitContext, job: Job) => void;
@@ -61,7 +62,7 @@ export interface JobHost {
 
 /** Whether an error is the signal's reason, or what Node's own functions throw for it. */
 export const isAbort = (error: unknown, signal: AbortSignal): boolean =>
-  error === signal.reason || (Object(error) as Error).name === 'AbortError';
+  error === signal.reason || fieldsOf(error).name === 'AbortError';
 
 const isWatched = ({ crashScore }: ReceivedMessage): boolean => crashScore !== undefined;
 

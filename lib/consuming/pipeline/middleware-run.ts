@@ -40,8 +40,8 @@ export class MiddlewareRun {
   private ending = SKIPPED;
   /** Set while the handler runs. */
   private handler?: Promise<void>;
-  private resolve?: () => void;
-  private reject?: (thrown: unknown) => void;
+  private resolve: () => void = ignore;
+  private reject: (thrown: unknown) => void = ignore;
 
   constructor(private readonly target: Layered) {}
 
@@ -58,11 +58,11 @@ export class MiddlewareRun {
     if (!handler) return false;
     this.handler = undefined;
     this.ending = ending;
-    if (ending.kind !== 'failed') this.resolve!();
+    if (ending.kind !== 'failed') this.resolve();
     else {
       // The job reports the failure, whether or not the middleware listens.
       handler.catch(ignore);
-      this.reject!(ending.thrown);
+      this.reject(ending.thrown);
     }
     return true;
   }

@@ -2,7 +2,7 @@ import type { Activity } from '../../broker/port.js';
 import type { Codecs } from '../../message/codecs.js';
 import type { ReceivedMessage } from '../../receiving/received-message.js';
 import { detached } from '../../util/async-context.js';
-import type { Limits } from '../../util/defaults.js';
+import type { Limits } from '../../util/limits.js';
 import { Fifo } from '../../util/fifo.js';
 import type { CrashGuard } from '../crashes/crash-guard.js';
 

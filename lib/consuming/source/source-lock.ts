@@ -10,9 +10,11 @@ import type { ReceivedMessage } from '../../receiving/received-message.js';
 import { ConsumerCancelled, Subscription } from '../../receiving/subscription.js';
 import { isMissing } from '../../topology/reconcile/declarer.js';
 import type { Timer } from '../../util/clock.js';
-import { DEFAULTS, LARGEST_PREFETCH } from '../../util/defaults.js';
+import { DEFAULTS } from '../../util/defaults.js';
+import { LARGEST_PREFETCH } from '../../util/limits.js';
 import { planExclusiveReading } from '../journal.js';
 import { AckTimeout } from './ack-timeout.js';
+import { fieldsOf } from '../../util/errors.js';
 
 export interface LockHolder {
   /** `wasHeld` says whether any instance has had the lock before. */
@@ -27,7 +29,7 @@ const prefetchIn = ({ wireHeaders }: ReceivedMessage): number =>
 
 /** It is forbidden, missing where the application may not declare it, or has too long a name. */
 function isNotAllowed(error: unknown, queue: string): boolean {
-  const { cause } = Object(error) as Error;
+  const { cause } = fieldsOf(error);
   return hasReplyCode(cause, ReplyCode.accessRefused) || isMissing(cause) || Buffer.byteLength(queue) > 255;
 }
 

@@ -58,7 +58,7 @@ const disclose: RequestHandler['disclose'] = (original, filtered) =>
 
 /** Serves the queue of the `patterns` option. */
 export function routingByPattern(plan: QueuePlan, codecs: Codecs, nest: NestHandlers, table: PatternTable): Routing {
-  const { ack, prefetch = DEFAULTS.prefetch } = plan.handlers[0]!.options;
+  const { ack, prefetch = DEFAULTS.prefetch } = plan.handlers[0].options;
   const contexts = new PatternContexts(ack === 'manual', prefetch);
   const handlers = new Map<PatternRoute, PlannedHandler>();
 
