@@ -26,7 +26,10 @@ interface Usage {
 export class ChannelBudget {
   private readonly connections = new Set<Usage>();
   private readonly listeners = new Set<() => void>();
-  /** What the broker stated, and what was really to be had: other processes may share the user. */
+  /**
+   * `stated` is the limit that the broker reported. `limit` is what was really available, since other processes may
+   * share the user.
+   */
   private stated = Infinity;
   private limit = Infinity;
   private refusals = 0;
@@ -40,7 +43,7 @@ export class ChannelBudget {
   private shielded = 0;
   private readonly risk = new Condition();
 
-  /** Set while callers go without a channel. */
+  /** Set while callers cannot get a channel. */
   get problem(): string | undefined {
     const now = realNow();
     const isStarving = this.timer !== undefined && now - this.lastGrant > CONNECTING.channelCheck;
@@ -59,7 +62,10 @@ export class ChannelBudget {
     this.listeners.add(listener);
   }
 
-  /** Runs what a lost connection would leave in doubt, while no channel that may be one too many is opening. */
+  /**
+   * Runs work whose outcome a lost connection would leave unknown. Meanwhile, no channel is opened that might exceed
+   * the limit, which would close the connection.
+   */
   async shield<T>(work: () => Promise<T>): Promise<T> {
     await this.risk.until(() => this.riskyOpens === 0, CONNECTING.channelRiskWait);
     this.shielded++;

@@ -79,7 +79,7 @@ export class ConnectionPair {
     this.events.closed(failure);
   }
 
-  /** Says goodbye, if the broker listens. */
+  /** Closes both connections gracefully, and destroys them if the broker does not answer. */
   async close(): Promise<void> {
     if (!this.isOpen) return;
     this.isOpen = false;

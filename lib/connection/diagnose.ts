@@ -12,7 +12,7 @@ import { isChannelLimit } from './channel-budget.js';
 
 const TLS_REFUSAL = /CERT|^ERR_(TLS|SSL|OSSL)_|^UNABLE_TO_/;
 
-/** A limit passes when others disconnect, so it is no reason to give up. */
+/** Advice for a connection or channel limit. It is not fatal, since it clears when other clients disconnect. */
 function limitAdvice(cause: unknown, reason: string): string | undefined {
   if (isChannelLimit(cause)) return 'Raise max-channels, or close other connections of this user.';
   if (hasReplyCode(cause, ReplyCode.notAllowed) && /connection limit/i.test(reason))

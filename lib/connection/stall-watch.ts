@@ -4,7 +4,7 @@ import { realNow } from '../util/real-time.js';
 
 const { stallCheck, notableStall, recentStall } = CONNECTING;
 
-/** Notices a held event loop. The broker then closes the connection for missed heartbeats, and does not say why. */
+/** Detects a blocked event loop. The broker then closes the connection for missed heartbeats, and does not say why. */
 export class StallWatch {
   private lastTick = realNow();
   private stall = { length: 0, endedAt: 0 };

@@ -52,7 +52,7 @@ export interface ConsumerSettings {
   isKeyed: boolean;
   /** Whether keys take turns, and a source takes more than its prefetch to reach the keys behind those that wait. */
   looksAhead: boolean;
-  /** Whether what holds a key back is kept in the broker, for the next instance. */
+  /** Whether pending retries and rate limit starts are saved in the broker, for the next instance. */
   savesWaits: boolean;
   perKey?: KeyRules;
   /** Whether a handler may end, and leave its message to be settled later. */
@@ -158,7 +158,7 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
     return this.sources.size > 0 && this.allSources.every((source) => source.isConsuming) ? 'consuming' : 'recovering';
   }
 
-  /** Why the broker turns it down. */
+  /** The error with which the broker refuses this consumer, if any. */
   get problem(): Error | undefined {
     return this.allSources.find(({ problem }) => problem)?.problem;
   }
@@ -251,7 +251,7 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
     this.balancer?.watch();
   }
 
-  /** The `Reader` has been charged for its messages. */
+  /** Hands the job to the dispatcher. The caller must already have counted its messages with `Reader.charge`. */
   schedule(job: Job): void {
     const { source } = job;
     source.watch(job.first.receivedAt);
@@ -360,7 +360,8 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
     const { ackTimeout } = job.source;
     const { name } = job.handler;
     const ended = job.timeOut(ackTimeout.errorFor(name, timeout));
-    // The note stays if another instance gets the message. It keeps no error, whose stack would keep the closed channel alive.
+    // This entry remains if another instance gets the message. So it must not hold the error, whose stack would keep
+    // the closed channel in memory.
     this.workload.requeued.remember(job, () => ended.then(() => Promise.reject(ackTimeout.errorFor(name, timeout))));
   }
 }

@@ -9,7 +9,7 @@ import type { DeadLetterInfo } from '../receiving/death-record.js';
 import type { ReceivedMessage } from '../receiving/received-message.js';
 import type { StoredMessage } from '../receiving/stored-message.js';
 
-/** What a handler asks for one of its messages. */
+/** How a handler asks to settle one of its messages. */
 export type Settlement =
   | { kind: 'ack' }
   | { kind: 'retry'; delay?: Duration }
@@ -37,7 +37,7 @@ export interface ContextJob {
   readonly signal: AbortSignal;
   readonly stopping: AbortSignal;
   readonly outbound: ContextPublisher;
-  /** Its outcome is decided. */
+  /** Whether the job's outcome has been decided. */
   readonly isDone: boolean;
   /** Its handler has `@Inbox`, whether or not the transaction is open at the moment. */
   readonly isTransactional: boolean;
@@ -147,7 +147,7 @@ export class MessageView {
     return this[VIEW]().message.attempt;
   }
 
-  /** The broker delivered it before and got no answer, so it may have been handled already. */
+  /** The broker delivered it before and got no ack, so it may have been handled already. */
   get redelivered(): boolean {
     return this[VIEW]().message.delivery.redelivered;
   }
@@ -239,7 +239,7 @@ export class RabbitContext<Transaction = unknown> extends MessageView {
     this.settle({ kind: 'retry', delay });
   }
 
-  /** Comes back after `delay`, and uses up no attempt. */
+  /** Runs the handler again after `delay`, without using up an attempt. */
   defer(delay: Duration): void {
     this.settle({ kind: 'defer', delay });
   }

@@ -13,8 +13,8 @@ const retryEntry = ({ source, identity }: ReceivedMessage, key?: string): string
     .digest('base64url')}`;
 
 /**
- * Keeps in the broker what holds a queue's keys back, for whichever instance gets them next: the attempt and due time
- * of each retry in place, and the recent starts of each key that has a long rate limit.
+ * Saves in the broker what delays each key, for the instance that gets the key next. That is the attempt and due time
+ * of each retry in place, and the recent starts of each key whose rate limit has a long window.
  */
 export class SavedWaits implements StartStore {
   private readonly journal: Journal;

@@ -10,7 +10,10 @@ import { RequeuedJobs } from './pipeline/requeued-jobs.js';
 import type { SavedWaits } from './saved-waits.js';
 import type { BlockingKey, HeldMessages, Source } from './source/source.js';
 
-/** All that a consumer holds, source by source: messages that wait to be decoded, part batches, and jobs that wait or run. */
+/**
+ * Everything that a consumer holds: messages that wait to be decoded, incomplete batches, and jobs that are waiting or
+ * running.
+ */
 export class Workload implements HeldMessages {
   readonly requeued = new RequeuedJobs();
   /** For each source, the turns of the keys that were ready when it last requeued its messages. */
@@ -36,7 +39,10 @@ export class Workload implements HeldMessages {
     return !this.dispatcher.hasFreeSlot;
   }
 
-  /** The source's messages that have not started, except those of a part batch, which wait for their own time. */
+  /**
+   * The source's messages that have not started. Those in an incomplete batch are left out, since the batch has its own
+   * timer.
+   */
   waitingOf({ name }: Source): ReceivedMessage[] {
     const scheduled = this.dispatcher.waiting().flatMap((job) => (job.source.name === name ? job.messages : []));
     return [...scheduled, ...this.reader.waitingOf(name)];

@@ -5,7 +5,7 @@ import type { Delayed } from './delayed.js';
 export interface DelayHealth {
   /** Whether this process is among those that deliver them. */
   relaying: boolean;
-  /** Those in the due queue, and those that this process is delivering or has put off. */
+  /** The messages in the due queue, and those that this process is delivering or has postponed. */
   due: number;
   /** Milliseconds since the oldest of those that this process has seen fell due; 0 if there is none. */
   oldestAge: number;
@@ -13,10 +13,10 @@ export interface DelayHealth {
 
 /** Counts the due messages. */
 export class Backlog {
-  /** In the due queue, when it was last looked at. */
+  /** The number of messages in the due queue at the last check. */
   queued = 0;
   readonly sending = new Set<Delayed>();
-  /** By the tenth of a second in which they come back. */
+  /** Postponed messages, grouped by the tenth of a second in which they are tried again. */
   private readonly postponed = new Map<number, { count: number; dueAt: number }>();
 
   constructor(private readonly clock: Clock) {}

@@ -60,7 +60,7 @@ export function asTtl(value: unknown): string | undefined {
   return ttl !== undefined && /^\d+$/.test(ttl) && Number(ttl) <= LONGEST_TTL ? ttl : undefined;
 }
 
-/** Nothing, if it is no delayed message. */
+/** Returns `undefined` if it is not a delayed message. */
 export function unwrap(stored: StoredMessage): Delayed | undefined {
   const { wireHeaders } = stored;
   const exchange = asText(wireHeaders[Header.delayTo]);

@@ -14,7 +14,7 @@ import { checkDelay, Ladder, queuesFor, rungFor, rungsOf, SECOND } from './ladde
 import type { LastHops } from './last-hops.js';
 import { Relay, type RelayServices } from './relay.js';
 
-/** The way into a delay, and this application's share in relaying. */
+/** Publishes delayed messages, and owns this application's relay. */
 export class Delayer {
   readonly relay: Relay;
   private readonly ladder: Ladder;
@@ -47,7 +47,7 @@ export class Delayer {
   /** Puts delays that are known in advance into the plan: they fail at start-up if they must, and are not late the first time. */
   need(origin: string, delays: Iterable<number>): TopologyNeed {
     this.relay.isNeeded = true;
-    // A second is the wait that stands in for any other.
+    // The one-second queue is always needed, as the fallback for any delay queue that is missing.
     const rungs = [SECOND, ...Array.from(delays, rungsOf).flat()];
     return { origin, generated: { queues: queuesFor(this.services.topology.names, rungs) } };
   }
@@ -56,7 +56,10 @@ export class Delayer {
     return delay === 0 ? this.services.publisher.send(message, terms) : this.sendDelayed(message, delay, terms);
   }
 
-  /** The publish that stands for a delayed one. Terms with no timeout are those of the library's own copy. */
+  /**
+   * Turns a delayed message into a publish to a delay queue. Terms with no timeout mean that it is the library's own
+   * copy, such as a retry.
+   */
   stage(message: WireMessage, delay: number, terms: SendTerms): Staged {
     if (delay === 0) return { message, terms };
     const { ladder } = this;
@@ -75,9 +78,9 @@ export class Delayer {
     this.relay.use();
     let left = delay;
     const prerequisite = (): Promise<void> | undefined => {
-      // A short wait to be sent is not worth the further hops that an uneven delay takes.
+      // The delay is shortened only after a long wait to be sent, because an uneven delay passes through more queues.
       if (left - (dueAt - clock.now()) > DELAYS.notableWait) left = dueAt - clock.now();
-      // A caller can still be told that a queue is missing. Any other message makes do with what there is.
+      // A user's publish fails if its delay queue is missing. Any other message uses the delay queues that exist.
       const isStrict = isCall && left === delay;
       const rung = isStrict ? rungFor(delay) : ladder.choose(left);
       ladder.address(waiting, rung);
@@ -138,7 +141,9 @@ export class Delayer {
     }
   }
 
-  /** A misspelt or forbidden exchange is the publisher's to hear of now, not an operator's to find later. */
+  /**
+   * Checks the exchange now, so that a misspelt or forbidden one fails the publish, and not the delivery much later.
+   */
   private checkDestination(message: WireMessage): Promise<void> | undefined {
     return message.exchange === '' ? undefined : this.services.publisher.checkAddress(message);
   }

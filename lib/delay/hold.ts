@@ -1,6 +1,6 @@
 import type { Clock, Timer } from '../util/clock.js';
 
-/** Keeps items until their time, and lets them go in that order. */
+/** Holds items until they are due, and releases them in that order. */
 export class Hold<Item extends { dueAt: number }> {
   /** Soonest first; in order of arrival among equals. */
   private readonly items: Item[] = [];

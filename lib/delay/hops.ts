@@ -14,7 +14,7 @@ import type { Ladder, Rung } from './ladder.js';
 import type { LastHops } from './last-hops.js';
 import { isForbidden, nextTry } from './retry-policy.js';
 
-/** The places that a relay can take a message to. Each method resolves once it is safely in one of them. */
+/** The steps that a relay can take with a message. Each method resolves once the broker has confirmed the copy. */
 export class Hops {
   private readonly warnings: ThrottledLog;
   private readonly deadLetterer: DeadLetterer;
@@ -29,7 +29,10 @@ export class Hops {
     this.deadLetterer = new DeadLetterer(services);
   }
 
-  /** To the queue that `choose` picks. It picks again after any wait for one to be made. */
+  /**
+   * Publishes it to the delay queue that `choose` picks. If it has to wait for that queue to be declared, it picks
+   * again.
+   */
   async wait(delayed: Delayed, choose: () => Rung, terms: SendTerms, added?: FieldTable): Promise<void> {
     let rung = choose();
     for (let pending; (pending = this.ladder.prepare(rung)); rung = choose()) await pending;
@@ -38,7 +41,9 @@ export class Hops {
     await this.services.publisher.send(this.publishable(waiting), terms);
   }
 
-  /** To its destination. If that fails it waits in the broker again, and so holds up no other. */
+  /**
+   * Publishes it to its destination. If that fails, it goes back to a delay queue, so that it blocks no other message.
+   */
   async deliver(received: ReceivedMessage, delayed: Delayed, terms: SendTerms): Promise<void> {
     const { message, mandatory } = delayed;
     try {
@@ -49,7 +54,7 @@ export class Hops {
     }
   }
 
-  /** To where a person can see it. */
+  /** Moves it to a dead-letter queue or the parking queue. */
   park(received: ReceivedMessage, due: WireMessage, error: unknown, terms: SendTerms): Promise<void> {
     const { wireHeaders } = received;
     const attempt = due.exchange === '' ? asCount(wireHeaders[Header.attempt]) : undefined;

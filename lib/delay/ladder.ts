@@ -17,7 +17,10 @@ export const SECOND: Rung = 1000;
 const SHORTEST: Rung = 100;
 /** A little over three years. */
 const LONGEST_DELAY = 10 ** 11 - 1;
-/** Each queue lets go this much sooner than its name says, to leave time for the hop. It is part of the stored format. */
+/**
+ * Each queue's TTL is this much shorter than its name says, to leave time for the relay. It is part of the stored
+ * format.
+ */
 const HEAD_START = 50;
 
 export const ALL_RUNGS: Rung[] = [2, 3, 4, 5, 6, 7, 8, 9, 10].flatMap((place) =>
@@ -53,7 +56,7 @@ export function queueOf(names: GeneratedNames, rung: Rung): PlannedQueue {
   });
 }
 
-/** What messages that wait on these rungs depend on. */
+/** The queues that these delays need: their delay queues, the due queue and the parking queue. */
 export function queuesFor(names: GeneratedNames, rungs: Iterable<Rung>): PlannedQueue[] {
   return [generatedQueue(names.parked), ...Array.from(new Set([DUE, ...rungs]), (rung) => queueOf(names, rung))];
 }
@@ -98,7 +101,7 @@ export class Ladder {
     return ALL_RUNGS.findLast((each) => each > SECOND && each < rung && this.topology.has(this.nameOf(each))) ?? SECOND;
   }
 
-  /** Nothing, if the rung is in place. */
+  /** Declares the rung's queue. Returns `undefined` if it already exists. */
   require(rung: Rung): Promise<void> | undefined {
     return this.topology.use(this.nameOf(rung), () => ({ queues: queuesFor(this.topology.names, [rung]) }));
   }

@@ -10,20 +10,20 @@ interface Hop {
   terms: SendTerms;
   resolve(): void;
   reject(error: unknown): void;
-  /** Its place among all that have been sent. */
+  /** Its sequence number among the messages that have been sent. */
   number: number;
-  /** For how long it has had no answer. */
+  /** How many ticks it has waited for its confirm. */
   ticks: number;
 }
 
 const hasTimedOut = ({ ticks }: Hop): boolean => ticks >= DELAYS.silentTicks;
 
 /**
- * Publishes due messages to destinations that may be any application's, on a channel of their own.
+ * Publishes due messages to their destinations, which may belong to any application, on a dedicated channel.
  *
  * A quorum queue without a majority confirms nothing. Once a channel has a few dozen messages unconfirmed there, the
- * broker reads only some hundreds more of that channel, and then nothing of the whole connection. So this stops short
- * of that, gives up on what stays unanswered, and goes on with a new channel.
+ * broker reads only a few hundred more from that channel, and then stops reading the whole connection. This class stays
+ * below that limit. It fails the publishes that remain unconfirmed, and continues on a new channel.
  */
 export class LastHops {
   private readonly waiting: Hop[] = [];
@@ -46,7 +46,10 @@ export class LastHops {
     });
   }
 
-  /** Call it while the broker takes publishes. A timeout would also count the time in which it takes none. */
+  /**
+   * Call it regularly while the broker accepts publishes. Unlike a timeout, ticks do not count the time in which
+   * publishes are blocked.
+   */
   tick(): void {
     for (const hop of this.unconfirmed) {
       if (++hop.ticks !== DELAYS.silentTicks) continue;

@@ -26,8 +26,8 @@ interface Held {
 const sizeOf = ({ delivery }: ReceivedMessage): number => delivery.content.length;
 
 /**
- * Consumes the namespace's due queue, with every other application. It sends a message that has a second or more to go
- * back to wait, holds one that has less, and publishes it when it is due.
+ * Consumes the namespace's due queue, which all applications share. A message with a second or more left goes to
+ * another delay queue. One with less is held in memory, and published when it is due.
  */
 export class Relay {
   /** This application has delays of its own, so it matters to it that somebody relays. */
@@ -93,7 +93,7 @@ export class Relay {
     if (this.state === 'new') void this.start();
   }
 
-  /** What is on its way goes on; the rest goes back for other relays. */
+  /** Stops consuming. Publishes in flight continue, and held messages are requeued for other relays. */
   stop(): void {
     this.state = 'stopped';
     this.retry?.cancel();
@@ -105,7 +105,7 @@ export class Relay {
     await Promise.all([this.subscription.close(), this.lastHops.close()]);
   }
 
-  /** The due queue, if the broker can be asked. */
+  /** The counts of the due queue, or `undefined` if the broker cannot be asked. */
   async queueStatus(): Promise<QueueStatus | undefined> {
     const { connector } = this.services;
     if (!connector.pair) return undefined;
@@ -114,7 +114,7 @@ export class Relay {
       .catch(() => undefined);
   }
 
-  /** An application that may not relay runs all the same, and asks again from time to time. */
+  /** If this user may not relay, the application still runs, and tries again from time to time. */
   private async subscribe(): Promise<TopologyError | undefined> {
     const { connector, topology, logger } = this.services;
     const isWanted = (): boolean => this.state === 'started' && connector.pair !== undefined;
@@ -137,7 +137,7 @@ export class Relay {
     return refusal;
   }
 
-  /** Taking a message to find out would count against its delivery limit. */
+  /** Checks the permission without consuming a message, whose requeue would count against its delivery limit. */
   private async checkWritePermission(): Promise<void> {
     try {
       await this.services.publisher.checkAddress(queueAddress(this.queue));
@@ -188,7 +188,10 @@ export class Relay {
     });
   }
 
-  /** A user that may not write to the default exchange can neither put a message off nor park it. */
+  /**
+   * Stops relaying, because a user that may not write to the default exchange can neither postpone a message nor park
+   * it.
+   */
   private async giveUp(error: unknown): Promise<void> {
     if (this.state === 'started') {
       this.state = 'forbidden';
@@ -206,7 +209,10 @@ export class Relay {
     }
   }
 
-  /** Prefetch counts messages, so large ones go back until there is room, and then come fewer at a time. */
+  /**
+   * Prefetch counts messages, not bytes. So large messages are requeued until there is room, and the prefetch is
+   * lowered.
+   */
   private requeueAndPause(received: ReceivedMessage): void {
     this.isPaused = true;
     void this.subscription.stop();

@@ -11,14 +11,17 @@ type Kind = keyof typeof DELAYS.patience;
 
 const KINDS = Object.keys(DELAYS.patience) as Kind[];
 
-/** A refusal that is about this login, not about the message. */
+/** Whether the publish failed because this user lacks a permission. */
 export const isForbidden = (error: unknown): boolean =>
   error instanceof PublishError && hasReplyCode(error.cause, ReplyCode.accessRefused);
 
 const isMissingExchange = (error: unknown): boolean =>
   error instanceof TopologyError && hasReplyCode(error.cause, ReplyCode.notFound);
 
-/** Nothing for what no later try can change. amqplib throws a `TypeError` or `RangeError` for what it can never encode. */
+/**
+ * Returns `undefined` for a permanent failure. amqplib throws a `TypeError` or `RangeError` for a message that it
+ * cannot encode.
+ */
 function kindOf(error: unknown): Kind | undefined {
   if (error instanceof UnroutableError || isMissingExchange(error)) return 'unrouted';
   if (isForbidden(error)) return 'forbidden';
@@ -30,13 +33,13 @@ function kindOf(error: unknown): Kind | undefined {
 
 export interface NextTry {
   wait: number;
-  /** The record of its setbacks, which it carries meanwhile. */
+  /** Headers that record when each kind of failure began. The message carries them while it waits. */
   headers: FieldTable;
-  /** It has been tried for long enough, and this is only for when it cannot be parked. */
+  /** It has been retried for long enough. `wait` then applies only if it cannot be parked. */
   shouldPark: boolean;
 }
 
-/** Each wait is as long as the trouble has lasted. */
+/** Plans the next try. Each wait is as long as the failures have lasted so far, so the waits double, up to a limit. */
 export function nextTry(stored: FieldTable, error: unknown, now: number): NextTry {
   const kind = kindOf(error);
   const headers: Record<string, number | undefined> = {};
@@ -55,16 +58,19 @@ export function nextTry(stored: FieldTable, error: unknown, now: number): NextTr
 
 const addressOf = ({ exchange, routingKey }: WireMessage): string => `${exchange}\n${routingKey}`;
 
-/** A shun is remembered until all that it put off has had its next try. */
+/** An entry is kept until the postponed messages have been retried. */
 const isStale = (until: number, now: number): boolean => until + DELAYS.patience.refused.longestWait <= now;
 
-/** Spares, for a while, the destinations that each try would cost a channel or a long wait. */
+/** Skips failing destinations for a while, when each try would close a channel or wait for a timeout. */
 export class DestinationBackoff {
   private readonly entries = new Map<string, { error: unknown; until: number; timedOut: boolean }>();
 
   constructor(private readonly clock: Clock) {}
 
-  /** The error that a try would meet. One message finds out for all whether a silent destination answers again. */
+  /**
+   * The error to fail the message with, if its destination is backed off. After a timeout, one message at a time tests
+   * whether it has recovered.
+   */
   errorFor(message: WireMessage): unknown {
     if (this.entries.size === 0) return undefined;
     const entry = this.entries.get(message.exchange) ?? this.entries.get(addressOf(message));
@@ -74,12 +80,14 @@ export class DestinationBackoff {
     return undefined;
   }
 
-  /** The fault may have been the lost connection's, which an error's stack would also keep in memory. */
+  /**
+   * Call it on a disconnect. The lost connection may have caused the errors, and their stacks would keep it in memory.
+   */
   forget(): void {
     this.entries.clear();
   }
 
-  /** How a try has ended: with no error, if the message has arrived. */
+  /** Records the result of a try. `error` is `undefined` if the message was confirmed. */
   note(message: WireMessage, error: unknown, timedOut: boolean): void {
     const { entries } = this;
     if (entries.size > 0) for (const key of [message.exchange, addressOf(message)]) entries.delete(key);

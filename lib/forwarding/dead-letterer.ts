@@ -38,7 +38,7 @@ export class DeadLetterer {
 
   constructor(private readonly services: ForwardingServices) {}
 
-  /** The message with the record of its death. */
+  /** A copy of the message, with headers that say why it was dead-lettered. */
   copy(message: StoredMessage, death: Death, added?: FieldTable): WireMessage {
     const { republisher, connector } = this.services;
     const record = deathHeaders({ ...death, time: new Date(connector.clock.now()), error: summarize(death.error) });

@@ -38,16 +38,19 @@ export function forwarded(republisher: Republisher, message: ReceivedMessage, qu
   return copy;
 }
 
-/** Moves a queue's messages on. Those of one partition key go one at a time, so that a refusal cannot reorder them. */
+/**
+ * Republishes a queue's messages elsewhere. Messages with the same partition key go one at a time, so that a refused
+ * copy cannot reorder them.
+ */
 export class Forwarder {
   readonly subscription: Subscription;
-  /** By key, whether its latest message has arrived. */
+  /** For each key, whether the copy of its latest message has been confirmed. */
   private readonly latest = new Map<string, Promise<boolean>>();
   private held = 0;
   private heldBytes = 0;
   /** Set while its prefetch is small, after too many bytes. */
   private limitedAt?: number;
-  /** While it finishes what it holds, to start again with this prefetch. */
+  /** Set while it finishes its current messages, before it restarts with this prefetch. */
   private nextPrefetch?: number;
   private isStopped = false;
 
@@ -95,7 +98,10 @@ export class Forwarder {
     this.pace(message);
   }
 
-  /** AMQP bounds a prefetch by count alone. What comes past the budget is let go of, and returns with the channel. */
+  /**
+   * AMQP limits a prefetch by count, not by bytes. Deliveries past the byte budget are ignored, and are requeued when
+   * the channel closes.
+   */
   private pace({ delivery }: ReceivedMessage): void {
     const { consumerBytes, bodySize } = this.services.limits;
     const now = this.services.connector.clock.now();
@@ -121,7 +127,10 @@ export class Forwarder {
   }
 }
 
-/** Takes what reaches the one name of a partitioned queue to the partition of its key; with no key, to the first. */
+/**
+ * Routes messages that are sent to a partitioned queue's own name to the partition of their key. Those with no key go
+ * to the first.
+ */
 export function partitioner(services: ForwarderServices, queue: string, count: number, isOptional = false): Forwarder {
   const { partition } = partitionNames(queue);
   const send: ForwarderSettings['send'] = (message, terms) => {

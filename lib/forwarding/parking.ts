@@ -34,7 +34,7 @@ export class Parking {
     return this.targetOf();
   }
 
-  /** Whether the broker itself keeps what it gives up on. Not so, as a rule, for a queue that someone else made. */
+  /** Whether the queue has a dead-letter exchange. A queue that someone else declared usually has none. */
   get isBackedByBroker(): boolean {
     return this.services.topology.queue(this.queue)?.arguments['x-dead-letter-exchange'] !== undefined;
   }
@@ -53,7 +53,8 @@ export class Parking {
     };
     const newCopy = (): WireMessage =>
       this.deadLetterer.copy(message, { reason, queue, exchange, routingKey, attempts, error }, history);
-    // One that was acked early outlasts its connection, and the next may have less room for headers.
+    // A message that was acked on delivery survives a reconnect. The next connection may have less room for headers, so
+    // its copy is made for each try.
     const copy = message.isAckedEarly ? undefined : newCopy();
     // The broker can move headers that are too large for us to write.
     if (copy && !hasAllHeaders(copy, message) && this.isBackedByBroker)
@@ -107,7 +108,8 @@ export class Parking {
     const { publisher, topology, logger } = this.services;
     const address = this.addressFor(message, ownKey);
     const isParkingQueue = address.exchange === '' && address.routingKey === topology.names.parked;
-    // A missing queue of the plan is declared again by the caller. An exchange's bindings are not ours to mend.
+    // The caller declares a missing queue of the plan again. The library cannot repair the bindings of a user's
+    // exchange.
     const isRepairable = address.exchange === '' && !isParkingQueue && topology.queue(address.routingKey) !== undefined;
     const taken = await this.deadLetterer.send(copy, terms, {
       address,

@@ -56,7 +56,7 @@ const isOurs = (message: ReceivedMessage): boolean => message.isAckedEarly || me
 
 /** Moves a message by publishing a copy, and acks the original only once the copy is confirmed and routed. */
 export class Republisher {
-  /** The messages whose copies fail time after time, and why. */
+  /** The messages whose copies keep failing, with the reason. */
   readonly stuck = new Map<ReceivedMessage, string>();
   private readonly moving = new Set<ReceivedMessage>();
   /** Those whose copies are confirmed, and wait only for a young queue to be saved. */
@@ -160,7 +160,8 @@ export class Republisher {
     this.warnings.report(`A message stays in ${quote(message.queue)} until it can be republished. ${reason}`);
     if (this.isClosing && failures > 0) return false;
     if (failures % CONSUMING.repairEvery === 0) await topology.repair();
-    // Once it is due it needs no queue to wait in, so a full one must not make it late.
+    // A message that is due skips the delay queues. So the pause ends at its due time, and a full delay queue cannot
+    // make it late.
     const left = (message.dueAt ?? 0) - connector.clock.now();
     const pause = Math.min(backoff(failures, CONSUMING.longestCopyBackoff), left > 0 ? left : Infinity);
     await this.state.until(() => this.isClosing || !isOurs(message), pause);

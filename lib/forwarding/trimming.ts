@@ -20,7 +20,10 @@ export function dropOverlong(properties: MessageProperties, headers: FieldTable)
 
 const isExpendable = (name: string): boolean => !isOwnHeader(name) || name === Header.cc || name === Header.deadBefore;
 
-/** All but the error's name and message goes first, unnamed. */
+/**
+ * Drops the largest headers until the rest fit. The error's stack, details and cause go first, and are not listed in
+ * the result.
+ */
 export function dropLargest(headers: FieldTable, room: number): string[] {
   for (const name of [Header.deadErrorStack, Header.deadErrorDetails, Header.deadErrorCause]) delete headers[name];
   const sizes = Object.entries(headers).map(([name, value]) => ({

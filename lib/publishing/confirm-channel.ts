@@ -17,7 +17,10 @@ export interface PublishTerms {
   prerequisite?: () => Promise<void> | undefined;
   /** Asked before each send. False fails the publish. */
   isWanted?: () => boolean;
-  /** What a delayed message becomes. Its route is checked now, as a relay elsewhere may not know of an obstacle. */
+  /**
+   * For a delayed message, the message that is finally delivered. Its route is checked now, because a relay in another
+   * application may not know of a problem.
+   */
   standsFor?: WireMessage;
   /** Losing it costs no message, so it does not wait for a young queue to be saved. */
   isExpendable?: boolean;

@@ -16,7 +16,7 @@ interface Trial {
   resolve(outcome: Outcome): void;
 }
 
-/** What one connection has shown that it takes. */
+/** The destinations and body size that the broker has accepted on this connection. */
 class Known {
   readonly destinations = new Set<string>();
   bodySize: number = SENDING.trustedBodySize;
@@ -46,14 +46,17 @@ export class Preflight {
     connector.events.on('disconnect', () => this.forget());
   }
 
-  /** The broker's refusal, or nothing if it takes the message. After a promise that gives no refusal, ask again. */
+  /**
+   * Returns the broker's refusal, or `undefined` if it will accept the message. If it returns a promise that resolves
+   * to `undefined`, call it again.
+   */
   check(message: WireMessage): Error | undefined | Promise<Error | undefined> {
     const { bodySize, tooLarge, destinations } = this.known;
     if (message.content.length > bodySize) return tooLarge ?? this.trySize(message);
     return destinations.has(destinationKey(message)) ? undefined : this.tryDestination(message);
   }
 
-  /** Something has changed on the broker. */
+  /** Clears the cached results, because something has changed on the broker. */
   forget(): void {
     this.known = new Known();
   }

@@ -147,12 +147,15 @@ export class Publisher {
     });
   }
 
-  /** What is unconfirmed, and still wanted, is sent again on the next. */
+  /** Closes the channel. Unconfirmed publishes that are still wanted are sent again on the next one. */
   replaceChannel(): void {
     this.channel.sendChannel.closeChannel();
   }
 
-  /** One that waits to be sent is not asked again until its wait is over, and holds up its exchange meanwhile. */
+  /**
+   * Fails the waiting publishes that are no longer wanted. Otherwise they would block their exchange until their wait
+   * ended.
+   */
   dropUnwanted(): void {
     for (const publish of this.channel.sendChannel.waiting())
       if (publish.terms.isWanted?.() === false) this.giveUp(publish, 'it is no longer needed.');

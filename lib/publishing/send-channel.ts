@@ -9,12 +9,14 @@ import { causedChannelError, refusalOf } from './refusals.js';
 
 export interface Sendable {
   readonly message: WireMessage;
-  /** Items of one line leave in order. One that must wait holds up its own line and no other. */
+  /** Items with the same `line` are sent in order. An item that must wait blocks only its own line. */
   readonly line: string;
   fail(error: unknown): void;
 }
 
-/** `done` with the item; offer it `later`, at the next `flow`; or offer it once the promise resolves. */
+/**
+ * `done` means sent or failed. `later` means try again at the next `flow`. A promise means try again when it resolves.
+ */
 export type SendResult = 'done' | 'later' | Promise<unknown>;
 
 export interface Sender<Item> extends Pick<ChannelEvents, 'confirmed' | 'returned'> {
@@ -22,7 +24,7 @@ export interface Sender<Item> extends Pick<ChannelEvents, 'confirmed' | 'returne
   readonly isIdle: boolean;
   /** Readies each new channel. */
   setUp(channel: BrokerChannel): Promise<unknown>;
-  /** Sends the item with `SendChannel.publish`, if `SendChannel.check` has nothing to say. Must not throw. */
+  /** Sends the item with `SendChannel.publish`, if `SendChannel.check` returns `undefined`. Must not throw. */
   send(item: Item): SendResult;
   /** The channel is gone. The error is the broker's, if it closed this channel alone. */
   closed?(error?: Error): void;
@@ -78,7 +80,7 @@ export class SendChannel<Item extends Sendable> {
     else if (!this.channel) this.flow();
   }
 
-  /** It is never sent, and holds up no other. */
+  /** Removes an item, so that it is never sent and blocks no other. */
   remove(item: Item): void {
     const line = this.lines.get(item.line);
     if (!line?.items.delete(item)) return;
@@ -104,7 +106,10 @@ export class SendChannel<Item extends Sendable> {
     }
   }
 
-  /** Nothing, if the broker is known to take such a message. Otherwise it fails the item, or finds out. */
+  /**
+   * Returns `undefined` if the broker is known to accept such a message. Otherwise it fails the item, or starts a
+   * preflight check.
+   */
   check(item: Item): SendResult | undefined {
     const verdict = this.preflight.check(item.message);
     if (!verdict) return undefined;
@@ -178,7 +183,7 @@ export class SendChannel<Item extends Sendable> {
     if (line.items.size > 0) this.movable.add(line);
   }
 
-  /** One answer serves all that wait for the same reason. */
+  /** Fails every waiting item to which the same refusal applies. */
   private refuse(asked: Item, refusal: Error): void {
     const waiting = [...(this.lines.get(asked.line)?.items ?? [])];
     for (const item of waiting.filter((each) => each === asked || causedChannelError(each.message, refusal))) {

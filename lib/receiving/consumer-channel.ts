@@ -13,7 +13,10 @@ export interface RenewalSteps {
   consume(): Promise<unknown>;
 }
 
-/** A `Map` that churns keeps its old tables alive until a full collection. A slot that is emptied leaves them no message. */
+/**
+ * A `Map` with a high turnover keeps its old tables in memory until a full garbage collection. Emptying the slot stops
+ * them from retaining the message.
+ */
 class Slot {
   constructor(public delivery?: Delivery) {}
 }
@@ -26,7 +29,7 @@ export class ConsumerChannel {
   renewal?: Promise<unknown>;
   /** In delivery order, which is tag order. */
   private readonly unsettled = new Map<number, Slot>();
-  /** Those of the unsettled that nobody will settle. The broker takes them back when the channel closes. */
+  /** The unsettled deliveries that will not be settled here. The broker requeues them when the channel closes. */
   private readonly abandoned = new Set<number>();
   private awaited?: Redeliveries;
   private isBetweenPorts = false;
@@ -98,8 +101,10 @@ export class ConsumerChannel {
   }
 
   /**
-   * A nack, since RabbitMQ 4.3 does not count it against the delivery limit. One for all where that covers no other:
-   * a quorum queue holds a burst of them back, and a new consumer could overtake those. Returns how many it requeued.
+   * Requeues with a nack, which RabbitMQ 4.3 does not count against the delivery limit. Returns how many it requeued.
+   *
+   * It sends one `multiple` nack if that covers no other delivery. A quorum queue delays a burst of single nacks, and a
+   * new consumer could overtake them.
    */
   requeue(tags: readonly number[]): number {
     this.flushAcks();
@@ -213,7 +218,7 @@ export class ConsumerChannel {
       this.clock.defer(this.flushAcks);
     } else if (this.flush === 'none') {
       this.flush = 'delayed';
-      // One timer at a time. That of earlier acks is only sooner.
+      // One timer is enough. If earlier acks have set it, it fires sooner than needed.
       if (!this.hasTimer) this.clock.defer(this.flushDelayed, CONSUMING.ackDelay);
       this.hasTimer = true;
     }

@@ -26,7 +26,7 @@ export class ReceivedMessage<Channel extends MessageChannel = MessageChannel> ex
   declare queue: string;
   declare attempt: number;
   outcome?: OutcomeKind;
-  /** The broker has forgotten it, so only this process can still park it. */
+  /** It was acked on delivery, so only this process can still dead-letter it. */
   isAckedEarly = false;
   /** On the broker's clock. */
   receivedAt = 0;
@@ -34,7 +34,7 @@ export class ReceivedMessage<Channel extends MessageChannel = MessageChannel> ex
   size: number;
   /** Rises with the order in which its consumer received the messages. */
   sequence = 0;
-  /** It has come back so often that it may be crashing its processes. */
+  /** It has been redelivered so often that it may be crashing the processes that handle it. */
   isSuspect = false;
   /** Set while the crash guard watches it: what the crashes and lost connections during its runs add up to. */
   crashScore?: number;
@@ -69,7 +69,7 @@ export class ReceivedMessage<Channel extends MessageChannel = MessageChannel> ex
     return this.outcome === undefined && (this.isAckedEarly || this.channel.isOpen);
   }
 
-  /** True for the first settlement alone, and only while it can still take effect. */
+  /** Reserves the message for one outcome. Returns false if it already has one, or if its channel is lost. */
   claim(outcome: OutcomeKind): boolean {
     if (this.outcome !== undefined) return false;
     const isOurs = this.isAckedEarly || this.channel.isOpen;
@@ -81,7 +81,10 @@ export class ReceivedMessage<Channel extends MessageChannel = MessageChannel> ex
     if (this.claim('acked')) this.sendAck();
   }
 
-  /** For one that is claimed. After an early ack its tag may be another message's, since a renewed channel counts afresh. */
+  /**
+   * Acks a claimed message, unless it was acked on delivery. In that case its tag may now be another message's, because
+   * a renewed channel numbers its tags from 1.
+   */
   sendAck(): void {
     if (!this.isAckedEarly) this.channel.ack(this.delivery.tag);
   }
@@ -99,7 +102,7 @@ export class ReceivedMessage<Channel extends MessageChannel = MessageChannel> ex
       size,
       sequence,
       savedWait,
-      // It has just run to its end.
+      // It has just run to completion without a crash, so its score is reset.
       crashScore: crashScore && 0,
       attempt,
     });

@@ -12,7 +12,7 @@ export class StoredMessage {
   readonly exchange: string;
   readonly routingKey: string;
   readonly attempt: number = 1;
-  /** As they came, with the library's own. */
+  /** The headers as they were delivered, including the library's own. */
   readonly wireHeaders: FieldTable;
 
   constructor(
@@ -39,7 +39,7 @@ export class StoredMessage {
     return readDeath(this.delivery.properties.headers);
   }
 
-  /** How often a quorum queue has had it back unsettled. */
+  /** How many times a quorum queue has requeued it. */
   get deliveryCount(): number {
     return this.delivery.redelivered ? (asCount(this.wireHeaders['x-delivery-count']) ?? 0) : 0;
   }

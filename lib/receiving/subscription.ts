@@ -19,7 +19,7 @@ export interface SubscriptionServices {
   logger: Log;
 }
 
-/** AMQP gives no reason. */
+/** The broker cancelled a consumer. AMQP does not say why, so the message lists the possible causes. */
 export class ConsumerCancelled extends Error {
   override readonly message = 'the queue was deleted, its node was lost, or an ack timed out';
 }
@@ -38,11 +38,11 @@ export interface SubscriptionSettings {
   name?: string;
   /** Declares the queue again; the whole plan by default. */
   repair?(): Promise<void>;
-  /** It chooses its own offset. Any other consumer is refused a stream. */
+  /** Whether it reads a stream from an offset. Without this, consuming a stream is refused. */
   readsStream?: boolean;
   /** The library's own consumers raise no events. */
   isInternal?: boolean;
-  /** Whether to stop without a word if the broker turns it down. */
+  /** Whether to stop silently if the broker refuses the consumer. */
   isOptional?(): boolean;
 }
 
@@ -51,9 +51,11 @@ export class Subscription {
   isWanted = false;
   /** Why it is not consuming, when the connection is not the reason. */
   problem?: Error;
-  /** False makes its next start an event. One that only changes the prefetch is none. */
+  /** Whether the `consume` event has been emitted. A restart that only changes the prefetch does not emit it again. */
   isAnnounced = false;
-  /** To the latest consumer. Nothing else tells that it is a queue's single active one. */
+  /**
+   * Whether the current consumer has had a delivery. That is the only sign that it is a queue's single active consumer.
+   */
   hasDelivered = false;
   /** The open channel, on which the messages that it has delivered are settled. */
   channel?: ConsumerChannel;
@@ -147,7 +149,7 @@ export class Subscription {
     });
   }
 
-  /** Nothing, unless it is consuming. */
+  /** The queue's message and consumer counts, or `undefined` if it is not consuming. */
   async status(): Promise<QueueStatus | void> {
     while (this.channel?.renewal) await this.channel.renewal;
     if (this.isConsuming) return this.channel?.port.checkQueue(this.settings.queue).catch(ignore);
@@ -249,7 +251,7 @@ export class Subscription {
     throw new Error('No longer wanted');
   }
 
-  /** No cause means that the connection went, which the connector reports and mends. */
+  /** With no cause, the connection was lost. The connector reports that and reconnects. */
   private interrupted(channel: ConsumerChannel, cause?: Error): void {
     if (channel !== this.channel) return;
     const wasConsuming = this.isConsuming;

@@ -106,7 +106,7 @@ export class Call implements PendingCall {
   }
 
   private receiveItem(delivery: Delivery, value: unknown): void {
-    // While the observer is behind, the silence is its own doing.
+    // The timeout does not run while the observer is behind, because the server is then waiting for it.
     this.timer?.cancel();
     if (this.received++ === 0 && this.protocol.isPaced) {
       this.server = serverOf(delivery);

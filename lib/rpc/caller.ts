@@ -67,7 +67,7 @@ export class Caller implements CallHost {
     }
     const { properties } = request;
     const deadline = this.connector.clock.now() + request.timeout;
-    // A lone call's reply has no other to travel with, and its server need not wait for one.
+    // With only one call pending there is nothing to bundle, so the server should reply at once.
     const mark = this.pending > 0 ? READS_BUNDLES : '';
     const id = correlationId ?? correlationIdOf(mark + this.idPrefix + this.nextId++, deadline);
     if (properties.correlationId === undefined || correlationId !== undefined) properties.correlationId = id;

@@ -19,7 +19,7 @@ export class CheckedRequestJob extends RequestJob {
   private breach?: { error: unknown };
 
   override next(value: unknown): void {
-    // An exception filter that only logs yields this, and no value is meant.
+    // An exception filter that only logs emits `undefined`, which is not a reply.
     if (this.caught && value === undefined) return;
     this.caught = undefined;
     this.check(value, (body) => {
@@ -55,7 +55,10 @@ export class CheckedRequestJob extends RequestJob {
     return body;
   }
 
-  /** Only its own breach: the `ContractError` of a call that the handler made is not this caller's affair. */
+  /**
+   * Discloses only a violation of this handler's own contract. A `ContractError` from a call that the handler made is
+   * treated like any other error.
+   */
   protected override detailsOf(failure: Failure): unknown {
     const error = this.breach?.error;
     if (error !== failure.thrown || !(error instanceof ContractError)) return super.detailsOf(failure);

@@ -12,12 +12,15 @@ export interface OutgoingReply extends Sendable {
   sent?(): void;
 }
 
-/** Sends replies, unconfirmed: one that is lost is a timeout to its caller. Hears from the callers of streams. */
+/**
+ * Sends replies without confirms, so the caller of a lost reply gets a timeout. It also receives the progress reports
+ * of callers that read streams.
+ */
 export class Replier implements Sender<OutgoingReply> {
   /** By correlation id: gets how many items the caller has taken. */
   readonly streams = new Map<string, (taken: number) => void>();
   private readonly sendChannel: SendChannel<OutgoingReply>;
-  /** By caller: the replies of this moment. */
+  /** The replies that are waiting to be bundled, by reply address. */
   private ready?: Map<string, OutgoingReply[]>;
   private readonly progress = new Condition();
 

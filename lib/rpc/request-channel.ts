@@ -20,7 +20,10 @@ export interface PendingCall extends Sendable {
   receive(reply: Delivery): void;
 }
 
-/** Sends calls and hears their replies. Direct reply-to ties their replies to the channel that sent them. */
+/**
+ * Sends requests and receives their replies. With direct reply-to, a reply arrives only on the channel that sent the
+ * request.
+ */
 export class RequestChannel implements Sender<PendingCall | Sendable> {
   readonly calls = new Map<string, PendingCall>();
   /** The named exchange that it was last given to. */
@@ -130,7 +133,7 @@ export class RequestChannel implements Sender<PendingCall | Sendable> {
   }
 }
 
-/** Only a direct reply address is believed, so that no reply can make us publish to a queue. */
+/** Only a direct reply address is trusted, so that a forged reply cannot make this process publish to a queue. */
 export function serverOf({ properties: { replyTo } }: Delivery): string | undefined {
   return replyTo?.startsWith(`${DIRECT_REPLY_TO}.`) ? replyTo : undefined;
 }

@@ -55,7 +55,7 @@ export class RequestJob extends Job {
     if (left !== undefined) this.deadline = request.receivedAt + left;
   }
 
-  /** Any other caller gets one reply, with a stream's last value. */
+  /** Whether the caller asked for a stream. If not, it gets one reply with the stream's last value. */
   private get isStreamWanted(): boolean {
     return !this.handler.protocol.isPaced || this.first.wireHeaders[Header.rpcStream] !== undefined;
   }
@@ -78,7 +78,7 @@ export class RequestJob extends Job {
   }
 
   override next(value: unknown): void {
-    // An exception filter that only logs yields this, and no value is meant.
+    // An exception filter that only logs emits `undefined`, which is not a reply.
     if (this.isDone || this.isRequeued || (this.caught && value === undefined)) return;
     this.last = value;
     this.caught = undefined;
@@ -221,7 +221,8 @@ export class RequestJob extends Job {
 
   private openStream(): StreamWriter {
     const { services, first: request } = this;
-    // Delivered again, it would start from the top; and an endless stream would outlast the ack timeout.
+    // Ack now. A redelivery would restart the stream from its first item, and an endless stream would exceed the ack
+    // timeout.
     request.ack();
     this.clearDeadline();
     if (!this.handler.protocol.isPaced) {

@@ -35,7 +35,7 @@ export class StreamWriter {
     this.flow();
   }
 
-  /** Nothing, if no item is held. */
+  /** Resolves when all held items are sent. Returns `undefined` if none is held. */
   flushed(): Promise<unknown> | undefined {
     return this.held.size === 0 ? undefined : this.progress.until(() => this.held.size === 0);
   }

@@ -53,7 +53,7 @@ function refuseDeadLetterLoop(plan: QueuePlan, topology: Plan): void {
   }
 }
 
-/** What can only be judged with every queue and exchange in view. */
+/** The checks that need all queues and exchanges to be known. */
 export function checkPlans(
   plans: readonly QueuePlan[],
   running: (queue: string) => QueuePlan | undefined,

@@ -52,7 +52,7 @@ export class ConsumedQueue {
     return this.parts.plan.kind.drainRank;
   }
 
-  /** Why the broker turns it down. */
+  /** The error with which the broker refuses this consumer, if any. */
   get problem(): Error | undefined {
     const own = this.consumer.problem ?? this.partitioner?.subscription.problem ?? this.schedule?.problem;
     return (
@@ -68,7 +68,7 @@ export class ConsumedQueue {
     return new Handover(this.services, this.consumer, consumerOf, grace);
   }
 
-  /** `consumesBrokerDeadLetters` says whether the application itself consumes the queue that the broker's dead letters go to. */
+  /** `consumesBrokerDeadLetters` is true if a handler here consumes the queue to which the broker dead-letters. */
   async start(newReplacement: () => Replacement | undefined, consumesBrokerDeadLetters: boolean): Promise<void> {
     const replacement = (this.replacement ??= newReplacement());
     if (!consumesBrokerDeadLetters && this.needsDeadLetterForwarder())

@@ -169,7 +169,7 @@ export class Consumers {
     return queues?.map((queue) => this.get(queue)) ?? [...this.entries.values(), ...(this.unconsumed ?? [])];
   }
 
-  /** What its failures and its rate limit need. */
+  /** The queues that its retries, dead letters, schedule and rate limit need. */
   private furtherNeeds(plan: QueuePlan, { rateLimit }: ConsumerSettings): TopologyNeed[] {
     const { delayer, topology } = this.services;
     const { exchange, routingKey } = plan.target(topology.planned);

@@ -13,7 +13,7 @@ export class Handover {
   isPending = true;
   /** Runs the new queue's handlers on the old queue. */
   oldConsumer?: Consumer;
-  /** Since when the old queue has had nothing left but what other consumers may hold. */
+  /** Since when the old queue has been empty, apart from messages that other consumers may hold. */
   private emptySince?: number;
   /** How often the old queue has been emptied. */
   private timesDrained = 0;

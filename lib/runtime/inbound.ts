@@ -29,7 +29,10 @@ interface Target {
   request: RequestHandler;
 }
 
-/** The way in for every kind of queue: finds a message's handler, decodes and checks it, and schedules it. */
+/**
+ * The entry point for the messages of every kind of queue. It finds a message's handler, decodes and checks the body,
+ * and schedules a job.
+ */
 export class Inbound implements MessageReader {
   private readonly targets = new Map<PlannedHandler, Target>();
   private readonly unclaimed: Pick<Unclaimed, 'add' | 'close'>;
@@ -122,7 +125,7 @@ export class Inbound implements MessageReader {
     return true;
   }
 
-  /** For a message that has come back. Returns true if it must not run, and has been dealt with. */
+  /** Checks a redelivered message. If it must not run, this requeues or dead-letters it, and returns true. */
   private screenRedelivery(message: ReceivedMessage): boolean {
     if (this.requeueIfSourceStopped(message)) return true;
     const { deliveryCount } = message;

@@ -59,7 +59,10 @@ const AMBIGUOUS_IN_INBOX =
   'Inside an @Inbox handler, say whether it belongs to the transaction. Use context.publish to commit it with the handler, or client.publish with outbox: false to send it at once.';
 const NOT_RUNNING = 'context.publish works only while its handler runs. Use client.publish with outbox: false or true.';
 
-/** The one way out for what users send: middleware, encode, check, trace, and then a sink. */
+/**
+ * The entry point for everything that users send. It runs middleware, encodes, checks the contract and traces. Then it
+ * passes the message to the publisher, delayer, committer, caller or outbox.
+ */
 export class Outbound implements ContextPublisher {
   /** By exchange: the last publish that waits for a check. Later ones line up behind it, to keep their order. */
   private readonly lastInLine = new Map<string, Promise<unknown>>();
@@ -184,7 +187,10 @@ export class Outbound implements ContextPublisher {
     return { message, checked, operation: telemetry.send(kind, message), outbox };
   }
 
-  /** `outbox` is the call's own option or the module's default. A default of `true` does not speak for an `@Inbox` handler. */
+  /**
+   * `outbox` is the call's own option or the module's default. Inside an `@Inbox` handler, a default of `true` is not
+   * enough: the call must choose.
+   */
   private outboxFor({ routingKey, options, isOfHandler }: Draft, { outbox }: PublishOptions): Outbox | undefined {
     if (outbox === false) return undefined;
     if (options?.outbox === undefined && !isOfHandler && this.isInInbox)

@@ -8,13 +8,15 @@ export type QueueKindName = 'events' | 'ticks' | 'streams' | 'dead-letters' | 'r
 export interface QueueKind extends QueueUse {
   /** What makes one, in errors. */
   label: string;
-  /** Its messages have callers, and only what has none is parked, in the shared queue. */
+  /** Its messages are requests. Only a message with no caller is dead-lettered, to the shared parking queue. */
   servesRequests?: boolean;
   /** Its messages find their handler by the queue that they died in. */
   routesBySource?: boolean;
   /** Its messages name their handler in their body. */
   routesByPattern?: boolean;
-  /** At shutdown it serves on while those of a lower rank finish, since their handlers may call it. */
+  /**
+   * At shutdown, it keeps running until the kinds with a lower rank have finished, because their handlers may call it.
+   */
   drainRank: number;
   /** Which of the module's defaults apply to it. */
   consumerDefaults(all: HandlingOptions): HandlingOptions;

@@ -104,7 +104,9 @@ export class QueuePlan {
     });
   }
 
-  /** What the handler takes of the queue's messages. */
+  /**
+   * The bindings that select this handler's messages. An empty list means every message that no other handler matches.
+   */
   claimOf({ name, options }: PlannedHandler, topology: Plan): BindingDefinition[] {
     const { exchange, routingKey, headers, match }: Partial<BindingOptions> = options;
     const target = { destination: this.boundQueue, destinationType: 'queue' } as const;
@@ -122,7 +124,7 @@ export class QueuePlan {
     );
   }
 
-  /** What its methods say on a matter that is the whole queue's. */
+  /** The value of an option that applies to the whole queue. Throws if the queue's methods disagree. */
   agreed<Value>(what: string, read: (handler: PlannedHandler) => Value | undefined): Value | undefined {
     const [first, ...others] = this.handlers.filter((handler) => read(handler) !== undefined);
     const other = first && others.find((handler) => !isDeepStrictEqual(read(handler), read(first)));

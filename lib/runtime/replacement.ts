@@ -33,7 +33,7 @@ export interface ReplacementSettings {
  * The old queue is never deleted, as retries may be on their way to it.
  */
 export class Replacement {
-  /** No handler calls it, so it stops with the first. */
+  /** No handler depends on it, so it stops first at shutdown. */
   readonly drainRank = 0;
   /** Why the last round failed. */
   problem?: Error;
@@ -153,7 +153,7 @@ export class Replacement {
       await connector.withChannel(`unbind ${quote(old)}`, (channel) => this.rebind(channel, isOldPartitioned));
   }
 
-  /** Nothing, if the queue does not exist. */
+  /** Resolves to `undefined` if the queue does not exist. */
   private statusOf(queue: string): Promise<QueueStatus | undefined> {
     return this.services.connector.withChannel(`look for ${quote(queue)}`, (channel) =>
       channel.checkQueue(queue).catch((error: unknown) => {

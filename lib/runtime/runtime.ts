@@ -39,7 +39,7 @@ export interface Attachment {
   buildHandlers(): void;
 }
 
-/** One connection's life, from its plan to its close. Every step may be asked for twice, as Nest 11 does. */
+/** Manages one connection from planning to shutdown. Every step may be called twice, as Nest 11 does. */
 export class Runtime {
   readonly name: string | undefined;
   readonly services: Services;
@@ -117,7 +117,7 @@ export class Runtime {
     return this.closeOnError(() => this.connect());
   }
 
-  /** `check` runs once the plan stands, and may refuse. */
+  /** `check` runs once the plan is complete, and may throw. */
   listen(check: () => void): Promise<void> {
     this.isListening = true;
     return this.closeOnError(async () => {
@@ -189,7 +189,10 @@ export class Runtime {
     }
   }
 
-  /** Right for a process that only publishes, and otherwise a slip that nothing else would show. */
+  /**
+   * Handlers with no transport are normal in a process that only publishes. Otherwise they are a mistake that nothing
+   * else would reveal.
+   */
   private async noteIdleHandlers(): Promise<void> {
     const { handlers } = await this.declared();
     if (handlers.length === 0) return;

@@ -19,11 +19,11 @@ import { RecentMap } from '../util/recent-map.js';
 import { ignore, sleep } from '../util/waiting.js';
 import type { Services } from './services.js';
 
-/** The messages that a source has made way for since some time. */
+/** The unmatched messages for which a source has handed its queue over since some time. */
 interface HandoverRound {
   since: number;
   identities: Set<string>;
-  /** Whether one of them has come back. The source then makes way no more until `pause` after `since`. */
+  /** Whether one of them has come back here. There is then no further handover until `pause` after `since`. */
   hasFailed: boolean;
   pause: number;
 }
@@ -42,10 +42,13 @@ function roundAfter(last: HandoverRound | undefined, now: number): HandoverRound
   return { since: now, identities: new Set(), hasFailed: false, pause };
 }
 
-/** Deals with messages that no method here takes. During a deploy another version's may, so they are offered again. */
+/**
+ * Deals with messages that match no method in this instance. During a deploy, another version may have a method for
+ * them, so they are offered to other instances.
+ */
 export class Unclaimed {
   private readonly warnings: ThrottledLog;
-  /** When each address was first and last met, since the last quiet spell. */
+  /** When each unmatched address was first and last seen. A long gap resets the first time. */
   private readonly sightings = new RecentMap<string, { since: number; last: number }>(CONSUMING.remembered);
   /** By source. */
   private readonly rounds = new Map<string, HandoverRound>();
@@ -66,7 +69,7 @@ export class Unclaimed {
     if (this.tryHandOver(message)) return this.consumer.sourceOf(message).requeue([message]);
     if (isRequest) return void this.offerRequest(message, error);
     const { unclaimedTimeout } = this.services;
-    // Only the waits that were asked for count: during an outage it was offered to nobody.
+    // Only the scheduled waits count. During an outage, no instance had a chance to take the message.
     const waited = asCount(message.wireHeaders[Header.unclaimedFor]) ?? 0;
     if (waited < unclaimedTimeout)
       this.warnings.report(
@@ -82,7 +85,10 @@ export class Unclaimed {
     for (const timer of this.reminders.values()) timer.cancel();
   }
 
-  /** It goes round the instances that run now, waits ever longer for one that a deploy may bring, and goes round once more. */
+  /**
+   * Offers the event to the running instances, then waits with backoff for a deploy, and finally offers it to the
+   * running instances again.
+   */
   private async offerEvent(event: ReceivedMessage, waited: number, error: Error): Promise<void> {
     const { each, least, most } = UNCLAIMED.quickOffers;
     const consumers = await this.consumers();
@@ -99,9 +105,10 @@ export class Unclaimed {
   }
 
   /**
-   * No other instance gets a message while this is the single active consumer, and a quorum queue does not tell whether
-   * any waits. Making way holds up the other messages, so it is tried ever more rarely while it is in vain. Returns
-   * whether it has made way.
+   * Hands the queue to the next instance, and returns whether it did.
+   *
+   * No other instance gets a message while this one is the single active consumer, and a quorum queue does not report
+   * whether another is waiting. A handover delays the other messages, so it backs off while it does not help.
    */
   private tryHandOver(message: ReceivedMessage): boolean {
     const { consumer } = this;

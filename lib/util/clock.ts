@@ -18,7 +18,7 @@ export interface Clock {
   defer(task: () => void, patience?: number): void;
 }
 
-/** Once spent it lets go of its callback, which may hold a whole dead connection. */
+/** After it fires or is cancelled, it drops its callback, which could keep a closed connection in memory. */
 class SystemTimer implements Timer {
   private handle?: NodeJS.Timeout;
 

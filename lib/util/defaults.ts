@@ -25,14 +25,14 @@ export const CONNECTING = {
   credentialsTimeout: 15_000,
   shortestRenewal: 250,
   renewalRetry: 5000,
-  /** How often those who wait for a channel are looked after, and how long they wait while none comes free. */
+  /** How often to check on callers that wait for a channel, and how long they wait while none becomes free. */
   channelCheck: 100,
   channelWait: 5000,
   /** How long a commit, and a channel that may be one too many, wait for each other. */
   channelRiskWait: 1000,
   /** How long a closed channel still counts against the user's limit. */
   channelCooling: 50,
-  /** How long a stated limit of channels is believed. */
+  /** How long a channel limit that the broker reported is trusted. */
   channelLimitKept: 300_000,
 } as const;
 
@@ -94,9 +94,9 @@ export const DEFAULTS = {
   probesKept: 1024,
   /** How many parsed content types are kept. */
   formatsKept: 256,
-  /** How often an ordered queue that replaces another looks whether that one is worked off. */
+  /** How often an ordered queue that replaces another checks whether the old one is empty. */
   handoverPoll: 100,
-  /** It starts when it has worked that one off this many times, however much still arrives there. */
+  /** The new queue starts after the old one has been drained this many times, even if messages still arrive there. */
   handoverDrains: 10,
   /** How long a replaced queue is unbound again and again after the last sign of an old instance. It covers a rolling deploy. */
   unbindingLasts: 900_000,
@@ -119,7 +119,7 @@ export const DELAYS = {
   mostUnsettledBytes: 64 * MiB,
   /** A message that has waited this long to be sent has its first queue chosen again. */
   notableWait: 500,
-  /** For how long a due message is tried before it is parked, by what stands in its way. */
+  /** How long a due message is retried before it is parked, for each kind of failure. */
   patience: {
     unrouted: { total: 2500, longestWait: 1000 },
     refused: { total: 900_000, longestWait: 60_000 },
@@ -128,7 +128,7 @@ export const DELAYS = {
   },
   /** How often a forbidden message is offered to the next relay before it waits. */
   passes: 8,
-  /** A relay that has work looks at its backlog this often. */
+  /** A relay that has work checks its backlog this often. */
   tick: 1000,
   /** A destination that has not confirmed within this many ticks counts as refusing. */
   silentTicks: 6,
@@ -140,14 +140,14 @@ export const DELAYS = {
   missingExchangeBackoff: 500,
   /** The longest pause before asking again for a queue that this user could not have. */
   askAgain: 60_000,
-  /** How a closing application makes sure that another relays. */
+  /** How many times, and how far apart, a closing application checks that another one is relaying. */
   closingChecks: 3,
   closingCheckInterval: 25,
 } as const;
 
-/** Parking, and looking through dead letters. Times are in milliseconds. */
+/** Dead-lettering, and browsing dead letters. Times are in milliseconds. */
 export const DEAD_LETTERS = {
-  /** A message that has died this often goes to the shared parking queue. */
+  /** A message that has been dead-lettered this many times goes to the shared parking queue. */
   mostDeaths: 10,
   /** How many `peek` shows. */
   peek: 10,
@@ -168,7 +168,7 @@ export const TEST_KIT = {
   /** The messages that `published` keeps, and their bytes. */
   history: 100_000,
   historyBytes: 128 * MiB,
-  /** Turns of the event loop to spin through before sleeping between looks. */
+  /** Turns of the event loop to spin through before sleeping between checks. */
   eagerTurns: 50,
   /** How long a handler may make no progress before `advance` takes it to be waiting for the clock: at first, and again. */
   stall: 500,
@@ -220,7 +220,7 @@ export const CONSUMING = {
   exchangesKept: 1024,
   /** `idle()` waits for a batch whose `wait` is no longer. */
   shortBatchWait: 1000,
-  /** How many returned or suspect messages a consumer knows again. */
+  /** How many requeued or failed messages a consumer remembers. */
   remembered: 50_000,
   /** An iterator that never waits would otherwise keep timers and sockets from their turn. */
   itemsPerTurn: 256,
@@ -328,10 +328,10 @@ export const STREAMS = {
   /** How far a reader may go past what it has stored. */
   shortestStride: 64,
   longestStride: 8192,
-  /** How long a look waits for a stream that is known to have messages, and the most round trips that follow. */
+  /** How long a probe waits for a stream that is known to have messages, and the most round trips that follow. */
   probePatience: 2000,
   probeRounds: 20,
-  /** The pause between looks at a stream that does not deliver the message that was read last. */
+  /** The pause between probes of a stream that does not deliver the message that was read last. */
   silence: 3000,
   gapShownFor: 86_400_000,
 } as const;
@@ -368,7 +368,7 @@ export const UNCLAIMED = {
   longestPause: 50,
   /** How long a count of the queue's consumers is believed. */
   countAge: 5000,
-  /** When a message comes back to a single active consumer that made way for it, its pause doubles from the first to the second. */
+  /** The pause after a handover that did not help. It doubles from the first value up to the second. */
   firstHandoverPause: 1000,
   handoverInterval: 30_000,
 } as const;
@@ -378,14 +378,19 @@ export const RATE_LIMIT = {
   largestMax: 1_000_000,
   /** The prefetch holds no more than can start in this time. */
   workAhead: 300_000,
-  /** The share of the window by which a mark outstays it, and the share of that in which its permit is good. */
+  /**
+   * The share of the window by which a counted start outlives it, and the share of that margin in which its permit is
+   * valid.
+   */
   margin: 0.05,
   usableMargin: 0.6,
   leastMargin: 8,
   /** Only slow confirms or slow middleware make the margin longer than this. */
   usualMargin: 1000,
   longestRoundTrip: 60_000,
-  /** The pause after a mark that could not be published, and the wait for a confirm after which health says so. */
+  /**
+   * The pause after a start could not be counted, and how long a confirm may take before the health check reports it.
+   */
   afterProblem: 1000,
   notableWait: 10_000,
   /** The share of the window within which a refused instance asks again. */
@@ -414,7 +419,7 @@ export const OUTBOX = {
   renewal: 250,
   /** How long a relay with no work keeps the lease. */
   linger: 100,
-  /** The pauses between looks: right after a write, under load, while another has the lease, and at rest. */
+  /** The pauses between polls: right after a write, under load, while another instance has the lease, and when idle. */
   quietPause: 2,
   busyPause: 20,
   standbyPause: 50,
@@ -456,7 +461,7 @@ export const CLI = {
   /** A progress bar is drawn this often, for work of at least that many messages. */
   redrawAfter: 100,
   longWork: 500,
-  /** Error messages may hold ids, and then there are as many errors as letters. */
+  /** Error messages may contain ids, and then there are as many errors as dead letters. */
   mostGroups: 1000,
 } as const;
 

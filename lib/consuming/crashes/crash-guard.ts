@@ -18,7 +18,10 @@ interface Session {
   written: Promise<void>;
   /** The messages that are being watched, each with its score so far. */
   scores: Map<string, number>;
-  /** The suspects that have yet to run to their end. While there is one, the deaths are not explained. */
+  /**
+   * The suspect messages that have not yet run to completion. While there is one, the cause of the crashes is still
+   * unknown.
+   */
   untried: Set<string>;
 }
 
@@ -109,9 +112,11 @@ export class CrashGuard {
   }
 
   /**
-   * From now on, a death of the process does not count against this channel's messages. A lost channel counts a little,
-   * because a handler that holds the event loop can cause one. While the consumer goes on, earlier deaths stay
-   * unexplained: the message that caused them may lie behind those that this channel has seen.
+   * After this call, a crash no longer counts against this channel's messages.
+   *
+   * A lost channel adds a little to their scores, because a handler that blocks the event loop can cause it. If the
+   * consumer continues, the count of earlier crashes is kept, since the message that caused them may not have been
+   * delivered yet.
    */
   async endSession(channel: MessageChannel, ending: 'lost' | 'restarted' | 'stopped'): Promise<void> {
     const session = this.sessions.get(channel);

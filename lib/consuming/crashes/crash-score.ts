@@ -1,4 +1,5 @@
-// A message's crash score adds up the deaths of processes while it ran. A death weighs more when it points to the message.
+// A message's crash score adds up the crashes that happened while it ran. A crash weighs more when the message is its
+// likely cause.
 import type { ReceivedMessage } from '../../receiving/received-message.js';
 import { CRASHES } from '../../util/defaults.js';
 

@@ -11,12 +11,15 @@ export interface TurnRequest {
   isRunning: boolean;
 }
 
-/** Has suspects take turns over all the queues of a connection, and can keep all other event handlers out of a turn. */
+/**
+ * Makes suspect messages run one after another, across all the queues of a connection. It can also pause all other
+ * event handlers while one runs.
+ */
 export class Isolation {
-  /** Consumers start their jobs again when they are called. */
+  /** Called when isolation ends, so that consumers start their jobs again. */
   readonly listeners = new Set<() => void>();
   private running = 0;
-  /** How many of the turns, taken or waited for, are to be alone. */
+  /** How many of the running or waiting suspects must run alone. */
   private aloneCount = 0;
   private readonly line: { score: number; admit(): void }[] = [];
   private isTaken = false;

@@ -51,7 +51,9 @@ export class ScoreBoard {
     return scores;
   }
 
-  /** Without the right to declare it, this process looks dead to the others. That only makes them more careful. */
+  /**
+   * If this user may not declare the queue, other processes take this one for dead. That only makes them more cautious.
+   */
   private announcePresence(): Promise<unknown> {
     const { topology, connector } = this.services;
     const queue = { ...generatedQueue(this.presenceQueue), durable: false, exclusive: true };

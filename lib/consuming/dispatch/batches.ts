@@ -20,14 +20,20 @@ interface Batch {
   run: BatchRunner;
 }
 
-/** The part batches of one consumer. Messages share one when their rule, their source and their key are the same. */
+/**
+ * The incomplete batches of one consumer. Messages share a batch when their rule, their source and their key are the
+ * same.
+ */
 export class Batches {
   private readonly open = new Map<string, Batch>();
   private readonly rules: BatchRule[] = [];
 
   constructor(private readonly clock: Clock) {}
 
-  /** A longer wait is like a delay: a test advances the clock past it, and `idle()` does not sit it out. */
+  /**
+   * Whether `idle()` should wait for a batch. A long `wait` is treated like a delay, which a test skips by advancing
+   * the clock.
+   */
   get isAboutToFlush(): boolean {
     return [...this.open.values()].some(({ rule }) => rule.wait <= CONSUMING.shortBatchWait);
   }
@@ -45,13 +51,16 @@ export class Batches {
     if (batch.messages.push(message) >= rule.size) this.run(batch);
   }
 
-  /** Runs them all, or those of one source but for one rule's. */
+  /**
+   * Runs the incomplete batches now. `source` limits that to one source, and `except` leaves out the batches of one
+   * rule.
+   */
   flush(source?: string, except?: BatchRule): void {
     for (const batch of this.open.values())
       if (batch.rule !== except && (source === undefined || batch.source === source)) this.run(batch);
   }
 
-  /** Empties those of one source without running them. */
+  /** Removes the batches of one source without running them, and returns their messages. */
   take(source: string): ReceivedMessage[] {
     return this.of(source).flatMap((batch) => this.remove(batch).messages);
   }

@@ -113,7 +113,7 @@ export class Breaker implements Gate<Run> {
   /** How long a message waits after a failure that did not count. `usual` is the delay of its next retry. */
   delayAfterFailure(usual: number = DEFAULTS.retry.delay): number {
     const { failures, coolDown } = this.rule;
-    // An open breaker does the waiting.
+    // An open breaker already holds the message back, so it needs no delay of its own.
     if (this.state !== 'closed') return 0;
     // With too few keys to open it, each key makes one call in a cool-down.
     return this.streak.length >= failures ? coolDown : Math.min(usual, coolDown);
@@ -180,7 +180,8 @@ export class Breaker implements Gate<Run> {
     if (state === 'stopped' || (state !== 'closed' && success.start < streak.newestStart)) return;
     this.loneFailure = undefined;
     if (streak.length === 0) return;
-    // The end of an outage proves nothing. But it was none if only old failures recurred, and every new message succeeded.
+    // A success at the end of an outage does not show that the failed messages were bad. But if only earlier failures
+    // recurred and every new message succeeded, there was no outage.
     if (state !== 'open' || (!streak.hasNewFailure && this.isUntried(run)))
       for (const failure of streak.failures) failure.proof = follows(success, failure) ? success : undefined;
     this.streak = new Streak();

@@ -17,7 +17,10 @@ export interface Dispatchable<Job> extends Linked<Job> {
   start(): void;
 }
 
-/** A condition for starting the next job. A gate that says no calls `Dispatcher.wake` when it may say yes. */
+/**
+ * A condition for starting the next job. A gate that refuses a job must call `Dispatcher.wake` when its answer may have
+ * changed.
+ */
 export interface Gate<Job> {
   /** `startable` jobs have a slot, and this one is the first of them. */
   admits(job: Job, startable: number): boolean;
@@ -27,7 +30,7 @@ export interface Gate<Job> {
 
 export interface DispatchRules<Job> {
   concurrency: number;
-  /** Asked in this order, until one says no. */
+  /** They are checked in this order, until one refuses. */
   gates: readonly Gate<Job>[];
   /** Whether a key's next job starts before later jobs of other keys. Otherwise the keys take turns. */
   followsArrival?: boolean;

@@ -21,7 +21,10 @@ export interface KeyPermit {
   rule?: RateRule;
   /** Set from the job's start until it enters its method. */
   log?: StartLog;
-  /** Ends when the next owner of the key would know of this start, provided that it happens by `savedFor`. */
+  /**
+   * Resolves when the start is saved for the key's next owner. The record is valid if the method is entered by
+   * `savedFor`.
+   */
   saved?: Promise<unknown>;
   savedFor?: number;
 }

@@ -15,7 +15,7 @@ export interface StartCounter {
   readonly problem?: string;
 }
 
-/** The right to enter a method, until a time on the broker's clock. */
+/** Permission to call a handler's method, until a time on the broker's clock. */
 export interface Permit {
   givenAt: number;
   validUntil: number;
@@ -50,7 +50,7 @@ export class RateLimit implements Gate<{ permit?: Permit }> {
   private readonly roundTrip = new Latency();
   /** From the start of a job to its method: middleware, guards and the transaction of `@Inbox`. */
   private readonly leadTime = new Latency();
-  /** The jobs that wait at their method. They come before those that have not started. */
+  /** Jobs whose permit expired before they reached their method. They get permits before jobs that have not started. */
   private readonly renewals = new Set<(permit: Permit) => void>();
   private timer?: Timer;
   private isClosed = false;

@@ -45,7 +45,7 @@ export class StartLog {
     this.lastGroupSince = now;
   }
 
-  /** A start at the very end of its millisecond needs one more. */
+  /** The comparison is strict, because a start may have happened at the very end of its millisecond. */
   private expire(now: number): void {
     for (let first; (first = this.groups[0]) && first.time + this.per < now; this.groups.shift())
       this.count -= first.count;

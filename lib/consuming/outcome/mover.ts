@@ -15,7 +15,10 @@ import { rejection, type Outcome } from './outcome.js';
 
 const TOO_LARGE = 'A retry could not carry all its headers and properties.';
 
-/** Carries out the outcomes that replace a message by a copy. The original is acked once the copy is safe. */
+/**
+ * Carries out retries and dead-lettering, by publishing a copy of the message. The original is acked once the copy is
+ * confirmed.
+ */
 export class Mover {
   constructor(
     private readonly services: ForwardingServices & { delayer: Delayer },
@@ -37,7 +40,7 @@ export class Mover {
       return this.move(message, rejection(TOO_LARGE));
     }
     const send = (terms: SendTerms): Promise<void> => {
-      // The time for which its copy was refused counts as waited.
+      // Time during which the broker refused the copy counts towards the delay.
       const left = message.dueAt === undefined ? delay : Math.max(1, message.dueAt - connector.clock.now());
       if (delay > 0) message.dueAt ??= connector.clock.after(delay);
       return delayer.send(copy, left, terms);

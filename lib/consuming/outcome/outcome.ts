@@ -22,7 +22,7 @@ export interface DeadLetter {
 /** What is to happen to a message that is not acked. */
 export type Outcome = RunAgain | DeadLetter;
 
-/** A reason that is given as text has no place in the code, so it has no stack. */
+/** A reason that is given as a string is recorded without a stack trace. */
 export const rejection = (reason: unknown): DeadLetter => ({
   kind: 'dead-lettered',
   error: typeof reason === 'string' ? { name: 'Rejected', message: reason } : reason,

@@ -57,7 +57,7 @@ export class EventJob extends Job {
     return this.load !== undefined || this.notBefore > 0;
   }
 
-  /** Whether the broker is still waiting to hear of one of its messages. */
+  /** Whether the broker is still waiting for the ack of one of its messages. */
   get awaitsAck(): boolean {
     return this.messages.some(({ outcome, isAckedEarly }) => outcome === undefined && !isAckedEarly);
   }
@@ -85,7 +85,7 @@ export class EventJob extends Job {
     this.setDeadline(timeout, () => void this.timeOut(new HandlerTimeoutError(reason)));
   }
 
-  /** Fails it now. Resolves when its handler has ended, or has had its overtime. */
+  /** Fails the job now. Resolves when its handler has ended, or after `CONSUMING.eventOvertime`. */
   timeOut(error: HandlerTimeoutError): Promise<void> {
     this.released = new Promise((resolve) => (this.onRelease = resolve));
     this.inHandlerContext(() => this.fail(failure(error)));
@@ -109,7 +109,8 @@ export class EventJob extends Job {
       this.hasSucceeded = ending.kind !== 'skipped' && (this.first.outcome ?? 'acked') === 'acked';
     }
     if (!this.moves || !handler.keepsOrder) return this.finish(undefined, error);
-    // Its key moves on only when it is dead-lettered. After a crash before that, it would run behind later messages.
+    // The key stays blocked until the dead letter is confirmed. Otherwise, after a crash, the message would run again
+    // behind later ones.
     this.conclude(undefined, error);
     void Promise.all(this.moves).then(() => this.release());
   }
@@ -190,7 +191,7 @@ export class EventJob extends Job {
     if (!this.holdsSlot) this.scheduleRepeats();
   }
 
-  /** A message that goes back to the broker keeps its record. */
+  /** Deletes the journal entries of its retries, except for messages that are being requeued. */
   private clearSavedWaits(): void {
     for (const message of this.messages)
       if (message.savedWait && message.outcome !== 'handed-back' && message.channel.isOpen)

@@ -32,7 +32,7 @@ export function scheduleEvent(
   message.savedWait = consumer.savedWaits?.retryOf(message, key);
   // A message that may have to wait, fail or crash runs without the others of its batch.
   const sharedBatch = requeued.restore(job) || mustLeaveBatch(message) ? undefined : batch;
-  // A part batch may hold earlier messages.
+  // An incomplete batch may hold earlier messages, which must run first.
   if (key !== undefined || sharedBatch !== batch) batches.flush(message.source, sharedBatch);
   reader.charge(message);
   if (!sharedBatch) return consumer.schedule(job);

@@ -56,7 +56,7 @@ export interface JobHost {
   /** For a job that had to wait after it got its slot. */
   mayStart(job: Job): boolean;
   move: Mover['move'];
-  /** Another job may have its slot. */
+  /** Frees the job's slot for another job. */
   release(job: Job): void;
 }
 
@@ -74,7 +74,10 @@ function guarded(teardown: () => void): void {
   }
 }
 
-/** One run of a handler, for one message or one batch. It ends once, however many ways it is told to. */
+/**
+ * One run of a handler, for one message or one batch. Several things can end a job, such as its result or a timeout,
+ * and only the first counts.
+ */
 export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, ContextJob, TransactionalJob {
   key?: string;
   notBefore = 0;
@@ -95,12 +98,12 @@ export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, Conte
   holdsSlot = true;
   /** What the handler threw, before exception filters replaced or swallowed it. */
   caught?: { error: unknown };
-  /** A guard or pipe turned the message down, so a retry would change nothing. */
+  /** A guard or pipe rejected the message, so a retry would change nothing. */
   isRefused = false;
   /** The method's own promise, where an interceptor hides it behind an Observable. */
   pending?: Promise<unknown>;
   scope?: TransactionScope;
-  /** Why its signal has aborted, for those who would rather not pay for the signal. */
+  /** Why its signal has aborted. Reading this avoids the cost of creating the signal. */
   abortReason?: Error;
   onEnd?: () => void;
   readonly context: RabbitContext;
@@ -138,7 +141,7 @@ export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, Conte
     return false;
   }
 
-  /** Whether it has an attempt or a time that only this consumer knows. */
+  /** Whether it is a retry or deferral in place, whose attempt number and due time only this consumer knows. */
   get isRepeat(): boolean {
     return false;
   }
@@ -183,12 +186,12 @@ export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, Conte
     else this.begin();
   }
 
-  /** Whether a limit needs to see its method entered. */
+  /** Whether a rate limit applies, so that the method must be called through `enterMethod`. */
   get isRateLimited(): boolean {
     return this.permit !== undefined || this.keyPermit?.log !== undefined;
   }
 
-  /** Only events have limits for each key. */
+  /** Makes the job fail with this error when it starts. Only `EventJob` needs it, for `perKey`. */
   failWith(_error: unknown): void {}
 
   /** Calls the user's method, after waiting for a new permit if that of the rate limit has lapsed. */
@@ -252,7 +255,7 @@ export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, Conte
     this.handlerEnded({ kind: 'failed', thrown: caught ? caught.error : filtered, filtered, isRefused });
   }
 
-  /** A promise asks a source that can wait to do so. */
+  /** Backpressure for streamed replies. If it returns a promise, the handler's iterator waits for it. */
   backlog(): Promise<unknown> | undefined {
     return undefined;
   }
@@ -271,7 +274,7 @@ export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, Conte
     this.timer = undefined;
   }
 
-  /** Its messages have gone back to the broker. */
+  /** Aborts its signal, because its messages have been requeued. */
   abort(reason: Error): void {
     this.abortSignal(reason);
   }
@@ -292,15 +295,15 @@ export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, Conte
     return false;
   }
 
-  /** Ends it unrun, and schedules its messages again. Only events are postponed. */
+  /** Ends the job without running it, and schedules its messages again. Only events are postponed. */
   protected postpone(): void {}
 
-  /** Whether the broker forgets its messages once it begins. */
+  /** Whether its messages are acked before the handler runs. */
   protected get acksEarly(): boolean {
     return false;
   }
 
-  /** Time that is not the handler's begins. */
+  /** Stops the `timeout` during a wait that is not the handler's own, such as for a rate limit. */
   protected pauseTimeout(): void {}
 
   /** Whether the handler gave up because `context.stopping` had aborted. */
@@ -371,14 +374,15 @@ export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, Conte
     }).finally(() => (this.waitKind = this.cancelWait = undefined));
   }
 
-  /** Waits until the broker has on record that it runs. */
+  /** Waits until the crash guard and the key's rate limit have recorded the start in the broker, and then begins. */
   private async prepareAndBegin(): Promise<void> {
     const { breaker, clock, keyLimits, rateLimit } = this.host;
     const watched = this.messages.filter(isWatched);
     this.waitKind = 'running-to-deadline';
     await this.keyPermit?.saved;
     if (watched.length > 0) this.endWatch = await this.host.crashGuard.watch(watched, !this.isRequest);
-    // It may have waited for the broker or for its turn, and the process may end before a later correction is sent.
+    // The waits above may have made the saved start time too early. Correct it now, because the process could die once
+    // the handler runs.
     await keyLimits?.saveAgainIfLate(this);
     // The wait for a new permit must come before an early ack, while the messages can still go back.
     if (this.acksEarly && rateLimit && this.permit && clock.now() > this.permit.validUntil)
@@ -395,7 +399,7 @@ export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, Conte
     this.finish('handed-back');
   }
 
-  /** An Observable that is left tells of no end, so the job supplies one. */
+  /** An Observable emits nothing after an unsubscribe, so the job has to report the handler's end itself. */
   private stopFollowing(): void {
     this.unfollow();
     const stopped = (): void => this.error(this.abortReason);

@@ -9,7 +9,7 @@ export interface Failure {
   thrown: unknown;
   /** What exception filters made of that. */
   filtered: unknown;
-  /** A guard or pipe turned the message down. */
+  /** A guard or pipe rejected the message. */
   isRefused: boolean;
 }
 

@@ -8,7 +8,10 @@ import { failureOfNack, isNack } from './returned-nack.js';
 export const isAsyncIterable = (value: unknown): value is AsyncIterable<unknown> =>
   typeof value === 'object' && value !== null && Symbol.asyncIterator in value;
 
-/** Unlike rxjs's own, it waits while the job's caller is behind, and closes a source that has gone quiet. */
+/**
+ * Unlike rxjs's `from`, it waits while the job's caller is behind, and can close an iterator that is waiting for its
+ * next item.
+ */
 export function pacedBy(job: Job, source: AsyncIterable<unknown>): Observable<unknown> {
   return new Observable((subscriber) => {
     const iterator = source[Symbol.asyncIterator]();

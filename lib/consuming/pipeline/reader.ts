@@ -15,7 +15,7 @@ export interface ReaderServices {
   crashGuard: Pick<CrashGuard, 'watchDecoding'>;
 }
 
-/** One source's messages on their way to being decoded. */
+/** One source's messages that are waiting to be decoded. */
 class Line {
   waiting = new Fifo<ReceivedMessage>();
   usedBytes = 0;
@@ -24,8 +24,10 @@ class Line {
 }
 
 /**
- * Has each source's messages decoded in order of arrival, while the decoded ones fit a budget in bytes. One always fits.
- * So does a source's even share, or one partition's large bodies would stop all the others.
+ * Decodes each source's messages in order of arrival, as long as the decoded bodies fit a budget in bytes.
+ *
+ * One message always fits, however large. Each source may also always use its even share of the budget. Otherwise one
+ * partition's large bodies would stop all the others.
  */
 export class Reader {
   readonly budget: number;
@@ -42,7 +44,7 @@ export class Reader {
     private readonly services: ReaderServices,
     sourceCount: number,
     private readonly read: Read,
-    /** Nothing more is decoded until something is released. */
+    /** Called when the budget is full, so that nothing more is decoded until something is released. */
     private readonly onFull: () => void,
   ) {
     this.budget = services.limits.consumerBytes;
@@ -74,7 +76,7 @@ export class Reader {
     return this.lineOf(source).waiting.toArray();
   }
 
-  /** `lookUp` ends when what the broker has on record for the message is known. */
+  /** Decoding waits for `lookUp`, which reads the message's journal entries. */
   add(message: ReceivedMessage, lookUp?: Promise<unknown>): void {
     const line = this.lineOf(message.source);
     if (lookUp) this.lookUps.set(message, lookUp);

@@ -5,7 +5,7 @@ import type { EventJob } from './event-job.js';
 import type { Job } from './job.js';
 
 interface Note extends Wait {
-  /** Its run has failed, though the broker took it back before that could be settled. */
+  /** Set if its run failed, but the broker requeued the message before the failure could be settled. */
   fail?: () => Promise<never>;
 }
 
@@ -14,7 +14,7 @@ const nameOf = (identity: string, key?: string): string => `${identity}\n${key}`
 
 const isFurther = (a: Wait, b?: Wait): boolean => !b || (a.attempt - b.attempt || a.dueAt - b.dueAt) >= 0;
 
-/** What a consumer knew of messages that went back to their queue, for when they come again. */
+/** Remembers the attempt and due time of requeued messages, for when they are redelivered. */
 export class RequeuedJobs {
   private readonly notes = new RecentMap<string, Note>(CONSUMING.remembered);
 

@@ -1,4 +1,5 @@
-// golevelup's handlers turn a message down with `return new Nack(requeue)`. One that is left over must not pass for success.
+// golevelup's handlers reject a message with `return new Nack(requeue)`. If one remains after a migration, it must not
+// count as success.
 import { NonRetryableError } from '../../util/errors.js';
 
 /** Known by its field and its inherited getter, which no decoded body has. */

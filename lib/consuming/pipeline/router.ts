@@ -5,7 +5,7 @@ import { downstreamOf, type KnownTopology } from '../../topology/plan/routing.js
 import type { ReceivedMessage } from '../../receiving/received-message.js';
 import { CONSUMING } from '../../util/defaults.js';
 
-/** A method's claim on its queue's messages. No binding claims whatever the others leave. */
+/** The bindings that select a method's messages. A route with no bindings gets whatever the others do not match. */
 export interface Route<T> {
   target: T;
   bindings: readonly BindingDefinition[];
@@ -42,7 +42,7 @@ export class Router<T> {
     return this.match(message) ?? this.guess(message);
   }
 
-  /** By the methods' own claims alone. */
+  /** Like `find`, but it uses only the methods' own bindings, and never guesses. */
   match(message: ReceivedMessage): T | undefined {
     if (this.routes.length === 1 && this.fallback !== undefined) return this.fallback;
     return firstMatch(this.matchersFrom(message.exchange), message) ?? this.fallback;
@@ -66,7 +66,10 @@ export class Router<T> {
     return matchers;
   }
 
-  /** For a message that came by a way that this application does not know: by name, or through someone else's exchange. */
+  /**
+   * For a message that came by a route that this application does not know: by queue name, or through another service's
+   * exchange.
+   */
   private guess(message: ReceivedMessage): T | undefined {
     if (message.exchange === '' && this.routes.length === 1) return this.routes[0]!.target;
     const isKnownWay = this.topology.planned.bindingsTo(this.queue).some(({ source }) => source === message.exchange);

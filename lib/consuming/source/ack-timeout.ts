@@ -7,12 +7,14 @@ import { formatDuration } from '../../util/duration.js';
 import { HandlerTimeoutError } from '../../util/errors.js';
 import { ConsumerCancelled } from '../../receiving/subscription.js';
 
-/** What a consumer knows of the time for which RabbitMQ lets it hold a message. AMQP tells it only by enforcing it. */
+/**
+ * Tracks the broker's ack timeout for a queue. AMQP does not report it, so a consumer learns it when it is enforced.
+ */
 export class AckTimeout {
-  /** 0 if the queue states none. */
+  /** The queue's `x-consumer-timeout` argument, or 0 if it has none. */
   private stated?: number;
   private learned?: number;
-  /** A timeout that the broker may have applied. The next delivery tells. */
+  /** A timeout that may have ended the last consumer. It is confirmed if the next delivery is a redelivery. */
   private suspected?: number;
 
   constructor(private readonly queue: () => PlannedQueue | undefined) {}

@@ -10,23 +10,27 @@ export interface BalancerHost {
   /** One for each partition. */
   readonly sources: ReadonlyMap<string, Source>;
   readonly workload: Pick<Workload, 'isEmpty' | 'busySince'>;
-  /** Whether the partition's messages would come to no harm by going to another instance now. */
+  /** Whether the partition can safely be handed over to another instance now. */
   canHandOver(source: Source): boolean;
   handOver(source: Source): void;
 }
 
 /**
- * Spreads partitions over instances. Each instance consumes an empty queue, whose count of consumers gives its share,
- * and hands what it has beyond that to the next in each partition's line.
+ * Spreads partitions over instances. Every instance consumes one empty queue, whose consumer count is therefore the
+ * number of instances. An instance with more than its share of partitions hands the excess to the next waiting
+ * consumers.
  */
 export class Balancer {
   private readonly membership: Subscription;
   private timer?: Timer;
   private members = 0;
-  /** Among these members. The partitions come back where no other instance can take them, so each waits longer. */
+  /**
+   * Handovers since the number of instances last changed. A partition comes back if no other instance can take it, so
+   * each handover waits longer than the last.
+   */
   private handovers = 0;
   private notBefore = 0;
-  /** How often it has looked since the last delivery. */
+  /** The number of checks since the last delivery. */
   private idleChecks = 0;
 
   constructor(
@@ -38,7 +42,7 @@ export class Balancer {
     this.membership = new Subscription(services, settings);
   }
 
-  /** Call it once the instance stands in each partition's line. */
+  /** Call it once the instance has subscribed to every partition. */
   join(): Promise<void> {
     const joined = this.membership.start();
     // A whole backlog may have come by now, with no further delivery to follow.

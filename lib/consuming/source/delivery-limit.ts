@@ -42,7 +42,7 @@ export class DeliveryLimit {
     return (deliveryCount + 1) * 2 > this.value;
   }
 
-  /** RabbitMQ dead-letters without a word, so the log says it beforehand. */
+  /** Logs a warning first, because RabbitMQ dead-letters silently at the delivery limit. */
   beforeRequeue(messages: readonly ReceivedMessage[]): void {
     const { value } = this;
     if (value === Infinity) return;

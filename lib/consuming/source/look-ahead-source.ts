@@ -11,11 +11,12 @@ import { SourceLock } from './source-lock.js';
 import type { SourceHost, SourceServices, SourceSettings } from './source.js';
 
 /**
- * A queue with keys and a single active consumer. When keys that wait have filled its prefetch, it consumes again with a
- * larger one, to reach the keys behind them.
+ * A source for a queue with ordering keys and a single active consumer. When the messages of waiting keys fill its
+ * prefetch, it consumes again with a larger one, to reach the keys behind them.
  *
- * Whoever consumes next must take at least as many messages as were requeued. A consumer's prefetch is fixed when it
- * joins the queue's line, so instances wait in the line of a `SourceLock` instead, which passes the prefetch on.
+ * The next consumer needs a prefetch of at least the number of requeued messages, or they would be reordered. But AMQP
+ * fixes a consumer's prefetch when it subscribes. Standby instances therefore wait on a `SourceLock` instead of the
+ * queue, and the lock tells the new holder which prefetch to use.
  */
 export class LookAheadSource extends OrderedSource {
   /** Absent where the prefetch must stay as it is. */
@@ -24,7 +25,10 @@ export class LookAheadSource extends OrderedSource {
   private checkTimer?: Timer;
   private shrinkTimer?: Timer;
   private arrivals = 0;
-  /** Whether it was crowded when it first filled up since the last check. A quick key leaves it full only for moments. */
+  /**
+   * The value of `isCrowded` when the prefetch first filled up since the last check. With a fast key, it is full only
+   * briefly.
+   */
   private wasCrowded?: boolean;
   /** The keys of the latest messages, oldest first. They are kept only while the prefetch is small. */
   private readonly latestKeys: string[] = [];
@@ -77,7 +81,7 @@ export class LookAheadSource extends OrderedSource {
     this.isWanted = true;
     await this.lock?.join();
     if (!this.isWanted || this.lock?.isHeld === false) return;
-    // Standing in the lock's line has been announced as consuming.
+    // The `consume` event was already emitted when this instance began to wait for the lock.
     if (this.lock) this.subscription.isAnnounced = true;
     await super.start();
   }
@@ -128,7 +132,7 @@ export class LookAheadSource extends OrderedSource {
     this.isHandingOver = false;
   }
 
-  /** A message that was left for a manual ack must come again at some time, so that ends its hold. */
+  /** A renewal would keep a message that awaits a manual ack for ever, so in that case the source restarts instead. */
   protected override async renew(): Promise<void> {
     const isAckOwed = this.settings.isManual && this.host.workload.awaitsManualAck(this);
     if (isAckOwed || !(await this.reconsume())) await this.restart();
@@ -193,7 +197,10 @@ export class LookAheadSource extends OrderedSource {
     this.checkTimer ??= this.services.connector.clock.setTimer(LOOK_AHEAD.checkEvery, () => void this.check());
   }
 
-  /** A backlog that is gone by the next check holds up nobody for long, whatever keys it has. */
+  /**
+   * Grows the prefetch only for a backlog that lasts. One that is gone by the next check does not delay other keys for
+   * long.
+   */
   private async check(): Promise<void> {
     const { arrivals, wasCrowded, isNearlyExhausted } = this;
     this.arrivals = 0;
@@ -238,7 +245,7 @@ export class LookAheadSource extends OrderedSource {
   private async reportFull(): Promise<void> {
     if (this.isFull) return;
     const hasNoRoom = this.isPrefetchExhausted || this.host.workload.reader.isFullFor(this.name);
-    // A look-ahead that is only nearly full holds up nobody, unless messages wait in the queue.
+    // A look-ahead that is only nearly full blocks nothing, unless messages are waiting in the queue.
     if (!hasNoRoom && !(await this.subscription.status())?.messages) return;
     if (this.isFull || this.unsettledCount === 0) return;
     this.isFull = true;
@@ -259,7 +266,8 @@ export class LookAheadSource extends OrderedSource {
     const { subscription, host } = this;
     const { channel } = subscription;
     const isSingle = hasSingleActiveConsumer(this.services.topology.queue(this.name));
-    // A consumer that does without the lock would be next in the queue's own line. Only a classic queue counts those.
+    // A consumer that does not use the lock would take over the queue. Only a classic queue counts such standby
+    // consumers.
     const isAlone = isSingle && (await subscription.status())?.consumers === 1 && this.lock?.isHeld === true;
     if (!channel || channel !== subscription.channel || this.state !== 'consuming') return true;
     if (!isAlone) return false;
@@ -285,7 +293,7 @@ export class LookAheadSource extends OrderedSource {
     });
   }
 
-  /** That is safe only if no more messages were requeued than the usual prefetch takes. A burst may just have arrived. */
+  /** Shrinking is safe only if the usual prefetch covers all the requeued messages. A burst may just have arrived. */
   private async shrink(): Promise<void> {
     const { most } = this.prefetch.range;
     this.isResizing = true;

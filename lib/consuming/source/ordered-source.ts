@@ -5,14 +5,19 @@ import { settlesWithin } from '../../util/waiting.js';
 import { Source } from './source.js';
 
 /**
- * A queue whose messages must not overtake each other on their way back to it.
+ * A source whose messages must keep their order when they are requeued.
  *
- * It gives messages back by closing its channel, once its handlers have ended. A nack can scramble them, and a cancel
- * would start the next single active consumer too early. Its prefetch never changes: a quorum queue puts requeued
- * messages behind those that were requeued before, so a consumer must take them all before it gives any back.
+ * It requeues by closing its channel after its handlers have ended. A nack can reorder messages, and a cancel would
+ * start the next single active consumer too early.
+ *
+ * Its prefetch never changes. A quorum queue puts requeued messages behind those that were requeued earlier, so a
+ * consumer must receive all of them before it requeues any.
  */
 export class OrderedSource extends Source {
-  /** When a channel's first delivery came that there was no room for. It and all later ones come again on the next channel. */
+  /**
+   * For each channel, when a delivery first exceeded the byte budget. That delivery and all later ones are redelivered
+   * on the next channel.
+   */
   protected readonly overflows = new WeakMap<MessageChannel, number>();
 
   /** It does not wait for running handlers, so that one of them may await it. */
@@ -32,7 +37,7 @@ export class OrderedSource extends Source {
     await this.services.republisher.finish(CONSUMING.moveWait, this.name);
     const { channel } = this.subscription;
     if (channel && this.settings.isManual) await this.untilOthersAreSettled(channel, CONSUMING.moveWait);
-    // The next consumer must find what this one has written down.
+    // The next consumer must be able to read this one's journal entries.
     if (channel)
       await settlesWithin(DEFAULTS.closeGrace, Promise.all([this.endSession(), this.host.savedWaits?.flushed()]));
     await this.closeChannel();
@@ -61,7 +66,7 @@ export class OrderedSource extends Source {
     return Math.min(super.waitingSince(), (channel && this.overflows.get(channel)) ?? Infinity);
   }
 
-  /** A renewal brings the messages again too, and so ends the wait. */
+  /** Restarts once the accepted messages are settled. A renewal also redelivers the overflow, so it ends the wait. */
   private async restartAfterOverflow(channel: ConsumerChannel, since: number): Promise<void> {
     const isRenewed = (): boolean => this.overflows.get(channel) !== since;
     // The message that had no room has yet to be given to `requeue`.

@@ -33,7 +33,7 @@ export class Prefetch {
     return this.paced > this.range.least;
   }
 
-  /** A handler took this long. */
+  /** Records how long a handler took. */
   handled(time: number): void {
     const { least, most } = this.range;
     this.averageTime += (time - this.averageTime) / Math.min(++this.samples, CONSUMING.paceSamples);
@@ -45,7 +45,7 @@ export class Prefetch {
     if (isFast) this.paced = Math.max(this.paced, Math.min(most, CONSUMING.fastPrefetch));
   }
 
-  /** Messages have waited for a slot. */
+  /** Resets the prefetch to its minimum, because messages have been waiting for a slot. */
   slowDown(): void {
     this.paced = this.range.least;
     this.samples = 0;
@@ -61,7 +61,7 @@ export class Prefetch {
     this.lookAhead = size;
   }
 
-  /** Holds even a stated prefetch to `most`, until `expire` is called after that time. */
+  /** Caps the prefetch at `most`, even if the user set it. The cap lasts until `expire` is called after `until`. */
   limit(most: number, until: number): void {
     this.cap = Math.max(1, Math.min(this.cap, Math.floor(most)));
     this.capUntil = until;

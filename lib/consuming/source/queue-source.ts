@@ -5,7 +5,10 @@ import { Source } from './source.js';
 
 /** A queue that promises no order. Its consumer can be replaced at any time, and messages go back with a nack. */
 export class QueueSource extends Source {
-  /** The deliveries that wait for the cancel. Before that, the broker would only send them here again. */
+  /**
+   * Deliveries to nack once the consumer is cancelled. If they were nacked earlier, the broker would send them straight
+   * back.
+   */
   private readonly leaving = new Map<MessageChannel, number[]>();
 
   protected override stopAccepting(): void {

@@ -64,7 +64,7 @@ export class SerialSource extends OrderedSource {
     return Math.min(CONSUMING.serialSlotWait, this.ackTimeout.longestWait / 2);
   }
 
-  /** How many messages wait in the queue, once the broker has delivered all that the last acks made room for. */
+  /** Counts the messages in the queue, after the broker has delivered those that the latest acks made room for. */
   private async countBehind(channel: ConsumerChannel): Promise<number> {
     let count = 0;
     let isLate = false;

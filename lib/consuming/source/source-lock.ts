@@ -27,7 +27,7 @@ export interface LockHolder {
 const prefetchIn = ({ wireHeaders }: ReceivedMessage): number =>
   Math.min(LARGEST_PREFETCH, asCount(wireHeaders[Header.lockPrefetch]) ?? 0);
 
-/** It is forbidden, missing where the application may not declare it, or has too long a name. */
+/** Whether the lock's queue is forbidden, is missing and may not be declared, or would have too long a name. */
 function isNotAllowed(error: unknown, queue: string): boolean {
   const { cause } = fieldsOf(error);
   return hasReplyCode(cause, ReplyCode.accessRefused) || isMissing(cause) || Buffer.byteLength(queue) > 255;
@@ -46,7 +46,9 @@ export class SourceLock {
   private readonly ackTimeout: AckTimeout;
   private token?: ReceivedMessage;
   private recording?: { id: string; done(isRecorded: boolean): void };
-  /** What its token said when it lost the lock. If the lock's queue was deleted, no other token says it. */
+  /**
+   * The prefetch in its token when it lost the lock. If the lock's queue was deleted, this is the only record of it.
+   */
   private lostPrefetch = 0;
   private wasCancelledInLine = false;
   private timer?: Timer;
@@ -79,7 +81,7 @@ export class SourceLock {
     });
   }
 
-  /** Resolves when it stands in line, or has tried to. */
+  /** Resolves after one attempt to subscribe to the lock's queue. */
   async join(): Promise<void> {
     const { topology } = this.services;
     const { subscription, queue } = this;
@@ -118,7 +120,10 @@ export class SourceLock {
     });
   }
 
-  /** A token must be replaced within the ack timeout. One that waits in line sends another, in case a policy dropped the last. */
+  /**
+   * The holder must replace its token within the ack timeout. A standby instance publishes another, in case a policy
+   * dropped the last.
+   */
   private renew(): void {
     if (this.token && !this.recording) void this.record(prefetchIn(this.token));
     else this.publish(Math.max(this.usualPrefetch, this.lostPrefetch), randomUUID());

@@ -56,9 +56,9 @@ export interface SourceHost {
   readonly workload: HeldMessages;
   readonly savedWaits?: { flushed(): Promise<unknown> };
   receive(message: ReceivedMessage): void;
-  /** Jobs that the source did not admit may start now. */
+  /** Tells the consumer that jobs which the source held back may start now. */
   wake(): void;
-  /** The broker has taken back all of the source's messages. */
+  /** Called when the channel is lost, so that the broker has requeued all of the source's messages. */
   lost(source: Source, cause: Error): void;
   /** The source's messages stay here, but for the broker's ack timeout they count as received at that time. */
   renewed(source: Source, time: number): void;
@@ -82,10 +82,10 @@ export abstract class Source {
   protected readonly prefetch: Prefetch;
   protected state: 'stopped' | 'consuming' | 'finishing' | 'releasing' = 'stopped';
   protected isWanted = false;
-  /** What the running consumer was started with. */
+  /** The prefetch that the current AMQP consumer was started with. */
   protected prefetchSize: number;
   protected readonly progress = new Condition();
-  /** Those of the present channel. */
+  /** The number of running jobs whose messages came on the current channel. */
   protected runningJobs = 0;
   private released = Promise.resolve();
   private timer?: Timer;
@@ -126,7 +126,7 @@ export abstract class Source {
     return this.state === 'consuming' && this.subscription.isConsuming && this.subscription.hasDelivered;
   }
 
-  /** Why the broker turns it down. */
+  /** The error with which the broker refuses this consumer, if any. */
   get problem(): Error | undefined {
     return this.subscription.problem;
   }
@@ -140,7 +140,10 @@ export abstract class Source {
     return this.unsettledCount >= this.prefetchSize;
   }
 
-  /** Whether one of its messages may still start. */
+  /**
+   * Whether the message may still start: the source is not stopping, and the message's channel is still the current
+   * one.
+   */
   holds({ channel }: ReceivedMessage): boolean {
     return (this.state === 'consuming' || this.state === 'finishing') && channel === this.subscription.channel;
   }
@@ -149,7 +152,7 @@ export abstract class Source {
     return this.runningJobs > 0;
   }
 
-  /** Whether its jobs may start now. After saying no, it calls the host's `wake` when they may. */
+  /** Whether its jobs may start now. If it returns false, it calls the host's `wake` later, when they may. */
   admitsJobs(): boolean {
     return true;
   }
@@ -181,7 +184,7 @@ export abstract class Source {
     void this.restart();
   }
 
-  /** Gives back the messages that have not started, and consumes again. */
+  /** Requeues the messages that have not started, and consumes again. */
   restart(): Promise<void> {
     if (this.state === 'releasing' || this.state === 'stopped') return this.released;
     this.state = 'releasing';
@@ -192,7 +195,9 @@ export abstract class Source {
     }));
   }
 
-  /** Shutdown waits no longer for handlers. Resolves when the source has stored what the next instance needs. */
+  /**
+   * Called when shutdown stops waiting for handlers. Resolves when the source has stored what the next instance needs.
+   */
   async drained(): Promise<void> {}
 
   /** A handler that ignores its signal and hangs must not keep the source from stopping, or from starting again. */
@@ -213,7 +218,7 @@ export abstract class Source {
     this.runningJobs++;
   }
 
-  /** The job has given up its slot, which it has held since that time. */
+  /** Called when a job frees the slot that it has held since `startedAt`. */
   jobEnded(startedAt: number, channel: MessageChannel): void {
     if (!this.lostChannels.has(channel)) this.runningJobs--;
     this.progress.changed();
@@ -222,7 +227,7 @@ export abstract class Source {
     if (this.prefetch.size !== this.prefetchSize) this.resize();
   }
 
-  /** Call it when a message that arrived at that time may have begun to wait. */
+  /** Schedules a check that a message which arrived at `receivedAt` does not wait here for too long. */
   watch(receivedAt: number): void {
     const { longestWait } = this.ackTimeout;
     if (this.isClosed || receivedAt + longestWait >= this.nextWaitCheckAt) return;
@@ -239,7 +244,7 @@ export abstract class Source {
     return false;
   }
 
-  /** Whether waiting keys fill all that it can take. */
+  /** Whether the look-ahead is at its maximum, and is filled by the messages of waiting keys. */
   get isLookAheadFull(): boolean {
     return false;
   }
@@ -257,7 +262,7 @@ export abstract class Source {
     this.resize();
   }
 
-  /** Gives back messages that are unsettled, or leaves them for `completeRequeue`. */
+  /** Requeues unsettled messages, either now or in `completeRequeue`. */
   abstract requeue(messages: readonly ReceivedMessage[]): void;
 
   /** Tells the crash guard that whatever happens to the process from now on is not the messages' fault. */
@@ -276,10 +281,10 @@ export abstract class Source {
     if (this.state === 'consuming') this.state = 'finishing';
   }
 
-  /** Resolves when the broker has back all that was given to `requeue`, and sends no more. */
+  /** Resolves when every message that was passed to `requeue` is back in the queue, and deliveries have stopped. */
   protected abstract completeRequeue(): Promise<void>;
 
-  /** Follows a change of the prefetch. */
+  /** Applies a change of the prefetch. */
   protected abstract resize(): void;
 
   /** Whether there is room for the message. If not, the source makes sure that it comes again. */
@@ -295,7 +300,7 @@ export abstract class Source {
     this.takenOverAt = time;
   }
 
-  /** When the oldest of the messages arrived that have not started. */
+  /** The arrival time of the oldest message that has not started. */
   protected waitingSince(): number {
     return this.host.workload.waitingOf(this).reduce((first, { receivedAt }) => Math.min(first, receivedAt), Infinity);
   }
@@ -340,7 +345,7 @@ export abstract class Source {
     this.timer = clock.setTimer(Math.ceil(delay), () => this.checkWaiting());
   }
 
-  /** RabbitMQ ends a consumer that holds a message for too long, so a message that has waited half that time goes back. */
+  /** RabbitMQ ends a consumer that exceeds its ack timeout, so a message that has waited half that time is requeued. */
   private checkWaiting(): void {
     this.nextWaitCheckAt = Infinity;
     const { prefetch, slotWait } = this;
