@@ -294,4 +294,16 @@ export const REGRESSIONS = {
       { after: '5s', do: 'kill' },
     ],
   },
+
+  'expression-changes-at-the-moment-of-a-tick': {
+    handler: {},
+    schedule: { cron: '0-29 0 0 1 1 *', changesTo: '*/5 0-2 0 1 1 *', takes: '2ms' },
+    events: [{ after: '1s', do: 'deploy' }],
+  },
+
+  'expression-changes-at-a-tick-that-both-name': {
+    handler: {},
+    schedule: { cron: '*/5 0-2 0 1 1 *', changesTo: '*/20 0-14 0 1 1 *', takes: '2ms' },
+    events: [{ after: '20s', do: 'deploy', stopsFirst: true }],
+  },
 };
