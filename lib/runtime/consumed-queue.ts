@@ -6,7 +6,9 @@ import { Mover } from '../consuming/outcome/mover.js';
 import { deliveryLimitAdvice, deliveryLimitOf } from '../consuming/source/delivery-limit.js';
 import { hasSingleActiveConsumer } from '../topology/plan/topology.js';
 import { Schedule } from '../schedules/schedule.js';
+import { STATE_LOCK } from '../util/defaults.js';
 import { quote } from '../util/errors.js';
+import { settlesWithin } from '../util/waiting.js';
 import { Handover } from './handover.js';
 import { Inbound } from './inbound.js';
 import type { QueuePlan } from './queue-plan.js';
@@ -93,8 +95,11 @@ export class ConsumedQueue {
   async drain(timeout: number): Promise<string[]> {
     void this.deadLetterForwarder?.close();
     void this.partitioner?.close();
-    void this.schedule?.stop();
-    return (await Promise.all([this.replacement?.drain(timeout) ?? [], this.consumer.drain(timeout)])).flat();
+    // A schedule must store its last state while the application can still publish.
+    const stopped = this.schedule?.stop();
+    const late = await Promise.all([this.replacement?.drain(timeout) ?? [], this.consumer.drain(timeout)]);
+    if (stopped) await settlesWithin(STATE_LOCK.lastCommit, stopped);
+    return late.flat();
   }
 
   async close(): Promise<void> {

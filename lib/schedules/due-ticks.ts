@@ -15,6 +15,8 @@ export interface ScheduleState {
   timeZone: string;
   /** Every tick up to this time has been sent, or left out on purpose. */
   through: number;
+  /** Ticks whose transaction is not yet known to have succeeded. The next holder sends them again. */
+  unconfirmed?: number[];
 }
 
 export interface DueTicks {
@@ -29,7 +31,9 @@ export const isScheduleState = (value: unknown): value is ScheduleState =>
   isRecord(value) &&
   typeof value.cron === 'string' &&
   typeof value.timeZone === 'string' &&
-  Number.isSafeInteger(value.through);
+  Number.isSafeInteger(value.through) &&
+  (value.unconfirmed === undefined ||
+    (Array.isArray(value.unconfirmed) && value.unconfirmed.every(Number.isSafeInteger)));
 
 /** A takeover, a deploy or a broker restart only makes ticks late. It is downtime once the oldest has waited longer. */
 const isDowntime = (oldest: number, now: number): boolean => now - oldest > SCHEDULES.downtime;

@@ -1,9 +1,10 @@
 import { StateLock, type LockServices } from '../consuming/lock/state-lock.js';
 import type { Committer } from '../publishing/commit.js';
 import { detached } from '../util/async-context.js';
-import { CONSUMING, SCHEDULES } from '../util/defaults.js';
+import { CONSUMING, SCHEDULES, STATE_LOCK } from '../util/defaults.js';
 import { messageOf, printable, PublishError, quote, UnroutableError } from '../util/errors.js';
 import { ThrottledLog } from '../util/logger.js';
+import { RecentMap } from '../util/recent-map.js';
 import { backoff, Condition } from '../util/waiting.js';
 import { dueTicks, isScheduleState, type DueTicks, type ScheduleRule, type ScheduleState } from './due-ticks.js';
 import { tickMessage } from './ticks.js';
@@ -22,7 +23,13 @@ export class Schedule {
   private readonly cleanUps: (() => unknown)[];
   /** Changes whenever the lock is acquired or lost. */
   private term = 0;
-  /** The ticks of transactions that failed, and may have committed their state alone. */
+  /** What it has committed last, while it holds the lock. */
+  private state?: ScheduleState;
+  /** Each commit lists these, since RabbitMQ's transactions are not atomic when a node fails or a queue refuses. */
+  private readonly unconfirmed = new Set<number>();
+  /** A stored list may be older than what this instance knows. */
+  private readonly confirmed = new RecentMap<number, true>(SCHEDULES.ticksRemembered);
+  /** Those of the unconfirmed ticks that it is sending again. */
   private readonly inDoubt = new Set<number>();
   private resendFailure?: Error;
   private isClosed = false;
@@ -36,8 +43,11 @@ export class Schedule {
     const { connector, logger } = services;
     this.warnings = new ThrottledLog(logger);
     this.lock = new StateLock(services, queue, {
-      acquired: (state) => void detached(() => this.run(this.nextTerm(), isScheduleState(state) ? state : undefined)),
-      lost: () => this.nextTerm(),
+      acquired: (state) => detached(() => this.takeOver(isScheduleState(state) ? state : undefined)),
+      lost: () => {
+        this.state = undefined;
+        this.nextTerm();
+      },
     });
     this.cleanUps = [
       connector.events.on('status', () => this.changes.changed()),
@@ -75,14 +85,29 @@ export class Schedule {
   /** Leaves the ticks to another instance. */
   stop(): Promise<void> {
     this.nextTerm();
-    return (this.released ??= this.lock.close());
+    return (this.released ??= this.release());
   }
 
   async close(): Promise<void> {
     this.isClosed = true;
     for (const cleanUp of this.cleanUps) cleanUp();
-    if (this.inDoubt.size > 0) this.reportUnsent([...this.inDoubt]);
     await this.stop();
+  }
+
+  /** A tick that the state still lists as unconfirmed would be sent again by the next holder. */
+  private async release(): Promise<void> {
+    const isSettled = (): boolean => this.unconfirmed.size === 0 || !this.state;
+    if (!isSettled()) await this.services.connector.flush(this.changes, isSettled, STATE_LOCK.lastCommit);
+    await this.lock.close();
+  }
+
+  private takeOver(stored: ScheduleState | undefined): void {
+    if (this.released) return;
+    this.state = stored;
+    const left = stored?.unconfirmed ?? [];
+    void this.resend(left.filter((tick) => !this.confirmed.get(tick) && !this.unconfirmed.has(tick)));
+    if (left.length > 0) this.save();
+    void this.run(this.nextTerm());
   }
 
   private nextTerm(): number {
@@ -91,13 +116,14 @@ export class Schedule {
     return this.term;
   }
 
-  private async run(term: number, stored: ScheduleState | undefined): Promise<void> {
+  private async run(term: number): Promise<void> {
     const { connector } = this.services;
     const { clock } = connector;
     const isOver = (): boolean => this.term !== term;
     // A transaction that an alarm holds up would be in doubt if this instance then left.
     const maySend = (): boolean => connector.status === 'connected' && this.inDoubt.size === 0;
-    for (let state = stored; !isOver();) {
+    while (!isOver()) {
+      const { state } = this;
       const isUnchanged = state?.cron === this.rule.timetable.cron && state.timeZone === this.rule.timetable.timeZone;
       const wait = state && isUnchanged ? this.rule.timetable.after(state.through) - clock.now() : 0;
       if (wait > 0) {
@@ -107,7 +133,6 @@ export class Schedule {
       } else if ((await this.lock.whenMayWork()) && !isOver() && maySend()) {
         const due = dueTicks(this.rule, state, clock.now());
         if (due) this.send(due);
-        state = due?.state ?? state;
         await this.lock.flushed();
       }
     }
@@ -121,24 +146,51 @@ export class Schedule {
         `The schedule ${quote(queue)} missed its ticks from ${iso(leftOutFrom)} to ${iso(state.through)}. ${kept}, because missed is '${this.rule.missed}'.`,
       );
     }
-    if (ticks.length === 0) return void lock.commit(state);
+    this.state = state;
+    if (ticks.length === 0) return this.save();
+    for (const tick of ticks) this.unconfirmed.add(tick);
     const staged = ticks.map((tick) => ({ message: tickMessage(queue, tick), terms: { mandatory: true } }));
-    lock.commitWith(state, staged, services.committer).catch((error: unknown) => {
-      if (!(error instanceof PublishError && error.outcome === 'not-sent')) void this.resend(ticks);
-    });
+    lock.commitWith(this.withUnconfirmed(state), staged, services.committer).then(
+      () => this.confirm(ticks),
+      (error: unknown) => {
+        if (!(error instanceof PublishError && error.outcome === 'not-sent')) return this.resend(ticks);
+        for (const tick of ticks) this.unconfirmed.delete(tick);
+        return this.changes.changed();
+      },
+    );
   }
 
-  /** RabbitMQ's transactions are not atomic when a node fails or a queue refuses. The consumer drops a second copy. */
+  private withUnconfirmed(state: ScheduleState): ScheduleState {
+    return { ...state, unconfirmed: this.unconfirmed.size > 0 ? [...this.unconfirmed] : undefined };
+  }
+
+  private save(): void {
+    if (this.state) void this.lock.commit(this.withUnconfirmed(this.state));
+  }
+
+  private confirm(ticks: number[]): void {
+    for (const tick of ticks) {
+      this.unconfirmed.delete(tick);
+      this.inDoubt.delete(tick);
+      this.confirmed.set(tick, true);
+    }
+    this.save();
+    this.changes.changed();
+  }
+
+  /** A consumer that has seen the first copy drops the second. */
   private async resend(ticks: number[]): Promise<void> {
     const { queue, services } = this;
-    if (this.isClosed) return this.reportUnsent(ticks);
-    for (const tick of ticks) this.inDoubt.add(tick);
+    for (const tick of ticks) {
+      this.unconfirmed.add(tick);
+      this.inDoubt.add(tick);
+    }
     for (const tick of ticks) {
       for (let failures = 0; this.inDoubt.has(tick) && !this.isClosed; failures++) {
         try {
           await services.publisher.send(tickMessage(queue, tick, true), { mandatory: true });
-          this.inDoubt.delete(tick);
           this.resendFailure = undefined;
+          this.confirm([tick]);
         } catch (cause) {
           if (this.isClosed) return;
           const problem = `Cannot send a tick to ${quote(queue)}, and will try again. ${printable(messageOf(cause))}`;
@@ -149,12 +201,5 @@ export class Schedule {
         }
       }
     }
-    this.changes.changed();
-  }
-
-  private reportUnsent(ticks: number[]): void {
-    this.services.logger.error(
-      `The application closed before RabbitMQ had confirmed these ticks of ${quote(this.queue)}. Check whether they ran: ${ticks.map(iso).join(', ')}`,
-    );
   }
 }

@@ -12,10 +12,12 @@ export class TickLedger {
   #starts = [];
   #handled = [];
   #disconnects = [];
+  #kills = [];
 
   add(by, event, entry) {
     if (event === 'tick started') this.#starts.push({ ...entry, by });
     if (event === 'tick handled') this.#handled.push({ ...entry, by });
+    if (event === 'killed' && by.startsWith('consumer')) this.#kills.push(entry);
     if (event === 'disconnect') this.#disconnects.push({ ...entry, by });
   }
 
@@ -44,15 +46,16 @@ export class TickLedger {
     return owed.filter((tick) => !handled.has(tick));
   }
 
-  /** A redelivery is the same message. A tick is also sent again if the connection is lost during its transaction. */
+  /** A redelivery is the same message. A tick is also sent again if its holder is killed or cut off during its transaction. */
   #doubled() {
     const firstStarts = new Map();
+    const cuts = [...this.#disconnects, ...this.#kills];
     return this.#starts
       .toSorted((a, b) => a.at - b.at)
       .filter(({ tick, at, isRepeat }) => {
         const first = firstStarts.get(tick);
         if (first === undefined) return !firstStarts.set(tick, at);
-        return !isRepeat && !this.#disconnects.some((cut) => cut.at >= tick && cut.at <= at);
+        return !isRepeat && !cuts.some((cut) => cut.at >= tick && cut.at <= at);
       });
   }
 

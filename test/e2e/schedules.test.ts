@@ -164,6 +164,52 @@ describeOnBrokers(
       expect(world.memory!.published().filter(({ headers }) => headers['warren-tick-resent'])).toHaveLength(1);
     });
 
+    test('runs a tick that its transaction lost, though the holder never sends it again', async () => {
+      const { hours, record } = await halfPast(world);
+      const first = await start(world, { ...HOURLY, missed: 'skip' }, record);
+      const { publish } = MemoryChannel.prototype;
+      jest.spyOn(MemoryChannel.prototype, 'publish').mockImplementation(function (this: never, message, mandatory) {
+        return message.routingKey === 'report' || publish.call(this, message, mandatory);
+      });
+      // The state is committed alone, and the holder learns nothing more.
+      const { committer } = first.app.get(tokenOf('Runtime')).services;
+      const commit = committer.commit.bind(committer);
+      const outcome = deferred();
+      committer.commit = (...args) => commit(...args).then(() => outcome.promise);
+      world.onClose(() => jest.restoreAllMocks());
+      await world.pass(HOUR);
+      jest.restoreAllMocks();
+      world.memory!.stop();
+      await first.close();
+      world.memory!.start();
+      expect(hours).toEqual([]);
+
+      const second = await start(world, { ...HOURLY, missed: 'skip' }, record);
+      await world.memory!.idle();
+      await second.close();
+      await start(world, HOURLY, record);
+      await world.pass(HOUR);
+      expect(hours).toEqual([1, 2]);
+    });
+
+    test('sends no tick again after a shutdown that began before its transaction was confirmed', async () => {
+      const { hours, record } = await halfPast(world);
+      const first = await start(world, HOURLY, record);
+      const { committer } = first.app.get(tokenOf('Runtime')).services;
+      const commit = committer.commit.bind(committer);
+      const outcome = deferred();
+      committer.commit = (...args) => commit(...args).then(() => outcome.promise);
+      await world.pass(HOUR);
+      const closed = first.close();
+      await sleep(50);
+      outcome.resolve();
+      await closed;
+
+      await start(world, HOURLY, record);
+      await world.pass(HOUR);
+      expect(hours).toEqual([1, 2]);
+    });
+
     test('goes on after each of its queues is deleted', async () => {
       const { hours, record } = await halfPast(world);
       const { app } = await start(world, HOURLY, record);
