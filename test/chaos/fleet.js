@@ -43,7 +43,7 @@ class Member {
 
   async end(signal) {
     this.#isExpectedToEnd = true;
-    this.run.ledger.killed(this.name, Date.now());
+    this.run.ledger.killed(this.name, Date.now(), signal);
     await this.child?.signal(signal);
   }
 }

@@ -26,8 +26,8 @@ export class Ledger {
   }
 
   /** A killed process owes no answer for the calls that were still within their deadline. */
-  killed(name, at) {
-    this.#ticks.add(name, 'killed', { at });
+  killed(name, at, signal) {
+    if (signal === 'SIGKILL') this.#ticks.add(name, 'killed', { at });
     this.#endedAt.set(name, at);
   }
 

@@ -17,7 +17,7 @@ export class TickLedger {
   add(by, event, entry) {
     if (event === 'tick started') this.#starts.push({ ...entry, by });
     if (event === 'tick handled') this.#handled.push({ ...entry, by });
-    if (event === 'killed' && by.startsWith('consumer')) this.#kills.push(entry);
+    if (event === 'killed' && by?.startsWith('consumer')) this.#kills.push(entry);
     if (event === 'disconnect') this.#disconnects.push({ ...entry, by });
   }
 
