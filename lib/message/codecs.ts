@@ -133,9 +133,10 @@ export class Codecs {
   private read(expanded: Buffer, format: BodyFormat, { content, properties }: Encoded): unknown {
     const codec = this.custom.get(format.type);
     if (codec || format.kind === 'binary') {
-      const payload = codec ? codec.decode(expanded, properties) : expanded;
-      // A handler that writes into its payload must not change the retry or the dead letter.
-      return payload === content ? Buffer.from(content) : payload;
+      // A handler that writes into its payload must not change the retry, the dead letter or a stream's fingerprint.
+      // A codec may return views of its input.
+      const own = expanded === content ? Buffer.from(content) : expanded;
+      return codec ? codec.decode(own, properties) : own;
     }
     const text = decodeText(expanded, format.charset);
     if (format.kind === 'text') return text;
