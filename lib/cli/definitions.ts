@@ -34,7 +34,7 @@ export function toDefinitions({ exchanges, queues, bindings }: Topology, vhost: 
     exchanges: exchanges
       .filter(({ name }) => !isBuiltInExchange(name))
       .map((exchange) => ({ ...common(exchange), type: exchange.type, internal: exchange.internal })),
-    queues: queues.filter((queue) => !queue.exclusive).map(common),
+    queues: queues.filter((queue) => !queue.exclusive && !queue.isExternal).map(common),
     bindings: bindings
       .filter(({ destination, destinationType }) => destinationType === 'exchange' || !exclusive.has(destination))
       .map((binding) => ({

@@ -9,6 +9,7 @@ import { CONSUMING } from '../util/defaults.js';
 import { Mutex } from '../util/mutex.js';
 import { realNow } from '../util/real-time.js';
 import { backoff, ignore } from '../util/waiting.js';
+import { awaitedStream } from '../topology/reconcile/checks.js';
 import type { Reconciler } from '../topology/reconcile/reconciler.js';
 import { ConsumerChannel } from './consumer-channel.js';
 import { ReceivedMessage } from './received-message.js';
@@ -278,9 +279,10 @@ export class Subscription {
     this.problem =
       error instanceof TopologyError
         ? error
-        : new TopologyError(`Cannot consume ${quote(this.settings.queue)}: ${printable(messageOf(error))}.`, {
+        : (awaitedStream(this.services.topology, this.settings.queue, error) ??
+          new TopologyError(`Cannot consume ${quote(this.settings.queue)}: ${printable(messageOf(error))}.`, {
             cause: error,
-          });
+          }));
     this.needsRepair ||= hasReplyCode(error, ReplyCode.notFound);
     this.warnings.report(this.problem.message);
     this.tryAgain();

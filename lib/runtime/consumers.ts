@@ -8,6 +8,7 @@ import { ignore, settlesWithin } from '../util/waiting.js';
 import { Parking, type DeadLetterTarget } from '../forwarding/parking.js';
 import { brokerDeadLetterQueue, type TopologyNeed } from '../topology/plan/plan-topology.js';
 import { hasSingleActiveConsumer } from '../topology/plan/topology.js';
+import { StreamAwaited } from '../topology/reconcile/checks.js';
 import { checkPlans } from './check-plans.js';
 import { planRateQueue } from '../consuming/dispatch/rate-queue.js';
 import { planStateLock } from '../consuming/lock/state-queues.js';
@@ -79,7 +80,7 @@ export class Consumers {
     return queues.flatMap((queue) => this.get(queue).parts.needs);
   }
 
-  /** Rejects if the broker turns a consumer down. One that lacks only a connection, or its queue's node, starts later. */
+  /** Rejects if the broker turns a consumer down. One that lacks only a connection, its queue's node or its stream starts later. */
   async start(queues: readonly string[], mustSucceed: boolean): Promise<void> {
     const { topology } = this.services;
     await Promise.all(
@@ -88,7 +89,8 @@ export class Consumers {
         const consumesBrokerDeadLetters = this.entries.has(brokerDeadLetterQueue(queue, topology.names));
         await entry.start(() => this.replacementFor(queue, entry), consumesBrokerDeadLetters);
         const isUnavailable = topology.sourcesOf(queue).some((source) => topology.outageError(source));
-        if (mustSucceed && entry.problem && !isUnavailable) throw entry.problem;
+        const { problem } = entry;
+        if (mustSucceed && problem && !isUnavailable && !(problem instanceof StreamAwaited)) throw problem;
         entry.announce();
       }),
     );

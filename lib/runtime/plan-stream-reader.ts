@@ -21,11 +21,12 @@ interface ReaderPlan {
 /** The stream gets the handler's bindings. A group has a queue under its name for replays, and a lock with its position. */
 export function streamNeeds(
   origin: string,
-  { queue, group }: StreamUse,
+  { queue, isNameOnly, group }: StreamUse,
   bindings: BindingOptions[],
   names: GeneratedNames,
 ): Required<Pick<TopologyNeed, 'queues' | 'generated'>> {
-  const stream = { ...queue, bindings: [...(queue.bindings ?? []), ...bindings] };
+  const isOnlyRead = (isNameOnly && bindings.length === 0) || undefined;
+  const stream = { ...queue, bindings: [...(queue.bindings ?? []), ...bindings], isOnlyRead };
   if (group === undefined) return { queues: [stream], generated: {} };
   if (group === queue.name) refuse(`${origin}: a group cannot have the name of its stream, ${quote(group)}.`);
   for (const name of [names.stateCopy(group), deadLetterQueueOf(group)])

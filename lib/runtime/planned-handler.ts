@@ -14,6 +14,8 @@ import { QUEUE_KINDS, retriesOnly, type QueueKindName } from './queue-kinds.js';
 /** What a handler says of the stream that it reads. */
 export interface StreamUse {
   queue: QueueOptions & { name: string };
+  /** It gives the stream's name, and no options to declare it with. */
+  isNameOnly: boolean;
   group?: string;
   from?: StreamStart;
 }

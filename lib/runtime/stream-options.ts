@@ -15,7 +15,7 @@ export interface StreamConsumerOptions<Payload = unknown>
     Pick<HandlingOptions<Payload>, 'orderBy' | 'batch' | 'raw' | 'timeout'>,
     Partial<BindingOptions>,
     ConnectionChoice {
-  /** A name, or the options to declare it with. */
+  /** The options to declare it with, or a name. A reader that neither describes nor binds its stream waits for it. */
   stream: string | QueueOptions;
   /** A group's position is stored, and one instance reads for it at a time. Without one, every instance reads on its own. */
   group?: string;
@@ -85,6 +85,11 @@ export function streamSpec({
 }: StreamConsumerOptions): Pick<HandlerSpec, 'options' | 'stream'> {
   return {
     options: { ...rest, queue: group ?? { exclusive: true } },
-    stream: { queue: { name: '', ...optionsOf(stream), type: 'stream' }, group, from: from && startOf(from) },
+    stream: {
+      queue: { name: '', ...optionsOf(stream), type: 'stream' },
+      isNameOnly: typeof stream === 'string',
+      group,
+      from: from && startOf(from),
+    },
   };
 }

@@ -80,6 +80,33 @@ describeOnBrokers('A stream consumer', (world) => {
     for (const seen of readers) await expectSeen(seen, ['during', 'after']);
   });
 
+  it('waits for a stream that it only names, before that is made and after it is deleted', async () => {
+    const [grouped, alone] = [recorder(), recorder()];
+    const apps = [await read({}, grouped), await read({ group: undefined }, alone)];
+    const expectHealth = (expected) =>
+      world.until(() => {
+        for (const { app } of apps) expect(JSON.stringify(app.get(RabbitHealthIndicator).check())).toMatch(expected);
+      });
+    const waiting = /"status":"down".*The stream \\"history\\" does not exist/;
+    await expectHealth(waiting);
+    expect(world.logger.problems).toContainEqual(expect.stringContaining('The stream "history" does not exist'));
+    const owner = await world.start({ transport: false, options: { queues: [{ ...STREAM, maxAge: '7d' }] } });
+    await owner.client.publish('history', 'a');
+    for (const seen of [grouped, alone]) await expectSeen(seen, ['a']);
+    await expectHealth(/"status":"up"/);
+
+    await owner.close();
+    await world.raw((channel) => channel.deleteQueue('history'));
+    await expectHealth(waiting);
+    await (await writer({ maxAge: '7d' })).write('b');
+    for (const seen of [grouped, alone]) await expectSeen(seen, ['a', 'b']);
+  });
+
+  it('is refused a queue that it names as its stream', async () => {
+    await world.declareQueue('history', { 'x-queue-type': 'quorum' });
+    await expect(read({}, recorder())).rejects.toThrow('"history" is a queue, and no stream');
+  });
+
   it('reports what retention deleted unread, and takes no hole for a gap', async () => {
     const { write } = await writer({ maxLengthBytes: 10_000 });
     const seen = recorder();
@@ -215,6 +242,38 @@ describeOnBrokers(
       expect(app.get(RabbitHealthIndicator).check().rabbitmq.streamGaps).toMatchObject({
         analytics: { reason: 'recreated' },
       });
+    });
+
+    it.each([
+      ['binds', { exchange: 'orders' }, []],
+      ['describes', { stream: { name: 'history' } }, []],
+      ['lists in queues', {}, ['history']],
+    ])('makes a stream that its application %s', async (_title, options, queues) => {
+      const controllers = [controllerWith(StreamConsumer({ ...GROUP, ...options }), recorder())];
+      await world.start({ options: { queues }, controllers });
+      expect(world.memory!.queues()).toContain('history');
+      expect(world.logger.problems).toEqual([]);
+    });
+
+    it.each([
+      ['raw', { raw: true }, 'application/json'],
+      ['binary', {}, 'application/octet-stream'],
+      ['decoded', {}, 'application/x-view'],
+    ])('keeps its place when a handler writes into its %s payload', async (_title, options, contentType) => {
+      const { client } = await writer();
+      await client.publish('history', Buffer.from('abc'), { contentType });
+      const seen = recorder((bytes, context) => void [bytes.fill(0), context.content.fill(0)]);
+      const codecs = [
+        { contentType: 'application/x-view', encode: (bytes) => bytes, decode: (bytes) => bytes.subarray(1) },
+      ];
+      const controllers = [controllerWith(StreamConsumer({ ...GROUP, ...options }), seen)];
+      for (const _turn of range(2)) {
+        const reader = await world.start({ options: { codecs }, controllers });
+        await idle();
+        await reader.close();
+      }
+      expect(seen.calls).toHaveLength(1);
+      expect(world.logger.problems).toEqual([]);
     });
 
     it('takes only a few large bodies at a time', async () => {

@@ -7,7 +7,7 @@ import { warren } from '../cli/warren.js';
 import { controllerWith, range, recorder } from '../support/handlers.js';
 import { describeOnBrokers } from '../support/world.js';
 
-const GROUP = { stream: 'history', group: 'analytics' };
+const GROUP = { stream: { name: 'history' }, group: 'analytics' };
 const STREAM = { 'x-queue-type': 'stream' };
 
 describeOnBrokers('A group on a stream', (world) => {

@@ -9,7 +9,7 @@ withPostgres()(
   (world, site) => {
     test('@Inbox has one effect of a message for each group', async () => {
       const controllers = ['left', 'right'].map((group) =>
-        controllerWith([StreamConsumer({ stream: 'history', group }), Inbox()], (id, { transaction }) =>
+        controllerWith([StreamConsumer({ stream: { name: 'history' }, group }), Inbox()], (id, { transaction }) =>
           transaction.query('insert into notes (text) values ($1)', [`${group} ${id}`]),
         ),
       );
@@ -24,7 +24,7 @@ withPostgres()(
 
     test('a table header arrives whole through the outbox', async () => {
       const seen = recorder();
-      const controllers = [controllerWith(StreamConsumer({ stream: 'history', group: 'left' }), seen)];
+      const controllers = [controllerWith(StreamConsumer({ stream: { name: 'history' }, group: 'left' }), seen)];
       const { client, db } = await site.start({ controllers });
       const headers = { table: { list: [1, 'two'], bytes: Buffer.from([0, 255]) } };
 

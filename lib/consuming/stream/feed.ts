@@ -3,12 +3,13 @@ import type { Connector } from '../../connection/connector.js';
 import { STREAM_OFFSET } from '../../message/stored-format.js';
 import type { ReceivedMessage } from '../../receiving/received-message.js';
 import type { Subscription } from '../../receiving/subscription.js';
+import { notAStream } from '../../topology/reconcile/checks.js';
 import type { Timer } from '../../util/clock.js';
 import { STREAMS } from '../../util/defaults.js';
 import { Fifo } from '../../util/fifo.js';
 import { ignore } from '../../util/waiting.js';
 import { anchorAt, offsetOf, type Anchor, type Position } from './position.js';
-import { endsBefore, notAStream, probe } from './probe.js';
+import { endsBefore, probe } from './probe.js';
 
 /**
  * A stream's deliveries in order, each once, whatever happens to its channel. An ack only asks a stream for more, so it

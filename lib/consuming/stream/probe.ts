@@ -3,17 +3,15 @@ import type { Delivery } from '../../broker/port.js';
 import type { Connector } from '../../connection/connector.js';
 import type { FieldValue } from '../../message/message.js';
 import { STREAM_OFFSET } from '../../message/stored-format.js';
+import { notAStream } from '../../topology/reconcile/checks.js';
 import { STREAMS } from '../../util/defaults.js';
 import { LARGEST_PREFETCH } from '../../util/limits.js';
-import { quote, TopologyError } from '../../util/errors.js';
+import { quote } from '../../util/errors.js';
 import { Condition } from '../../util/waiting.js';
 import { anchorAt, offsetOf, type Anchor, type Position } from './position.js';
 
 /** Where a reader without a position begins. `time` is in milliseconds since 1970, and `ago` in milliseconds. */
 export type StreamStart = 'first' | 'next' | { offset: number } | { time: number } | { ago: number };
-
-export const notAStream = (queue: string): TopologyError =>
-  new TopologyError(`${quote(queue)} is a queue, and no stream. Use @QueueConsumer for it, or choose another name.`);
 
 interface Sighting {
   /** Absent if nothing was delivered. */

@@ -1,6 +1,7 @@
 import type { ConsumeOptions } from '../../broker/port.js';
 import { readStreamDelivery } from '../../message/stream-headers.js';
 import { ReceivedMessage } from '../../receiving/received-message.js';
+import { awaitedStream } from '../../topology/reconcile/checks.js';
 import { detached } from '../../util/async-context.js';
 import { systemClock, type Timer } from '../../util/clock.js';
 import { CONSUMING, DEFAULTS, STREAMS } from '../../util/defaults.js';
@@ -46,6 +47,8 @@ export class StreamSource extends Source {
   private isPumpDeferred = false;
   private isProbing = false;
   private awaitsLease = false;
+  /** Its stream was missing, so all that is in it came after the application had started. */
+  private hasAwaitedStream = false;
   private failure?: Error;
   private failures = 0;
   private retry?: Timer;
@@ -176,12 +179,14 @@ export class StreamSource extends Source {
     const { connector, topology } = this.services;
     const { stream, from } = this.rules;
     try {
-      if (this.failures > 0) await topology.repair();
-      this.beginning ??= await locate(connector, stream, from);
+      if (this.failures > 0 && !this.hasAwaitedStream) await topology.repair();
+      this.beginning ??= await locate(connector, stream, from === 'next' && this.hasAwaitedStream ? 'first' : from);
     } catch (error) {
       if (this.state !== 'consuming' || connector.isClosed) return;
-      this.failure = connector.pair && (error as Error);
-      if (this.failure) this.warnings.report(messageOf(error));
+      const awaited = awaitedStream(topology, stream, error);
+      if (awaited) this.hasAwaitedStream = true;
+      this.failure = connector.pair && (awaited ?? (error as Error));
+      if (this.failure) this.warnings.report(messageOf(this.failure));
       this.retry = systemClock.setTimer(backoff(++this.failures), () => void this.join());
       return;
     }

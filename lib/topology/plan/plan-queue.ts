@@ -13,6 +13,8 @@ export interface QueueUse {
   role?: QueueRole;
   /** Nest's own transport declares it too, and leaves its type to the virtual host. */
   isSharedWithNest?: true;
+  /** The declaration reads this stream, and says nothing of how to make it. */
+  isOnlyRead?: true;
 }
 
 const ARGUMENTS = {

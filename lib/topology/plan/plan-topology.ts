@@ -185,6 +185,9 @@ export class Plan {
     const target = brokerDeadLetterQueue(name, this.names);
     const bindings = this.bindingsOf(statements, 'queue');
     return within(`${origin}, queue ${quote(name)}`, () => {
+      // Made from its name alone, it would have no retention and no bindings, and its owner could not start.
+      if (statements.every((each) => 'isOnlyRead' in each.options && each.options.isOnlyRead))
+        return [{ ...this.queueOf(options), isExternal: true }];
       if (replaces !== undefined) this.checkReplacement(options, statements);
       const [queue, ...behind] =
         partitions && options.type !== 'stream'

@@ -29,7 +29,7 @@ export interface Statement {
 }
 
 /** The library adds these itself, so they do not make a declaration the origin in an error. */
-const INFERRED = ['role', 'isSharedWithNest', 'isBoundByHeaders'];
+const INFERRED = ['role', 'isSharedWithNest', 'isOnlyRead', 'isBoundByHeaders'];
 const FULL_INSPECTION = { sorted: true, depth: null, maxArrayLength: null, maxStringLength: null };
 
 /** Its own queues and exchanges, and the exchanges that those refer to. */
@@ -46,11 +46,11 @@ export function statementsOf({ origin, exchanges = [], queues = [] }: TopologyNe
   };
   within(origin, () => {
     for (const exchange of exchanges) stateExchange(optionsOf(exchange));
-    for (const { role, isSharedWithNest, ...given } of queues) {
+    for (const { role, isSharedWithNest, isOnlyRead, ...given } of queues) {
       const options = liftArguments(given) as NamedQueue;
       aQueue(options, 'queue');
       if (options.deadLetterExchange) stateExchange({ name: options.deadLetterExchange });
-      state(queueId(options.name), { ...options, role, isSharedWithNest });
+      state(queueId(options.name), { ...options, role, isSharedWithNest, isOnlyRead });
     }
   });
   return statements;

@@ -16,6 +16,8 @@ export interface PlannedQueue extends QueueDefinition, Planned {
   partitions?: number;
   /** The queue that it takes over from. */
   replaces?: string;
+  /** A stream that the application only reads, and leaves to another to make. */
+  isExternal?: true;
 }
 
 /** Everything that an application needs on the broker. */

@@ -6,7 +6,7 @@ import { quote, TopologyError } from '../../util/errors.js';
 import { partitionCountIn } from '../plan/partitions.js';
 import { routeOf, type KnownTopology } from '../plan/routing.js';
 import { endsOf, exchangeId, isStream, livesOnOneNode, queueId } from '../plan/topology.js';
-import { isOutage, partitionCountError, OUTAGE_ADVICE } from './declarer.js';
+import { isMissing, isOutage, partitionCountError, OUTAGE_ADVICE } from './declarer.js';
 import type { Progress } from './progress.js';
 
 export function feedsExclusiveQueue(
@@ -29,6 +29,22 @@ export function consumeError(known: KnownTopology, name: string): TopologyError 
   if (!isStream(known.queue(name))) return unplannedPartitionsError(known, name);
   return new TopologyError(
     `Queue ${quote(name)} is a stream. Its consumer would skip all that came while the application was down, so use @StreamConsumer, or bind a queue of another name.`,
+  );
+}
+
+export const notAStream = (queue: string): TopologyError =>
+  new TopologyError(`${quote(queue)} is a queue, and no stream. Use @QueueConsumer for it, or choose another name.`);
+
+/** No fault of this application, so it starts all the same. */
+export class StreamAwaited extends TopologyError {}
+
+/** If `error` says that a stream is missing which another application has to make. */
+export function awaitedStream(known: KnownTopology, name: string, error: unknown): StreamAwaited | undefined {
+  const refusal = error instanceof TopologyError ? error.cause : error;
+  if (!known.planned.queue(name)?.isExternal || !isMissing(refusal)) return undefined;
+  return new StreamAwaited(
+    `The stream ${quote(name)} does not exist, so its reader waits for it. Start the service that declares it, or give @StreamConsumer the options to declare it with.`,
+    { cause: error },
   );
 }
 

@@ -32,6 +32,7 @@ import {
   feedsExclusiveQueue,
   unplannedPartitionsError,
   streamOperationError,
+  notAStream,
   consumeError,
   routeError,
   outageError,
@@ -259,6 +260,8 @@ export class Reconciler {
       if (error) throw error;
       if (this.mode === 'declare' || feedsExclusiveQueue(this, item))
         await declarer.bind(item, this.foundExchanges.get(exchangeId(item.source)));
+    } else if (isQueue(item) && item.isExternal) {
+      if (this.mode !== 'none' && (await declarer.isStream(item.name)) === false) throw notAStream(item.name);
     } else {
       const mode = this.mode === 'none' && this.checked.has(id) ? 'verify' : this.mode;
       const ensure = (): Promise<QueueOrExchange> =>
