@@ -40,7 +40,7 @@ function freeId(table: Table, name: string): string {
   return id;
 }
 
-/** An address may hold neither `#` nor `?`, and braces mark its parameters, which stand for wildcards well. */
+/** An AsyncAPI address may not contain `#` or `?`, so wildcards are written as parameters in braces. */
 function addressOf(routingKey: string, hasWildcards: boolean): { address: string | null; parameters?: Table } {
   const parameters: Table = {};
   const words = routingKey.split('.').map((word, index) => {
@@ -67,7 +67,7 @@ export class AsyncApiDocument {
     private readonly topology: Topology,
     operations: readonly Operation[],
   ) {
-    // A route's first operation describes it, so that one must be one that has a contract.
+    // A route is described by its first operation, so operations with a contract come first.
     for (const operation of operations) if (operation.contract) this.routeOf(operation);
     for (const operation of operations) this.add(operation);
   }
@@ -136,7 +136,7 @@ export class AsyncApiDocument {
       return { is: 'queue', queue: { name: routingKey, durable, exclusive, autoDelete } };
     }
     const { type, durable, autoDelete } = this.topology.exchanges.find(({ name }) => name === exchange) ?? {};
-    // The binding knows no plugin's type.
+    // AsyncAPI's AMQP binding has no value for a plugin's exchange type.
     return {
       is: 'routingKey',
       exchange: { name: exchange, type: type?.startsWith('x-') ? undefined : type, durable, autoDelete },

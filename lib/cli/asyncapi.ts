@@ -7,7 +7,7 @@ import { AsyncApiDocument, type Operation } from './asyncapi-document.js';
 import { defineCommand } from './command.js';
 import { MODULE_FLAGS, withApplication } from './load-application.js';
 
-/** What a handler with no contract takes: its own bindings, or else its queue's. */
+/** The routes of a handler that has no contract: its own bindings, or else those of its queue. */
 function routesOf(
   plan: QueuePlan,
   handler: PlannedHandler,

@@ -1,4 +1,5 @@
-// Builds the few providers that a plan depends on, in an application of which Nest has built none.
+// Builds only the providers that the topology plan depends on. Nest has loaded the application in preview mode, and
+// built none.
 import type { InjectionToken } from '@nestjs/common';
 import type { ModulesContainer } from '@nestjs/core';
 import { declarationsOf } from '../nest/discovery/declarations.js';
@@ -14,7 +15,9 @@ import { ignore } from '../util/waiting.js';
 import { misuse } from './command.js';
 import { shellWord, type Terminal } from './terminal.js';
 
-/** Has every member, and gives itself for every call. As an option's value it is refused, so it cannot enter a plan. */
+/**
+ * A proxy that returns itself for every property and call. Option validation rejects it, so it cannot end up in a plan.
+ */
 function stub(name: string): unknown {
   const refuseAsText = (): never => misuse(`The options need a value from ${name}, so it cannot be left out.`);
   const self: unknown = new Proxy(() => undefined, {
@@ -36,22 +39,25 @@ function injectedByDecorators(modules: ModulesContainer): Set<unknown> {
   );
 }
 
-/** Its own, and those of all that it depends on, however indirectly. */
-function modulesBehind(provider: PreviewedProvider): unknown[] {
+/** The provider's module, and the modules of all its direct and indirect dependencies. */
+function modulesNeededBy(provider: PreviewedProvider): unknown[] {
   const needed = new Set([provider]);
   for (const each of needed) for (const dependency of each.dependencies()) if (dependency) needed.add(dependency);
   return Array.from(needed, ({ module }) => module);
 }
 
-/** A module may fill what it exports from a factory that nothing injects, as `ConfigModule` does. */
-function fillersOf(provider: PreviewedProvider, all: PreviewedProvider[]): PreviewedProvider[] {
+/**
+ * The factories that may initialize this provider. A module can fill an export from a factory that nothing injects, as
+ * `ConfigModule` does.
+ */
+function initializersOf(provider: PreviewedProvider, all: PreviewedProvider[]): PreviewedProvider[] {
   if (provider.isBuilt || provider.module === RabbitModule) return [];
-  const reached = new Set(modulesBehind(provider));
+  const reached = new Set(modulesNeededBy(provider));
   return all.filter(
     (other) =>
       other.isFactory &&
       other.module === provider.module &&
-      modulesBehind(other).every((module) => reached.has(module)),
+      modulesNeededBy(other).every((module) => reached.has(module)),
   );
 }
 
@@ -71,7 +77,8 @@ export async function buildPlanners(modules: ModulesContainer, without: string[]
     started.add(provider);
     if (without.includes(provider.name)) return provider.replace(stub(provider.name));
     for (const dependency of provider.dependencies())
-      if (dependency) await (dependency.module === provider.module ? build(dependency) : buildForOthers(dependency));
+      if (dependency)
+        await (dependency.module === provider.module ? build(dependency) : buildWithInitializers(dependency));
     const advice = `If the topology does not depend on it, add --without ${shellWord(provider.name)}.`;
     const timer = setTimeout(() => terminal.note(`Still building ${provider.name}. ${advice}`), CLI.slowProvider);
     const instance = await provider
@@ -81,12 +88,14 @@ export async function buildPlanners(modules: ModulesContainer, without: string[]
         misuse(`The options depend on ${provider.name}, which cannot be built: ${messageOf(error)}\n${advice}`);
       })
       .finally(() => clearTimeout(timer));
-    // Not even a constructor that publishes may connect.
+    // Never connect, even if a provider's constructor publishes.
     if (instance instanceof Runtime) instance.services.connector.open = ignore;
   };
-  const buildForOthers = async (provider: PreviewedProvider): Promise<void> => {
+  const buildWithInitializers = async (provider: PreviewedProvider): Promise<void> => {
     await build(provider);
-    if (!without.includes(provider.name)) for (const filler of fillersOf(provider, all)) await build(filler);
+    if (!without.includes(provider.name))
+      for (const initializer of initializersOf(provider, all)) await build(initializer);
   };
-  for (const provider of all) if (isOurs(provider) || injected.has(provider.token)) await buildForOthers(provider);
+  for (const provider of all)
+    if (isOurs(provider) || injected.has(provider.token)) await buildWithInitializers(provider);
 }

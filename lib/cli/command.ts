@@ -2,7 +2,10 @@ import { parseArgs } from 'node:util';
 import { ConfigurationError, messageOf } from '../util/errors.js';
 import type { Terminal } from './terminal.js';
 
-/** An option. One with a `value`, the placeholder for the help text, takes text; any other is a switch. */
+/**
+ * A command-line option. If it has a `value` (the placeholder in the help text), it takes an argument. Otherwise it is
+ * a switch.
+ */
 export interface Flag {
   help: string;
   value?: string;
@@ -78,7 +81,7 @@ export function parse(argv: string[], flags: Flags, strict = true): { values: Va
     });
     return { values: Object.fromEntries(values) as Values<Flags>, positionals: parsed.positionals };
   } catch (error) {
-    // What follows the first sentence is advice on positionals that start with a dash.
+    // Keep only the first sentence. The rest is advice about positionals that start with a dash.
     return misuse(messageOf(error).replace(/(?<=\.)\s.*/s, ''));
   }
 }
@@ -98,6 +101,6 @@ export function choice<Choice extends string>(
 }
 
 export function parseHeader(text: string): [name: string, value: string] {
-  const [, name, value] = /^([^=]+)=(.*)$/s.exec(text) ?? misuse('--header must look like name=text.');
-  return [name!, value!];
+  const [, name = '', value = ''] = /^([^=]+)=(.*)$/s.exec(text) ?? misuse('--header must look like name=text.');
+  return [name, value];
 }

@@ -42,7 +42,7 @@ export async function brokerOptions(
   const pem = async (flag: 'tls-ca' | 'tls-cert' | 'tls-key'): Promise<Buffer | undefined> =>
     flags[flag] === undefined ? undefined : readGivenFile(flags[flag], flag);
   const files = { ca: await pem('tls-ca'), cert: await pem('tls-cert'), key: await pem('tls-key') };
-  // A login that the person gives wins over the module's.
+  // Credentials given to the command take precedence over the module's.
   const hasOwnLogin = url !== base.url && urls.some((each) => each.includes('@'));
   return {
     ...base,
@@ -67,7 +67,7 @@ export async function withClient<T>(
   const noRelays = {
     provide: 'no relays',
     inject: [tokenOf('Runtime')],
-    // Every application helps to deliver delays that are due. A command that only looks must move nothing.
+    // Every application relays the delayed messages that are due, but a read-only command must not move any.
     useFactory: ({ services }: Runtime) => services.delayer.relay.stop(),
   };
   const options = await brokerOptions(invocation, base);

@@ -21,7 +21,10 @@ const FLAGS = {
 
 const hashOf = (text: string): Buffer => createHash('sha256').update(text).digest();
 
-/** Another site can point a name of its own at loopback, but the browser then sends that name as the host. */
+/**
+ * Guards against DNS rebinding: another site can point its own name at loopback, but the browser then sends that name
+ * as the host.
+ */
 function isAllowed({ headers, url = '' }: IncomingMessage, token: string): boolean {
   const given = /^\/([^/?]*)/.exec(url)?.[1] ?? '';
   return /^(127\.0\.0\.1|localhost)(:\d+)?$/.test(headers.host ?? '') && timingSafeEqual(hashOf(given), hashOf(token));
@@ -31,7 +34,7 @@ async function serve({ flags, terminal }: Invocation<typeof FLAGS>, port: number
   const note = (message: string): void => terminal.note(message);
   const subjects = new Map([[subject.application?.name ?? '', subject]]);
   const dashboard = new Dashboard(subjects, { log: note, warn: note, error: note });
-  // It stands in the path. A cookie would also be sent to every other server on loopback.
+  // The token goes in the path, because a cookie would also be sent to every other server on loopback.
   const token = randomBytes(24).toString('base64url');
   const { USER, USERNAME } = terminal.surroundings.env;
   const access = { user: USER || USERNAME || 'operator', canWrite: flags.write };
@@ -74,7 +77,7 @@ export const dashboard = defineCommand({
       const { url, tls, credentials, codecs, limits, namespace = flags.namespace } = application?.options ?? {};
       const broker = await brokerOptions(invocation, { url, tls, credentials, codecs, limits, namespace });
       const management = flags.management === undefined ? undefined : managementOf(flags, broker);
-      // What --without leaves out is most often the database.
+      // The provider that --without leaves out is usually the database.
       const skipsOutbox = Boolean(flags.without);
       await withClient(invocation, broker, (_client, runtime) =>
         serve(invocation, port, { runtime, application, management, skipsOutbox }),

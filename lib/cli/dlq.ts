@@ -28,7 +28,10 @@ const letters = (count: number): string => counted(count, 'dead letter');
 
 const ELSEWHERE = 'If @DeadLetter sends them to another queue, name it with --in.';
 
-/** `queue` should hold the letters of `source`, and is missing. Whether `source` is there tells a typo from a wrong place. */
+/**
+ * Explains that `queue`, the dead-letter queue of `source`, is missing. If `source` exists, its dead letters go
+ * elsewhere. Otherwise the name is probably a typo.
+ */
 async function explainMissing(services: Services, source: string, queue: string): Promise<TopologyError> {
   if (queue !== deadLetterQueueOf(source)) return noSuch('queue', queue);
   if (!(await hasQueue(services, source)))
@@ -50,27 +53,30 @@ function withDeadLetters<T>(
     limit: wholeNumber(flags.limit, 'limit'),
     onProgress: terminal.progress,
   };
-  // People name the queue that they see filling up as often as its source.
+  // Accept the name of the dead-letter queue as well as that of its source.
   const namesDeadLetterQueue = flags.in === undefined && isDeadLetterQueue(subject);
   const source = namesDeadLetterQueue ? subject.slice(0, -deadLetterQueueOf('').length) : subject;
   return withClient(invocation, { namespace: flags.namespace }, (client, { services }) => {
     const deadLetters = client.deadLetters(source, { queue: flags.in });
     return work(deadLetters, selection).catch(async (error: unknown) => {
-      // A replay fails in the same way for a letter whose exchange is gone.
+      // A replay fails with the same error if a dead letter's exchange is gone.
       if (!isForMissing(error) || (await hasQueue(services, deadLetters.queue).catch(() => true))) throw error;
       throw await explainMissing(services, source, deadLetters.queue);
     });
   });
 }
 
-/** The ids of the chosen letters, so that a later step acts on exactly those. */
+/** The ids of the selected dead letters, so that a later step acts on exactly those. */
 async function idsOf(deadLetters: DeadLetters, selection: DeadLetterSelection): Promise<string[]> {
   const ids: string[] = [];
   await deadLetters.each(selection, ({ id }) => ids.push(id));
   return ids;
 }
 
-/** Refuses unless the selection is one letter, and the body is readable where that letter's type says JSON. */
+/**
+ * Builds a replay with a new body. Exactly one dead letter must be selected, and if it is JSON, the body must be valid
+ * JSON.
+ */
 async function withBody(
   deadLetters: DeadLetters,
   selection: DeadLetterSelection,
@@ -172,7 +178,7 @@ const purge = defineCommand({
 
     return withDeadLetters(invocation, async (deadLetters, selection) => {
       const { queue } = deadLetters;
-      // Letters that arrive while the question is open must stay.
+      // Dead letters that arrive while the user is being asked to confirm must not be purged.
       const ids = mustAsk ? await idsOf(deadLetters, selection) : undefined;
       if (ids?.length && !(await terminal.confirm(`Delete ${letters(ids.length)} from ${quote(queue)} for good?`))) {
         terminal.note('Nothing was purged.');

@@ -24,28 +24,28 @@ import { consumerStateOf, SURVEY_FLAGS, surveyOf, withSources, type Sources } fr
 import { counted, shellWord } from './terminal.js';
 
 /** What the checks share. */
-interface Scene extends Sources {
+interface CheckContext extends Sources {
   management: Management;
   census: Census[];
   overview: Overview;
-  /** Those that feed queues. A partitioned queue's stand under its one name. */
+  /** The bindings to queues. Those of a partitioned queue are listed under its logical name. */
   bindings: BindingDefinition[];
 }
 
 /** A string says what could not be checked, and why. */
-type Check = (scene: Scene) => (Finding | string)[] | Promise<(Finding | string)[]>;
+type Check = (context: CheckContext) => (Finding | string)[] | Promise<(Finding | string)[]>;
 
 const NEEDS_COUNTS = 'the broker collects no statistics. Give --url too.';
 
 const policies: Check = async ({ management, application, census, overview }) => {
   // The queues for delays and crashes are made on first use, and a policy will apply to them then.
-  const toCome = overview.namespaces
+  const future = overview.namespaces
     .flatMap(({ namespace }) => queuesFor(new GeneratedNames(namespace), [SECOND]))
     .concat(application ? [...application.services.topology.plan.queues, ...consumerStateOf(application)] : [])
     .map((queue) => ({ ...queue, type: queue.arguments['x-queue-type'] as string }));
   const existing = census.flatMap(({ listed }) => listed ?? []);
   const known = new Set(existing.map(({ name }) => name));
-  const queues = [...existing, ...toCome.filter(({ name }) => !known.has(name) && known.add(name))];
+  const queues = [...existing, ...future.filter(({ name }) => !known.has(name) && known.add(name))];
   const deadLetterQueues = application?.consumers.deadLetterQueues ?? new Set<string>();
 
   const reports: (Finding | string)[] = [];
@@ -61,7 +61,7 @@ const policies: Check = async ({ management, application, census, overview }) =>
   return reports;
 };
 
-/** The module states it, or a method would take a message that it brings. */
+/** Whether the module declares the binding, or a handler would accept a message that arrives through it. */
 function isClaimed(binding: BindingDefinition, { consumers, services: { topology } }: Runtime): boolean {
   const { source, destination, routingKey, arguments: headers } = binding;
   const plan = consumers.plans.find(({ queue }) => queue === destination);
@@ -69,16 +69,16 @@ function isClaimed(binding: BindingDefinition, { consumers, services: { topology
   const isSame = (own: BindingDefinition): boolean =>
     own.source === source && own.routingKey === routingKey && isDeepStrictEqual({ ...own.arguments }, headers);
   if (topology.bindingsTo(destination).some(isSame)) return true;
-  const brought = new StoredMessage(destination, {
+  const sample = new StoredMessage(destination, {
     exchange: source,
-    // Doubled, a "#" is more than a "*" takes.
+    // Doubling "#" makes two words, so that a handler's "*" does not match it.
     routingKey: routingKey.replaceAll('#', '#.#'),
     properties: { headers },
     content: Buffer.alloc(0),
     tag: 0,
     redelivered: false,
   });
-  return routingByAddress(plan, topology).match(brought as ReceivedMessage).handler !== undefined;
+  return routingByAddress(plan, topology).match(sample as ReceivedMessage).handler !== undefined;
 }
 
 /** `queue unbind` chooses by exchange and key, which a binding with arguments may share with one that is needed. */
@@ -94,7 +94,7 @@ const unclaimedBindings: Check = ({ application, bindings }) =>
         .map((binding) => ({
           check: 'unclaimed-binding',
           subject: binding.destination,
-          problem: `No method claims the binding of ${describeBinding(binding)}. What it brings is parked.`,
+          problem: `No method claims the binding of ${describeBinding(binding)}. Messages that arrive through it are parked.`,
           cure: `Add a method, or remove it${removalOf(binding)}`,
         }))
     : ['bindings that no method claims. Give a compiled module.'];
@@ -104,22 +104,22 @@ const idleQueues: Check = async ({ management, census, bindings }) => {
     ...census.flatMap((queue) => queue.listed ?? []),
     ...(await management.list<ListedQueue>('exchanges')),
   ];
-  // What gathers dead or unroutable messages waits for a person.
-  const sinks = new Set(
+  // Queues that collect dead letters or unroutable messages are not expected to have a consumer.
+  const fallbackExchanges = new Set(
     listed.flatMap(({ arguments: args }) => [args['x-dead-letter-exchange'], args['alternate-exchange']]),
   );
-  const fed = groupBy(
-    bindings.filter(({ source }) => !sinks.has(source)),
+  const bindingsByQueue = groupBy(
+    bindings.filter(({ source }) => !fallbackExchanges.has(source)),
     ({ destination }) => destination,
   );
-  const bound = overviewOf(census).queues.filter(({ name }) => fed.has(name) && !isDeadLetterQueue(name));
+  const bound = overviewOf(census).queues.filter(({ name }) => bindingsByQueue.has(name) && !isDeadLetterQueue(name));
   return bound.flatMap(({ name, ready, consumers }): (Finding | string)[] => {
     if (consumers !== 0) return consumers === null ? [`whether queues have consumers: ${NEEDS_COUNTS}`] : [];
     return [
       {
         check: 'no-consumer',
         subject: name,
-        problem: `${quote(name)} is bound to ${quote(fed.get(name)![0]!.source)} and has no consumer, so it only fills. It holds ${counted(ready ?? 0, 'message')}.`,
+        problem: `${quote(name)} is bound to ${quote(bindingsByQueue.get(name)![0].source)} and has no consumer, so it only fills. It holds ${counted(ready ?? 0, 'message')}.`,
         cure: `Start its service. If it is retired: warren queue unbind ${shellWord(name)} --all --management ${shellWord(management.base)}, then warren queue move.`,
       },
     ];
@@ -136,7 +136,7 @@ const relays: Check = ({ overview }) =>
 
 const classicQueues: Check = async ({ management, census }) => {
   const classic = census.filter(
-    // A rate limit needs a classic queue, so there is no cure to offer.
+    // A rate limit needs a classic queue, so its counter is not reported.
     ({ name, listed }) => listed?.type === 'classic' && !listed.exclusive && !isCounterQueue(name),
   );
   if (classic.length === 0) return [];
@@ -163,7 +163,7 @@ const bodySize: Check = async ({ connector, application }) => {
 
 const quotas: Check = ({ management, census, application }) => quotaFindings(management, census, application);
 
-const oldFormats: Check = (scene) => migrationFindings(scene.census, scene);
+const oldFormats: Check = (context) => migrationFindings(context.census, context);
 
 const CHECKS = [
   policies,
@@ -180,7 +180,7 @@ const CHECKS = [
 export const doctor = defineCommand({
   name: 'doctor',
   operands: ['[module]'],
-  summary: 'Find policies, bindings and limits that endanger messages, and say how to cure each.',
+  summary: 'Find policies, bindings and limits that endanger messages, and say how to fix each.',
   flags: SURVEY_FLAGS,
   run(invocation) {
     const { flags, terminal } = invocation;
@@ -190,9 +190,9 @@ export const doctor = defineCommand({
       const management = sources.management!;
       const census = await surveyOf(sources).take();
       const bindings = (await management.bindings()).map(asWritten).filter((each) => each.destinationType === 'queue');
-      const scene = { ...sources, management, census, bindings, overview: overviewOf(census, sources.application) };
+      const context = { ...sources, management, census, bindings, overview: overviewOf(census, sources.application) };
       const reports: (Finding | string)[] = [];
-      for (const check of CHECKS) reports.push(...(await check(scene)));
+      for (const check of CHECKS) reports.push(...(await check(context)));
 
       const findings = reports.filter((report) => typeof report !== 'string');
       const unchecked = [...new Set(reports.filter((report) => typeof report === 'string'))];

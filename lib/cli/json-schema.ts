@@ -10,7 +10,10 @@ interface Convertible {
 
 const DATE_TIME = { type: 'string', format: 'date-time' };
 
-/** In each library's words: a date is text, and what JSON Schema cannot say is left open, not refused. */
+/**
+ * Options for each schema library, so that dates become strings and types that JSON Schema cannot express accept any
+ * value.
+ */
 const LENIENCE: Partial<Record<string, object>> = {
   zod: {
     unrepresentable: 'any',
@@ -28,8 +31,9 @@ const definitionId = (id: string, index: number): string => `${id}_${index + 1}_
 const LOCAL_REFERENCE = /^#(?:\/(?:definitions|\$defs)\/([^/]+))?/;
 
 /**
- * The schema of what travels, under `id`, and beside it each definition that it refers to. In a document `#` is no
- * longer the schema's root, so references are made to start from `base`. Throws if the library cannot convert it.
+ * The JSON Schema of the payload under `id`, together with the definitions that it refers to. Inside a document, `#` is
+ * no longer the schema's root, so references are rewritten to start from `base`. Throws if the library cannot convert
+ * the schema.
  */
 export function toJsonSchemas(schema: Schema, id: string, base: string): Record<string, JsonSchema> {
   const { vendor, jsonSchema } = schema['~standard'] as Schema['~standard'] & Convertible;

@@ -22,7 +22,7 @@ export const FILTER_FLAGS = {
 
 type Filter = (letter: DeadLetterMessage) => boolean;
 
-/** The bytes as they are where they can be read, since decoding JSON would round long numbers. */
+/** Shows UTF-8 bodies unchanged, because parsing JSON would round long numbers. */
 function bodyOf(letter: DeadLetterMessage): string {
   if (isUtf8(letter.content)) return letter.content.toString();
   const { payload } = letter;
@@ -30,13 +30,13 @@ function bodyOf(letter: DeadLetterMessage): string {
   return typeof payload === 'string' ? payload : (JSON.stringify(payload) ?? '');
 }
 
-function aged(flag: string, duration: string, isNewer: boolean): Filter {
+function byAge(flag: string, duration: string, isNewer: boolean): Filter {
   const moment = Date.now() - toMilliseconds(duration, `--${flag}`);
   return ({ deadLetter }) => deadLetter !== undefined && Number(deadLetter.time) >= moment === isNewer;
 }
 
 /** A number or a boolean matches as it is written, and bytes as their text. */
-function withHeader(given: string): Filter {
+function byHeader(given: string): Filter {
   const [name, text] = parseHeader(given);
   return ({ headers }) => {
     const value = headers[name];
@@ -55,13 +55,13 @@ export function filterFrom(flags: Values<typeof FILTER_FLAGS>): Filter | undefin
     body: (text) => (letter) => bodyOf(letter).includes(text),
     key: (text) => (letter) => letter.routingKey === text,
     id: (text) => (letter) => letter.id === text || letter.properties.messageId === text,
-    header: withHeader,
-    'newer-than': (text) => aged('newer-than', text, true),
-    'older-than': (text) => aged('older-than', text, false),
+    header: byHeader,
+    'newer-than': (text) => byAge('newer-than', text, true),
+    'older-than': (text) => byAge('older-than', text, false),
   };
   const filters = Object.entries(makers).flatMap(([flag, make]) => {
     const texts = [flags[flag as keyof typeof makers] ?? []].flat();
-    // A shell variable that is not set must not choose everything.
+    // An unset shell variable must not select every dead letter.
     if (texts.includes('') && flag !== 'key') misuse(`--${flag} is empty.`);
     return texts.map(make);
   });

@@ -1,4 +1,4 @@
-// The broker's limits, against what an application takes for granted.
+// Compares the broker's limits with what an application needs.
 import { randomUUID } from 'node:crypto';
 import type { Management } from '../admin/queues/management.js';
 import type { Census } from '../admin/queues/survey.js';
@@ -15,8 +15,9 @@ interface ListedLimits {
 }
 
 /**
- * No API states `max_message_size`, but a refusal does. The body goes to a queue that does not exist, so the broker
- * drops it. Resolves to the broker's reason, if it refuses or does not answer.
+ * No API reports `max_message_size`, but the broker's error for an oversized message does. The test message goes to a
+ * queue that does not exist, so the broker drops it. Resolves to the reason if the broker refuses it or does not
+ * answer.
  */
 export async function refusalOfBody(connector: Connector, bytes: number): Promise<string | undefined> {
   let settle!: (error?: Error) => void;

@@ -42,7 +42,10 @@ function findModuleFile(given: string): string {
   return file;
 }
 
-/** The command of the application's own copy of this package, if that is another: only it fits that application's Nest. */
+/**
+ * The command from the application's own copy of this package, if that is a different copy. Only that one matches the
+ * application's Nest.
+ */
 function otherCommandFor(file: string): string | undefined {
   const require = createRequire(file);
   let manifest: string;

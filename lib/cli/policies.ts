@@ -1,4 +1,5 @@
-// What policies do to queues. A policy is invisible over AMQP, and the lower of its number and the queue's wins.
+// Checks how policies affect queues. AMQP does not show policies. If a policy and a queue both set a limit, the lower
+// one applies.
 import type { ListedQueue } from '../admin/queues/management.js';
 import { groupBy, namespaceOf } from '../admin/queues/overview.js';
 import { isCounterQueue, isDeadLetterQueue } from '../message/stored-format.js';
@@ -25,7 +26,7 @@ const DANGERS: Record<string, string> = {
 
 const LIMITS = ['max-length', 'max-length-bytes', 'message-ttl', 'expires', 'delivery-limit', 'consumer-timeout'];
 
-/** The broker's patterns are Perl's. JavaScript reads all but the rarest alike. */
+/** RabbitMQ uses Perl-compatible patterns. JavaScript reads all but the rarest in the same way. */
 export function patternOf({ pattern }: Policy): RegExp | undefined {
   try {
     return new RegExp(pattern);
@@ -34,16 +35,19 @@ export function patternOf({ pattern }: Policy): RegExp | undefined {
   }
 }
 
-/** Only that of the highest priority applies. The broker names it for a queue that exists, but not an operator's. */
-function applying(policies: Policy[], queue: ListedQueue, named?: string | null): Policy | undefined {
+/**
+ * Only the policy with the highest priority applies. For an existing queue the broker reports its name, except for
+ * operator policies.
+ */
+function effectivePolicy(policies: Policy[], queue: ListedQueue, named?: string | null): Policy | undefined {
   const kinds = ['all', 'queues', `${queue.type}_queues`];
   const matches = (policy: Policy): boolean =>
     named ? policy.name === named : kinds.includes(policy['apply-to']) && patternOf(policy)?.test(queue.name) === true;
   return policies.filter(matches).sort((one, other) => other.priority - one.priority)[0];
 }
 
-const some = ([first, ...others]: ListedQueue[]): string =>
-  `${quote(first!.name)}${others.length > 0 ? ` and ${counted(others.length, 'other')}` : ''}`;
+const describeQueues = ([first, ...others]: [ListedQueue, ...ListedQueue[]]): string =>
+  `${quote(first.name)}${others.length > 0 ? ` and ${counted(others.length, 'other')}` : ''}`;
 
 function dangersOf({ definition }: Policy): string[] {
   const isHarmless = (key: string, value: unknown): boolean =>
@@ -68,32 +72,34 @@ export function policyFindings(
 ): Finding[] {
   const isGenerated = ({ name }: ListedQueue): boolean =>
     isDeadLetterQueue(name) || isCounterQueue(name) || namespaceOf(name) !== undefined || deadLetterQueues.has(name);
-  const byPolicy = groupBy(queues, (queue) => applying(policies, queue, areOperators ? undefined : queue.policy));
+  const byPolicy = groupBy(queues, (queue) =>
+    effectivePolicy(policies, queue, areOperators ? undefined : queue.policy),
+  );
 
   return [...byPolicy].flatMap(([policy, matched]): Finding[] => {
     if (!policy) return [];
     const title = `The ${areOperators ? 'operator policy' : 'policy'} ${quote(policy.name)}`;
-    const generated = matched.filter(isGenerated);
-    const dangers = generated.length > 0 ? dangersOf(policy) : [];
+    const generated = groupBy(matched, isGenerated).get(true);
+    const dangers = dangersOf(policy);
     const lowered = groupBy(
       matched.filter((queue) => !isGenerated(queue)),
       (queue) => loweredBy(policy, queue).join(', and '),
     );
     lowered.delete('');
-    const danger = (): Finding => ({
+    const danger = (affected: [ListedQueue, ...ListedQueue[]]): Finding => ({
       check: 'policy',
       subject: policy.name,
-      problem: `${title} applies to ${some(generated)}, where messages wait, are parked or are counted: ${dangers.join('; ')}.`,
+      problem: `${title} applies to ${describeQueues(affected)}, where messages wait, are parked or are counted: ${dangers.join('; ')}.`,
       cure: areOperators
         ? 'Narrow its pattern, or set an operator policy of a higher priority on those queues.'
         : 'Narrow its pattern, or import the shielding policies from "warren topology --format definitions".',
     });
     return [
-      ...(dangers.length > 0 ? [danger()] : []),
+      ...(generated && dangers.length > 0 ? [danger(generated)] : []),
       ...Array.from(lowered, ([change, affected]) => ({
         check: 'limit' as const,
         subject: policy.name,
-        problem: `${title} sets ${change}, for ${some(affected)}.`,
+        problem: `${title} sets ${change}, for ${describeQueues(affected)}.`,
         cure: "Raise it in the policy, narrow the policy's pattern, or lower the queue's option to match.",
       })),
     ];

@@ -32,7 +32,7 @@ async function partsOf(services: Services, queue: string): Promise<string[]> {
   return [queue];
 }
 
-/** A dead letter keeps its record, and finds its method by the address in it. */
+/** A dead letter keeps its death record, and is routed to a handler by the exchange and routing key in that record. */
 function copyFor(queue: string, message: ReceivedMessage, { republisher }: Services): WireMessage {
   const copy = forwarded(republisher, message, queue);
   const { death } = message;
@@ -40,7 +40,7 @@ function copyFor(queue: string, message: ReceivedMessage, { republisher }: Servi
   const isParked =
     isDeadLetterQueue(message.queue) ||
     (message.exchange === '' && message.wireHeaders[Header.deadQueue] !== undefined);
-  // Any other came by a dead-letter exchange, and a method may be bound to that.
+  // Other dead letters came through a dead-letter exchange, and a handler may be bound to that exchange.
   const { exchange, routingKey } = isParked || death.queue === logicalQueueOf(queue) ? death : message;
   Object.assign(copy.properties.headers!, preservedDeathHeaders(message), {
     [Header.exchange]: exchange,
@@ -49,7 +49,7 @@ function copyFor(queue: string, message: ReceivedMessage, { republisher }: Servi
   return copy;
 }
 
-/** A person is waiting, so a copy that fails ends the command and is not tried again. */
+/** The command is interactive, so a failed publish ends it and is not retried. */
 async function movePage(page: ReceivedMessage[], to: string, services: Services): Promise<void> {
   const { republisher, publisher } = services;
   const moves = page.map(async (message) => {

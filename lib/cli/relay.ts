@@ -29,7 +29,7 @@ export const relay = defineCommand({
         const { delayer, topology } = services;
         const refusal = await delayer.relay.start();
         if (refusal) throw refusal;
-        // Only now, or a refusal at the start would be logged as well as reported.
+        // Logging starts only now. Otherwise a start-up error would be both logged and reported.
         delayer.relay.isNeeded = true;
         const signalled = untilSignalled();
         terminal.note(`Relaying from ${quote(topology.names.dueQueue)}.`);

@@ -70,7 +70,8 @@ function report(error: unknown, terminal: Terminal, command?: Command): void {
     const code = error instanceof RabbitError ? error.code : 'FAILED';
     return terminal.reportJson({ error: { code, message, details } });
   }
-  // Only what Nest or Node says of a module that does not load may span lines. A remote handler's text may not.
+  // Only an error from Nest or Node about loading the module may span several lines. Text from a remote handler may
+  // not.
   terminal.note(...(error instanceof UsageError ? `warren: ${message}`.split('\n') : [`warren: ${message}`]));
   if (details !== undefined) terminal.note(JSON.stringify(details));
   if (error instanceof UsageError) terminal.note(`See "warren ${command ? `${command.name} ` : ''}--help".`);

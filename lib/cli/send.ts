@@ -52,12 +52,12 @@ async function readMessage(invocation: Sending): Promise<{ content: Buffer; opti
   return { content, options };
 }
 
-/** For a wrong address the library advises options of the module or the call, which a command line does not have. */
+/** Rewords routing errors. The library's own advice names options that the command line does not have. */
 async function inCommandTerms(error: unknown, { subject: key, flags }: Sending, services: Services): Promise<never> {
   const { exchange = '' } = flags;
   if (exchange && isForMissing(error) && !(await hasExchange(services, exchange).catch(() => true)))
     throw noSuch('exchange', exchange);
-  // One with other words is from a server that has no handler.
+  // An error with a different message comes from a server that has no handler.
   if (!(error instanceof UnroutableError) || !error.message.startsWith(new UnroutableError(exchange, key).message))
     throw error;
   const problem = exchange

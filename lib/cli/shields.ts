@@ -1,7 +1,7 @@
 import { isDeadLetterQueue, SHARED_QUEUES, type GeneratedNames } from '../message/stored-format.js';
 import { isGroupQueue, type PlannedQueue, type Topology } from '../topology/plan/topology.js';
 
-/** Above any that an operator is likely to have given. */
+/** Higher than any priority that an operator is likely to have set. */
 const PRIORITY = 1000;
 
 const escaped = (name: string): string => name.replace(/[\\^$.*+?()[\]{}|]/g, '\\$&');
@@ -13,8 +13,8 @@ const holdsDeadLetters = ({ name, arguments: args }: PlannedQueue, targets: Read
   args['x-overflow'] === 'reject-publish';
 
 /**
- * Only the policy of the highest priority applies to a queue, so these keep a broad one from expiring or dropping what
- * waits in generated queues. `targets` are the dead-letter queues whose names do not show it.
+ * Policies that protect generated queues. Only the policy with the highest priority applies to a queue, so these stop a
+ * broad policy from expiring or dropping their messages. `targets` are the dead-letter queues that have custom names.
  */
 export function shieldsOf({ queues }: Topology, names: GeneratedNames, targets: ReadonlySet<string>): object[] {
   const shield = (subject: string, pattern: string): object => ({
@@ -24,7 +24,8 @@ export function shieldsOf({ queues }: Topology, names: GeneratedNames, targets: 
     priority: PRIORITY,
     definition: { overflow: 'reject-publish' },
   });
-  // A policy's overflow would win, and a copy of a lock's state must replace the one before it. This restates a default.
+  // A new copy of a lock's state must replace the old one, and an `overflow` policy would prevent that. This policy
+  // therefore only restates a default.
   const copies = {
     ...shield(`${names.namespace}:state-copy`, `^${escaped(names.stateCopy(''))}`),
     priority: PRIORITY + 1,

@@ -1,4 +1,4 @@
-// Where a command learns of queues: a module, the management API, a connection.
+// The sources of information about queues: a module, the management API and a connection.
 import { Management } from '../admin/queues/management.js';
 import { Survey, type SurveySources } from '../admin/queues/survey.js';
 import { planExclusiveReading } from '../consuming/journal.js';
@@ -30,7 +30,7 @@ export function managementOf(flags: Values<typeof MANAGEMENT_FLAGS>, broker: Rab
   try {
     return new Management({ url: flags.management ?? '', vhost: flags.vhost }, broker);
   } catch (error) {
-    // Each of its complaints about a setting begins with the setting's name.
+    // Each validation error begins with the name of the setting.
     if (error instanceof ConfigurationError && /^(management|vhost) /.test(error.message)) misuse(`--${error.message}`);
     throw error;
   }

@@ -77,7 +77,7 @@ function linesOf({ queues, namespaces }: Overview, outbox: OutboxFindings['outbo
   ];
 }
 
-/** A broker that is away is news to show, not a reason to stop. */
+/** An unreachable broker is shown as part of the status, and does not end the command. */
 async function watch(look: () => Promise<unknown>, interval: number, terminal: Terminal): Promise<number> {
   while (terminal.isRead) {
     await look().catch((error: unknown) => {
@@ -111,7 +111,7 @@ export const status = defineCommand({
         const census = await survey.take();
         const overview = overviewOf(census, sources.application);
         const migrations = await migrationFindings(census, sources);
-        // What --without leaves out is most often the database.
+        // The provider that --without leaves out is usually the database.
         const { outbox, problems: ofOutbox } = await checkOutbox(sources.application?.database, Boolean(flags.without));
         const problems = [
           ...problemsOf(overview, most).map(({ text }) => text),

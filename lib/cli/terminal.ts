@@ -4,7 +4,7 @@ import { CLI } from '../util/defaults.js';
 import { printable } from '../util/errors.js';
 import { realNow } from '../util/real-time.js';
 
-/** What the command has of its process. */
+/** The parts of `process` that the command uses. */
 export interface Surroundings {
   stdin: Readable & { isTTY?: boolean };
   stdout: Writable & { isTTY?: boolean };
@@ -16,7 +16,7 @@ const BAR_WIDTH = 24;
 const CLEAR_LINE = '\r\x1b[K';
 const CLEAR_SCREEN = '\x1b[H\x1b[J';
 
-/** As one argument, in a command that a person may paste. */
+/** Quotes text as one shell argument, for a command that the user may paste. */
 export const shellWord = (text: string): string =>
   /^\w[\w.:-]*$/.test(text) ? text : `'${text.replaceAll("'", `'\\''`)}'`;
 
@@ -69,7 +69,9 @@ export class Terminal {
     this.write(this.surroundings.stdout, lines);
   }
 
-  /** For the person, on standard error. A URL that was typed in the wrong place may be repeated here, so passwords are cut. */
+  /**
+   * Writes a note to standard error. It may repeat a URL that was typed in the wrong place, so passwords are removed.
+   */
   note(...lines: string[]): void {
     this.write(this.surroundings.stderr, lines.map(withoutPasswords));
   }
@@ -82,7 +84,7 @@ export class Terminal {
     return this.surroundings.stdin.isTTY === true;
   }
 
-  /** The end of input is a no. */
+  /** The end of input counts as "no". */
   async confirm(question: string): Promise<boolean> {
     this.clearProgress();
     const { stdin, stderr } = this.surroundings;

@@ -27,7 +27,7 @@ type Delays = 'all' | 'known';
 /** The plan, with what an application that may declare would make on first use. */
 function wholePlan(application: Runtime, delays: Delays): Topology {
   const { names, plan } = application.services.topology;
-  // Every application relays, and a second is the wait that stands in for any other.
+  // Every application relays delayed messages. A delay of one second is enough to plan the queues for that.
   const delayQueues = queuesFor(names, delays === 'all' ? ALL_RUNGS : [SECOND]);
   return mergeTopologies({ queues: [...delayQueues, ...consumerStateOf(application)] }, plan);
 }

@@ -18,7 +18,7 @@ process.stderr.on('error', ignore);
 let code = await run(process.argv.slice(2), { stdin: process.stdin, stdout, stderr: process.stderr, env: process.env });
 await finished(stdout.end()).catch((error: Error) => (outputError ??= error));
 
-// A reader that has seen enough, such as head, is no failure. A full disk is.
+// A closed pipe, as after `head`, is not a failure. A full disk is.
 if (outputError && outputError.code !== 'EPIPE') {
   process.stderr.write(`warren: The output was not written: ${outputError.message}\n`);
   code ||= 1;

@@ -14,7 +14,7 @@ function toIssue({ message, path = [] }: SchemaIssue): ContractIssue {
 }
 
 const valueAt = (root: unknown, { path }: ContractIssue): unknown =>
-  path.reduce((value, key) => (Object(value) as Record<string, unknown>)[key], root);
+  path.reduce((value, key) => Reflect.get(Object(value), key), root);
 
 /** Gives the schema's output, in a promise only if the schema is asynchronous. */
 function check(contract: Contract, part: string, schema: Schema, value: unknown, original?: unknown): unknown {

@@ -7,7 +7,7 @@ import type { Results } from './api.js';
 import { loadAssets, PAGE } from './assets.js';
 import { answer, HttpError, readJson, requireSameOrigin, send } from './http.js';
 import { Indexes, type Tracker } from './indexes.js';
-import { LetterDesk } from './letter-desk.js';
+import { DeadLetterActions } from './dead-letter-actions.js';
 import { Monitor, type Subject } from './monitor.js';
 import type { DashboardAccess } from './options.js';
 import { actionOf, filtersIn, lastChangeIn, wholeNumberIn } from './requests.js';
@@ -87,13 +87,13 @@ export class Dashboard {
       case 'topology':
         return this.connectionIn(params).monitor.diagram.get();
       case 'letters':
-        return (await this.deskFor(params, tracker)).list(filtersIn(params), wholeNumberIn(params, 'offset'));
+        return (await this.actionsFor(params, tracker)).list(filtersIn(params), wholeNumberIn(params, 'offset'));
       case 'letter':
-        return (await this.deskFor(params, tracker)).letter(params.get('id') ?? '', params.has('whole'));
+        return (await this.actionsFor(params, tracker)).letter(params.get('id') ?? '', params.has('whole'));
       case 'action': {
         if (!canWrite) throw new HttpError(403, 'Your access is read-only.');
         const action = actionOf(await readJson(request, body));
-        return (await this.deskFor(params, tracker)).act(action, access.user, this.log);
+        return (await this.actionsFor(params, tracker)).act(action, access.user, this.log);
       }
       default:
         throw new HttpError(404, 'There is no such call. Reload the page.');
@@ -107,14 +107,14 @@ export class Dashboard {
     return connection;
   }
 
-  private async deskFor(params: URLSearchParams, tracker: Tracker): Promise<LetterDesk> {
+  private async actionsFor(params: URLSearchParams, tracker: Tracker): Promise<DeadLetterActions> {
     const { monitor, indexes } = this.connectionIn(params);
     const name = params.get('queue') ?? '';
     const outage = monitor.letterSources.has(name) ? undefined : (await monitor.snapshot()).outage;
     if (outage !== undefined) throw new HttpError(503, `The broker cannot be reached. ${outage}`);
     const source = monitor.letterSources.get(name);
     if (!source) throw new HttpError(404, `This dashboard knows no dead-letter queue for ${quote(name)}.`);
-    return new LetterDesk(indexes, source, lastChangeIn(params), tracker);
+    return new DeadLetterActions(indexes, source, lastChangeIn(params), tracker);
   }
 
   private explain(error: unknown): HttpError {

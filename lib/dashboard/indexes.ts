@@ -26,7 +26,7 @@ interface Entry {
 }
 
 /** Whether a scan shows the queue as it has been since that change. */
-export function reflects(change: LastChange | undefined): (scan: Scan) => boolean {
+export function isCurrentSince(change: LastChange | undefined): (scan: Scan) => boolean {
   const changedAt = realNow() - (change?.ago ?? Infinity);
   return ({ startedAt, marks }) =>
     startedAt >= changedAt || Boolean(change?.marks?.some((mark) => marks.includes(mark)));
@@ -57,15 +57,15 @@ export class Indexes {
     }
   }
 
-  /** A scan that starts after this call always suits. */
-  async get(source: LetterSource, suits: (scan: Scan) => boolean, tracker: Tracker): Promise<Scan> {
+  /** Returns the cached scan if `isUsable` accepts it. Otherwise it returns one that started after this call. */
+  async get(source: LetterSource, isUsable: (scan: Scan) => boolean, tracker: Tracker): Promise<Scan> {
     const earlier = this.entries.get(source.name);
     if (earlier) {
       this.entries.delete(source.name);
       this.entries.set(source.name, earlier);
       tracker.progress = earlier.progress;
       const scan = await earlier.pending;
-      if (suits(scan)) return scan;
+      if (isUsable(scan)) return scan;
     }
     const newest = this.entries.get(source.name);
     const entry = newest && newest !== earlier ? newest : this.start(source);

@@ -38,7 +38,10 @@ export function summarize(error: unknown): ErrorSummary {
   };
 }
 
-const causeOf = (error: unknown): unknown => (Object(error) as Error).cause ?? undefined;
+/** Anything can be thrown, including `null` and primitives. */
+const propertyOf = (value: unknown, key: string): unknown => Reflect.get(Object(value), key);
+
+const causeOf = (error: unknown): unknown => propertyOf(error, 'cause') ?? undefined;
 
 /** Nest's `RpcException` is known by its method, since this layer imports nothing of Nest. */
 function detailsOf(error: unknown): string | undefined {
@@ -53,11 +56,11 @@ function detailsOf(error: unknown): string | undefined {
 }
 
 function textOf(error: unknown): string {
-  return asText((Object(error) as Error).message) ?? asText(error) ?? inspect(error, { breakLength: Infinity });
+  return asText(propertyOf(error, 'message')) ?? asText(error) ?? inspect(error, { breakLength: Infinity });
 }
 
 function stackOf(error: unknown): string | undefined {
-  const stack = asText((Object(error) as Error).stack);
+  const stack = asText(propertyOf(error, 'stack'));
   const text = textOf(error);
   return stack === undefined
     ? undefined
@@ -69,9 +72,10 @@ function stackOf(error: unknown): string | undefined {
 
 /** It leaves the stack unread, since V8 formats that on first use. */
 function outline(error: unknown): ErrorSummary {
-  const { name, response } = Object(error) as Partial<Record<'name' | 'response', unknown>>;
+  const name = propertyOf(error, 'name');
+  const response = propertyOf(error, 'response');
   // A ValidationPipe's findings are in its response; its message says only "Bad Request Exception".
-  const findings = asTexts((Object(response) as { message?: unknown }).message)?.join('; ');
+  const findings = asTexts(propertyOf(response, 'message'))?.join('; ');
   const text = textOf(error);
   const className = 'stack' in Object(error) ? asText((error as object).constructor?.name) : undefined;
   return {

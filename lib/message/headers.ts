@@ -74,7 +74,7 @@ function copyValue(value: FieldValue, depth: number): FieldValue {
 export const asText = (value: unknown): string | undefined => (typeof value === 'string' ? value : undefined);
 
 export const asCount = (value: unknown): number | undefined =>
-  Number.isSafeInteger(value) && (value as number) >= 0 ? (value as number) : undefined;
+  typeof value === 'number' && Number.isSafeInteger(value) && value >= 0 ? value : undefined;
 
 export const asTexts = (value: unknown): string[] | undefined =>
   Array.isArray(value) ? value.filter((item) => typeof item === 'string') : undefined;

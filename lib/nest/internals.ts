@@ -1,5 +1,5 @@
-// Everything of Nest that this library leans on and that Nest does not document. Only this file and
-// handler-internals.ts may reach past Nest's main entry points. test/e2e/nest-internals.test.ts fails when one of these changes.
+// The undocumented parts of Nest that this library depends on. Only this file and handler-internals.ts may import from
+// beyond Nest's main entry points. test/e2e/nest-internals.test.ts fails when one of these parts changes.
 import { Scope, type Type } from '@nestjs/common';
 import { PATH_METADATA } from '@nestjs/common/constants.js';
 import { ModuleRef, type ModulesContainer, type NestContainer } from '@nestjs/core';
@@ -20,7 +20,10 @@ import { isRecord, refuse } from '../util/checks.js';
 export const listOn = <Item>(holder: object, key: string): Item[] =>
   (Reflect.getMetadata(key, holder) as Item[] | undefined) ?? [];
 
-/** Nest exports no version. The processing hooks came with the oldest one that builds a strategy from providers. */
+/**
+ * Nest exports no version number, so this looks for the processing hooks. They were added in the first release that can
+ * build a strategy from providers.
+ */
 export function checkNestVersion(): void {
   if (!('setOnProcessingStartHook' in Server.prototype))
     refuse('nestjs-warren needs Nest 11.1.4 or later. Upgrade @nestjs/common, @nestjs/core and @nestjs/microservices.');
@@ -47,7 +50,7 @@ export const injectorsOf = (modules: ModulesContainer, token: Type): { injector:
     provides: providers.has(token),
   }));
 
-/** Whether `ModuleRef.create` failed for want of a provider, and so before it ran the constructor. */
+/** Whether `ModuleRef.create` failed because a dependency is missing. If so, the constructor has not run. */
 export const isMissingDependency = (error: unknown): boolean => error instanceof UnknownDependenciesException;
 
 export const asksForRequestScope = (modules: ModulesContainer, token: Type): boolean =>
@@ -69,11 +72,14 @@ export interface Host {
 const isPreviewed = (module: Module): boolean =>
   (module as unknown as { container: NestContainer }).container.contextOptions?.preview === true;
 
-/** A factory that has not run, in a preview or for its scope, is taken to make the class that is its token. */
+/**
+ * If a factory has not run (in preview mode, or because of its scope), we assume that it returns an instance of its
+ * token.
+ */
 function prototypeOf(wrapper: InstanceWrapper<unknown>, module: Module): unknown {
   const { instance, metatype, token, isFactory } = wrapper;
   if (typeof instance === 'object' && instance) return Object.getPrototypeOf(instance);
-  // One that ran and gave nothing has turned its provider off.
+  // A factory that ran and returned nothing has disabled its provider.
   if (isFactory && wrapper.isDependencyTreeStatic() && !wrapper.isTransient && !isPreviewed(module)) return undefined;
   const type = isFactory ? token : metatype;
   return typeof type === 'function' ? type.prototype : undefined;
@@ -148,7 +154,7 @@ export interface PreviewedProvider {
   name: string;
   module: Type;
   isFactory: boolean;
-  /** A value, or one of Nest's own. */
+  /** True for a value provider, and for one of Nest's own. */
   isBuilt: boolean;
   /** An optional one may be absent. */
   dependencies(): (PreviewedProvider | undefined)[];
@@ -163,14 +169,14 @@ export function previewedProvidersOf(modules: ModulesContainer): PreviewedProvid
     for (const wrapper of module.providers.values()) {
       const { token, metatype, isFactory } = wrapper;
       const isBuilt = !metatype || token === ModuleRef || module.initOnPreview;
-      // A missing optional parameter is a hole.
+      // A missing optional parameter leaves a hole in the array.
       const parameters = Array.from(wrapper.getCtorMetadata() ?? [], (each?: typeof wrapper) => each);
       const properties = wrapper.getPropertiesMetadata() ?? [];
       const create = (values: unknown[]): unknown => {
         if (isFactory) return (metatype as (...values: unknown[]) => unknown)(...values);
         const instance = new (metatype as Type<object>)(...values);
         for (const property of properties) Reflect.set(instance, property.key, property.wrapper.instance);
-        // Another provider of a circle already holds the unbuilt instance.
+        // In a circular dependency, another provider already holds the placeholder instance.
         return wrapper.forwardRef ? Object.assign(wrapper.instance as object, instance) : instance;
       };
       found.set(wrapper, {

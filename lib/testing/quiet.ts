@@ -6,7 +6,7 @@ import { IdleTimeoutError } from '../util/errors.js';
 import { realNow } from '../util/real-time.js';
 import type { MemoryServer } from '../broker/memory/memory-server.js';
 
-const nextTurn = (patience: number): Promise<void> => new Promise((resolve) => systemClock.defer(resolve, patience));
+const nextTurn = (delay: number): Promise<void> => new Promise((resolve) => systemClock.defer(resolve, delay));
 
 const identityOf = ({ subject, description }: Activity): unknown => subject ?? description;
 
@@ -18,16 +18,16 @@ function summary(activities: Activity[]): string {
   );
 }
 
-/** Tells when a memory broker and its applications have nothing under way, by asking them. */
+/** Detects when a memory broker and its applications are idle, by polling their activities. */
 export class QuietWatch {
-  /** Each probe, with its `lookAround` for work that comes from elsewhere, such as a database. */
+  /** Each probe, with an optional `refresh` that checks for work from elsewhere, such as a database. */
   private readonly probes = new Map<() => Activity[], (() => void) | undefined>();
 
   constructor(private readonly server: MemoryServer) {}
 
-  /** The result ends the watch, and tells whether it was still on. */
-  add(probe: () => Activity[], lookAround?: () => void): () => boolean {
-    this.probes.set(probe, lookAround);
+  /** Returns a function that removes the probe, and says whether it was still registered. */
+  add(probe: () => Activity[], refresh?: () => void): () => boolean {
+    this.probes.set(probe, refresh);
     return () => this.probes.delete(probe);
   }
 
@@ -36,17 +36,18 @@ export class QuietWatch {
   }
 
   /**
-   * Until nothing more will happen unless time passes. Whether a handler waits for its deadline or for a database cannot
-   * be counted, so one that has a deadline, or may be behind a call that has, gets a moment. `stalled` remembers those that used it up.
+   * Waits until nothing more will happen unless time advances. We cannot tell whether a running handler waits for its
+   * deadline or for a database. A handler that has a deadline, or may be waiting for a call that has one, therefore
+   * gets a short time to finish. `stalled` remembers those that did not.
    */
   beforeJump(timeout: number, stalled: Set<unknown>): Promise<void> {
     let last = { summary: '', since: 0 };
-    return this.until('advance()', timeout, (activities, isDisturbed) => {
+    return this.until('advance()', timeout, (activities, hadTraffic) => {
       const running = activities.filter(({ kind }) => kind !== 'waiting');
       if (running.length === 0) return true;
       if (running.some(({ kind }) => kind === 'recovering') || activities.every(({ kind }) => kind === 'running'))
         return false;
-      if (isDisturbed || summary(running) !== last.summary) last = { summary: summary(running), since: realNow() };
+      if (hadTraffic || summary(running) !== last.summary) last = { summary: summary(running), since: realNow() };
       if (
         realNow() - last.since <
         (running.every((activity) => stalled.has(identityOf(activity))) ? TEST_KIT.knownStall : TEST_KIT.stall)
@@ -70,20 +71,21 @@ export class QuietWatch {
   private async until(
     caller: string,
     timeout: number,
-    isQuiet: (activities: Activity[], isDisturbed: boolean) => boolean,
+    isQuiet: (activities: Activity[], hadTraffic: boolean) => boolean,
   ): Promise<void> {
     const deadline = realNow() + timeout;
-    // Two looks in a row, since what one turn's promises set off shows only in the next.
-    for (let quietLooks = 0, calmTurns = 0, hasLookedAround = false; quietLooks < 2;) {
-      await nextTurn(calmTurns > TEST_KIT.eagerTurns && quietLooks === 0 ? 1 : 0);
-      calmTurns = this.hasTraffic ? 0 : calmTurns + 1;
-      quietLooks = calmTurns > 0 && isQuiet(this.activities(), calmTurns === 1) ? quietLooks + 1 : 0;
-      if (calmTurns === 0) hasLookedAround = false;
-      if (quietLooks === 1 && !hasLookedAround) {
-        hasLookedAround = true;
-        for (const lookAround of this.probes.values()) lookAround?.();
+    // Two checks in a row must be quiet, because work that promises start in one turn shows only in the next.
+    for (let quietChecks = 0, turnsWithoutTraffic = 0, hasRefreshed = false; quietChecks < 2;) {
+      await nextTurn(turnsWithoutTraffic > TEST_KIT.eagerTurns && quietChecks === 0 ? 1 : 0);
+      turnsWithoutTraffic = this.hasTraffic ? 0 : turnsWithoutTraffic + 1;
+      quietChecks =
+        turnsWithoutTraffic > 0 && isQuiet(this.activities(), turnsWithoutTraffic === 1) ? quietChecks + 1 : 0;
+      if (turnsWithoutTraffic === 0) hasRefreshed = false;
+      if (quietChecks === 1 && !hasRefreshed) {
+        hasRefreshed = true;
+        for (const refresh of this.probes.values()) refresh?.();
       }
-      if (quietLooks > 0 || realNow() < deadline) continue;
+      if (quietChecks > 0 || realNow() < deadline) continue;
       const busy = summary(this.activities()) || 'messages keep flowing';
       throw new IdleTimeoutError(
         `${caller} gave up after ${formatDuration(timeout)}. Still busy: ${busy}. ` +

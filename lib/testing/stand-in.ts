@@ -43,8 +43,8 @@ async function serve(broker: Broker, settings: StandInSettings): Promise<Runtime
 }
 
 /**
- * The stand-ins of one broker. They are connected only while an application is, so that a test need not stop them for
- * its process to end.
+ * The stub RPC handlers of one broker. They are connected only while an application is, so a test process can exit
+ * without stopping them.
  */
 export class StandIns {
   private readonly wanted = new Map<string, StandInSettings>();
@@ -58,21 +58,21 @@ export class StandIns {
   /** Takes over from any earlier one on its route. Resolves to a function that stops it. */
   async add(settings: StandInSettings): Promise<() => Promise<void>> {
     const route = JSON.stringify([settings.exchange, settings.routingKey]);
-    await this.inTurn(async () => {
+    await this.serialize(async () => {
       // Even with no application, so that its queue is there for the first request.
       this.running.set(settings, await serve(this.broker, settings));
       this.wanted.set(route, settings);
     });
-    return () => this.inTurn(() => this.wanted.get(route) === settings && this.wanted.delete(route));
+    return () => this.serialize(() => this.wanted.get(route) === settings && this.wanted.delete(route));
   }
 
   /** An application has come or gone. A stand-in that cannot start again leaves its callers to time out. */
   countApplication(change: 1 | -1): void {
     this.applications += change;
-    if (this.wanted.size > 0) this.inTurn(ignore).catch((error: unknown) => logger.error(messageOf(error)));
+    if (this.wanted.size > 0) this.serialize(ignore).catch((error: unknown) => logger.error(messageOf(error)));
   }
 
-  private inTurn(change: () => unknown): Promise<void> {
+  private serialize(change: () => unknown): Promise<void> {
     const unwatch = this.broker.watch(() => [{ description: 'starting or stopping a reply', kind: 'recovering' }]);
     const step = this.lastStep
       .then(change)

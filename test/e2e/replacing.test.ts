@@ -230,7 +230,7 @@ describeOnBrokers('a queue that replaces another', (world) => {
   test.each([
     [{ queue: { name: 'old', replaces: 'old' } }, [], 'cannot replace itself'],
     [{ queue: { replaces: 'old', exclusive: true } }, [], 'would be deleted with it'],
-    [{ queue: successor, exchange: { name: 'd', type: 'direct' } }, [], 'State routingKey'],
+    [{ queue: successor, exchange: { name: 'd', type: 'direct' } }, [], 'Set routingKey'],
     [{ queue: successor }, ['old'], 'still declares'],
   ])('is refused with %j', async (options, queues, expected) => {
     const starting = world.start({ controllers: [controllerWith(QueueConsumer(options))], options: { queues } });

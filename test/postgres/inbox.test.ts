@@ -214,7 +214,7 @@ describeWithPostgres(
       ['an RPC handler', [RpcHandler('r'), Inbox()], 'needs @QueueConsumer'],
       ['a pattern', [EventPattern('p'), Inbox()], 'needs @QueueConsumer'],
       ['a plain method', [Inbox()], 'needs @QueueConsumer'],
-      ['itself twice', [QueueConsumer('q'), Inbox(), Inbox()], 'stands twice'],
+      ['itself twice', [QueueConsumer('q'), Inbox(), Inbox()], 'is applied twice'],
       ['a bad option', [QueueConsumer('q'), Inbox({ id: 'id' } as never)], 'id must be a function'],
     ])('refuses %s at start-up', async (_, decorators, reason) => {
       const { message } = await failureOf(site.start({ controllers: [controllerWith(decorators)] }));

@@ -4,7 +4,7 @@ import type { ReceivedMessage } from '../../receiving/received-message.js';
 import { DEFAULTS } from '../../util/defaults.js';
 import { quote, TopologyError } from '../../util/errors.js';
 import { ignore } from '../../util/waiting.js';
-import { Copier, copyOf, countsNacks, weightOf } from './copier.js';
+import { Copier, copyOf, countsNacks, memorySizeOf } from './copier.js';
 import { byDeath, Identifier, identityHeaders, type Identity } from './identity.js';
 import { BROWSING } from './limits.js';
 import { unlocked, type Lease } from './lock.js';
@@ -16,15 +16,15 @@ export interface Letter {
   identity: Identity;
 }
 
-/** What one call wants of a dead-letter queue. */
+/** The callbacks through which one call selects and handles the messages of a dead-letter queue. */
 export interface Visitor {
   /** Sees each dead letter once, in the queue's order, and says whether `visit` should get it. */
   wants(letter: Letter, total: number): boolean;
-  /** Gets the wanted ones in the order in which they died, and acks those that it removes. False ends the visits. */
+  /** Receives the selected messages, oldest first, and acks those that it removes. It returns false to stop. */
   visit?(letters: Letter[]): Promise<boolean>;
   /** Called after each page and each visit. */
   report(seen: number, total: number): void;
-  /** Set if only so many of the oldest matter, and all are wanted. */
+  /** Set if there is no filter, and only this many of the oldest messages are needed. */
   oldest?: number;
   /** Whether `visit` may remove any. */
   removes?: boolean;
@@ -41,21 +41,22 @@ interface Pass {
 }
 
 /** Its priority or an earlier copy may have put it ahead of older dead letters, or behind newer ones. */
-const isDisplaced = ({ delivery, wireHeaders }: ReceivedMessage): boolean =>
+const mayBeOutOfOrder = ({ delivery, wireHeaders }: ReceivedMessage): boolean =>
   delivery.properties.priority !== undefined || wireHeaders[Header.scan] !== undefined;
 
 /**
- * Takes one visitor through a locked dead-letter queue. The first pass learns the order of deaths, and keeps as many of
- * the oldest in memory as fit. Further passes fetch the rest. What the visitor leaves goes back to the queue.
+ * Runs a visitor over a locked dead-letter queue, oldest message first. The first pass learns the order in which the
+ * messages were dead-lettered, and buffers as many of the oldest as fit in memory. Further passes fetch the rest.
+ * Messages that the visitor does not remove go back to the queue.
  */
 export class Browser {
-  /** The wanted ones in the order of their deaths, once the first pass has read them. Those before `next` are visited. */
+  /** The selected messages, oldest first, once the first pass has read them. Those before `next` have been visited. */
   private wanted: Identity[] = [];
   private next = 0;
   private seen = 0;
   private total = 0;
   private isFinished = false;
-  /** It ends the visits at once, but the pass only when every dead letter is safely back. */
+  /** A failure stops the visits at once, but is thrown only after every dead letter is back in the queue. */
   private failure?: { error: unknown };
 
   constructor(
@@ -129,7 +130,7 @@ export class Browser {
       const unwanted: Letter[] = [];
       for (const message of page) {
         isAmongRequeued = message.delivery.redelivered;
-        if (isDisplaced(message)) enough = Infinity;
+        if (mayBeOutOfOrder(message)) enough = Infinity;
         if (!copier?.hasOvertaken(message)) seen++;
         if (copier?.isOwnCopy(message)) {
           copier.add(message);
@@ -142,7 +143,7 @@ export class Browser {
           : this.guarded(() => visitor.wants(letter, reader.total));
         if (!isWanted) unwanted.push(letter);
         else {
-          buffer.set(identity.id, { message, identity, bytes: weightOf(message) });
+          buffer.set(identity.id, { message, identity, bytes: memorySizeOf(message) });
           if (ranks) found.add(identity.id);
           else this.wanted.push(identity);
         }
@@ -154,7 +155,9 @@ export class Browser {
     return found;
   }
 
-  /** The newest of the buffer, as far as it is too large. The oldest always stays, so every pass gets further. */
+  /**
+   * The newest buffered messages that exceed the memory limit. The oldest always stays, so every pass makes progress.
+   */
   private overflowOf({ buffer }: Pass, ranks?: Map<string, number>): Letter[] {
     let bytes = 0;
     for (const letter of buffer.values()) bytes += letter.bytes;
@@ -193,7 +196,9 @@ export class Browser {
     }
   }
 
-  /** Forgets their bodies. Those that are not copied stay unacked until the reader requeues them. */
+  /**
+   * Drops these messages from the buffer. Those that are not republished stay unacked until the reader requeues them.
+   */
   private async release({ copier, buffer, removed }: Pass, letters: Letter[]): Promise<void> {
     for (const { identity } of letters) buffer.delete(identity.id);
     const left = letters.filter(({ message }) => message.outcome === undefined);

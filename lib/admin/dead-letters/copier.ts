@@ -16,14 +16,17 @@ import { sendBurst, type Replacement } from './burst.js';
 import { BROWSING } from './limits.js';
 import { pause, type QueueReader } from './queue-reader.js';
 
-export const weightOf = ({ delivery, wireHeaders }: ReceivedMessage): number =>
+export const memorySizeOf = ({ delivery, wireHeaders }: ReceivedMessage): number =>
   delivery.content.length + encodedSize(wireHeaders) + BROWSING.overheadBytes;
 
 /** From RabbitMQ 4.3, a nack does not count against a delivery limit. */
 export const countsNacks = ({ consuming }: ConnectionPair): boolean =>
   consuming.version.localeCompare('4.3', 'en', { numeric: true }) < 0;
 
-/** The dead letter for its own queue, with `added` headers. Nothing, if it would lose a header. */
+/**
+ * A copy of the dead letter, addressed to its own queue, with `added` headers. Undefined if the copy would lose a
+ * header.
+ */
 export function copyOf(
   message: ReceivedMessage,
   republisher: Republisher,
@@ -53,8 +56,8 @@ export class Copier {
   private held: ReceivedMessage[] = [];
   private heldBytes = 0;
   private readonly addedHeaders = new WeakMap<ReceivedMessage, FieldTable>();
-  /** One more requeue might be too many for some dead letter. */
-  private hasMetRequeued = false;
+  /** A message that was requeued before has been seen. One more requeue might exceed its delivery limit. */
+  private hasSeenRequeued = false;
 
   private constructor(
     private readonly services: RelayServices,
@@ -62,7 +65,10 @@ export class Copier {
     private readonly queue: string,
   ) {}
 
-  /** Nothing where a requeue is safe. Call it before reading: it rejects if dead letters could not be put back safely. */
+  /**
+   * Resolves to undefined if a plain requeue is safe. Call it before reading: it rejects if dead letters could not be
+   * put back safely.
+   */
   static async ifNeeded(
     services: RelayServices,
     pair: ConnectionPair,
@@ -84,23 +90,26 @@ export class Copier {
     return wireHeaders[Header.scan] === this.id;
   }
 
-  /** A copy that its priority has brought to the front again. It goes back once more, with the lowest. */
+  /**
+   * Whether this is a copy that its priority brought to the front again. It is then republished with the lowest
+   * priority.
+   */
   hasOvertaken(message: ReceivedMessage): boolean {
     return this.isOwnCopy(message) && message.delivery.properties.priority !== 0;
   }
 
   /** The next `flush` copies it. */
   add(letter: ReceivedMessage, headers: FieldTable = {}): void {
-    this.hasMetRequeued ||= letter.deliveryCount > 0;
+    this.hasSeenRequeued ||= letter.deliveryCount > 0;
     this.held.push(letter);
-    this.heldBytes += weightOf(letter);
+    this.heldBytes += memorySizeOf(letter);
     this.addedHeaders.set(letter, headers);
   }
 
   /** Copies as many as the queue has room for, and holds the rest. What is never copied is requeued by the reader. */
   async flush(): Promise<void> {
     while (this.held.length > 0 && (await this.copyOldest()));
-    if (this.heldBytes > BROWSING.mostHeldBytes && !this.hasMetRequeued) throw this.tooFull();
+    if (this.heldBytes > BROWSING.mostHeldBytes && !this.hasSeenRequeued) throw this.tooFull();
   }
 
   /** After the last page, makes room for those that are still held by taking the first copies out again. */
@@ -128,7 +137,7 @@ export class Copier {
     );
   }
 
-  /** A page of them at most. False if the queue refused any. */
+  /** Republishes at most one page of the held messages. Resolves to false if the queue refused any. */
   private async copyOldest(): Promise<boolean> {
     let bytes = 0;
     const beyond = this.held.findIndex((letter, index) => {
@@ -147,8 +156,8 @@ export class Copier {
     }
     const refused = await sending;
     this.held = refused.concat(this.held);
-    for (const letter of letters) this.heldBytes -= weightOf(letter);
-    for (const letter of refused) this.heldBytes += weightOf(letter);
+    for (const letter of letters) this.heldBytes -= memorySizeOf(letter);
+    for (const letter of refused) this.heldBytes += memorySizeOf(letter);
     return refused.length === 0;
   }
 
@@ -159,9 +168,9 @@ export class Copier {
       const copy = copyOf(original, this.services.republisher, headers, this.isOwnCopy(original) ? 0 : undefined);
       if (!copy) continue;
       // One that is over the broker's size limit would close the channel.
-      let verdict;
-      while (this.pair.isOpen && (verdict = this.services.publisher.check(copy)) instanceof Promise) await verdict;
-      if (!verdict) replacements.push({ original, copy });
+      let problem;
+      while (this.pair.isOpen && (problem = this.services.publisher.check(copy)) instanceof Promise) await problem;
+      if (!problem) replacements.push({ original, copy });
     }
     return replacements;
   }
@@ -182,7 +191,10 @@ export class Copier {
     });
   }
 
-  /** Tried afresh, and rolled back: the broker tells a connection of an alarm only when it publishes. */
+  /**
+   * Tests publishing in a transaction that is rolled back, because the broker reports an alarm only to a connection
+   * that publishes.
+   */
   private async blockedReason(action: string): Promise<string | undefined> {
     const { connector } = this.services;
     const blocked = 'RabbitMQ is blocking publishes';

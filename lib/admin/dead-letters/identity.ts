@@ -1,4 +1,4 @@
-// Which dead letter is which, and which died first. The order of the queue cannot tell once it has been browsed.
+// Gives each dead letter an id and a position in time. The queue's own order is unreliable once it has been browsed.
 import { createHash } from 'node:crypto';
 import { asCount, asText, omitHeaders } from '../../message/headers.js';
 import type { FieldTable } from '../../message/message.js';
@@ -65,7 +65,7 @@ export class Identifier {
     // A saved time that does not fit is from an earlier death.
     const isSaved = fits(savedTime);
 
-    // Where its record leaves the moment open, it died after those that arrived before it.
+    // If the record has no exact time, assume that it was dead-lettered after the messages ahead of it in the queue.
     let place = fits(this.latest.time) ? this.latest : { time: from, order: 0 };
     if (isSaved) place = { time: savedTime, order: savedOrder };
     else if (ownOrder !== undefined) place = { time: from, order: ownOrder };

@@ -24,7 +24,10 @@ export interface Lease {
   isExclusive: boolean;
   /** Set while the holder waits for a filter, so that the filter itself can ask for the count. */
   count?: () => Promise<number>;
-  /** Set if the broker hides what the holder has put back. The lock outlasts the call until the queue shows so many. */
+  /**
+   * Set if requeued messages are not visible yet. The lock is then kept after the call, until the queue holds this
+   * many.
+   */
   keepUntilCount?: number;
 }
 
@@ -40,7 +43,7 @@ async function onChannel<T>(pair: ConnectionPair, work: (channel: BrokerChannel)
  */
 export class DeadLetterLocks {
   /** A connection may declare its own exclusive queue twice, so its calls line up here first. */
-  private readonly lastInLine = new Map<string, Promise<unknown>>();
+  private readonly lastCall = new Map<string, Promise<unknown>>();
   private readonly leases = new Map<string, Lease>();
 
   constructor(private readonly connector: Connector) {}
@@ -53,7 +56,7 @@ export class DeadLetterLocks {
   /** `action` completes "Cannot …". */
   hold<T>(queue: string, action: string, work: (lease: Lease) => Promise<T>): Promise<T> {
     const deadline = realNow() + BROWSING.lockWait;
-    const before = this.lastInLine.get(queue);
+    const before = this.lastCall.get(queue);
     let released: Promise<void> | undefined;
     const result = (async () => {
       if (before && !(await settlesWithin(BROWSING.lockWait, before))) throw busy(queue, action, 'another call');
@@ -72,20 +75,20 @@ export class DeadLetterLocks {
             if (isExclusive) await onChannel(pair, (channel) => channel.deleteQueue(browseLockOf(queue))).catch(ignore);
           };
           if (count === undefined) await release();
-          else released = untilShown(pair, queue, count).then(release, release);
+          else released = waitForCount(pair, queue, count).then(release, release);
         }
       });
     })();
     const ended = Promise.allSettled([before, result]).then(async () => {
       await released;
-      if (this.lastInLine.get(queue) === ended) this.lastInLine.delete(queue);
+      if (this.lastCall.get(queue) === ended) this.lastCall.delete(queue);
     });
-    this.lastInLine.set(queue, ended);
+    this.lastCall.set(queue, ended);
     return result;
   }
 }
 
-function untilShown(pair: ConnectionPair, queue: string, count: number): Promise<void> {
+function waitForCount(pair: ConnectionPair, queue: string, count: number): Promise<void> {
   const deadline = realNow() + BROWSING.longestHiding;
   return onChannel(pair, async (channel) => {
     while (realNow() < deadline && (await channel.checkQueue(queue)).messages < count) await pause(BROWSING.hidingPoll);

@@ -53,7 +53,7 @@ export class QueueReader {
 
   /** The next page. It is empty if the queue is. */
   async take(most: number): Promise<ReceivedMessage[]> {
-    await this.changeFullChannel();
+    await this.openChannelIfFull();
     const page = await this.consume(Math.min(this.pageSize, most));
     const bytes = page.reduce((sum, { delivery }) => sum + delivery.content.length, 1);
     const fitting = Math.floor((BROWSING.pageBytes * page.length) / bytes);
@@ -68,8 +68,9 @@ export class QueueReader {
   }
 
   /**
-   * Ends the reading, and resolves when the queue shows the messages again, which a quorum queue does a moment after the
-   * nack. If most stay away, although no consumer can have taken them, it resolves to the count that would include them.
+   * Requeues the unsettled messages, and resolves when they are visible again. A quorum queue shows them a moment after
+   * the nack. If most stay invisible although no consumer can have taken them, it resolves to the count that would
+   * include them.
    */
   async requeue(): Promise<number | undefined> {
     try {
@@ -77,18 +78,19 @@ export class QueueReader {
       if (this.held === 0) return undefined;
       const before = await this.ready();
       let expected = before;
-      let isShowing = true;
+      let areVisible = true;
       let nacks = 0;
-      // A quorum queue takes back in any order what comes in a flood of nacks, or from several channels at once.
+      // A quorum queue loses the order of messages that are requeued by many nacks at once, or from several channels.
       for (const [index, { channel, tags }] of this.pages.entries()) {
         const requeued = channel.requeue(tags);
         expected += requeued;
         const isBatchFull = requeued > 0 && ++nacks % BROWSING.nacksAtOnce === 0;
-        if (isBatchFull || this.pages[index + 1]?.channel !== channel) isShowing &&= await this.reaches(expected);
+        if (isBatchFull || this.pages[index + 1]?.channel !== channel) areVisible &&= await this.waitForCount(expected);
       }
       await this.confirmAcks();
-      // A few may have expired, and a few new arrivals must not pass for the others.
-      const isBack = isShowing || this.hasConsumers || (await this.ready()) >= (before + expected) / 2;
+      // Half is enough, since a few may have expired. A few new arrivals must not be mistaken for the requeued
+      // messages.
+      const isBack = areVisible || this.hasConsumers || (await this.ready()) >= (before + expected) / 2;
       return isBack ? undefined : expected;
     } finally {
       await Promise.all(this.channels.slice(1).map((channel) => channel.close()));
@@ -96,17 +98,17 @@ export class QueueReader {
   }
 
   /** Messages may expire or be consumed meanwhile, so the wait ends when the count stops rising. */
-  private async reaches(expected: number): Promise<boolean> {
-    const patience = this.hasConsumers ? BROWSING.contestedRequeueWait : BROWSING.requeueWait;
+  private async waitForCount(expected: number): Promise<boolean> {
+    const timeout = this.hasConsumers ? BROWSING.contestedRequeueWait : BROWSING.requeueWait;
     for (let highest = 0, since = realNow(), count; (count = await this.ready()) < expected;) {
       if (count > highest) [highest, since] = [count, realNow()];
-      if (realNow() - since >= patience) return false;
+      if (realNow() - since >= timeout) return false;
       await pause(2);
     }
     return true;
   }
 
-  private async changeFullChannel(): Promise<void> {
+  private async openChannelIfFull(): Promise<void> {
     if (this.channel.unsettledCount < BROWSING.heldPerChannel || this.channels.length >= BROWSING.mostChannels) return;
     // Further channels only add speed, so a connection that has none to spare goes on with this one.
     const port = await this.pair.consuming.openChannel().catch(() => undefined);
@@ -122,12 +124,12 @@ export class QueueReader {
       channel.received({ ...delivery, ...NO_BODY });
       if (page.push(new ReceivedMessage(queue, delivery, channel)) >= size) arrivals.changed();
     });
-    for (let silences = 0, before = 0; !(await arrivals.until(() => page.length >= size, BROWSING.silence));) {
-      silences = page.length > before ? 0 : silences + 1;
+    for (let idleWaits = 0, before = 0; !(await arrivals.until(() => page.length >= size, BROWSING.silence));) {
+      idleWaits = page.length > before ? 0 : idleWaits + 1;
       before = page.length;
       // The messages may have left the queue and still be on their way here.
-      if (silences > 0 && (await this.ready()) === 0 && page.length === before) break;
-      if (silences >= BROWSING.mostSilences)
+      if (idleWaits > 0 && (await this.ready()) === 0 && page.length === before) break;
+      if (idleWaits >= BROWSING.mostSilences)
         throw new TopologyError(
           `${quote(queue)} holds messages but delivers none. Another consumer may be its single active one.`,
         );

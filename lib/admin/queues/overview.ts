@@ -50,11 +50,11 @@ export interface Overview {
 
 function total(queues: Census[], field: 'ready' | 'unacked' | 'consumers'): Count {
   const counts = queues.filter(({ isMissing }) => !isMissing).map((queue) => queue[field]);
-  return counts.includes(undefined) ? null : counts.reduce((sum: number, count) => sum + count!, 0);
+  return counts.every((count) => count !== undefined) ? counts.reduce((sum, count) => sum + count, 0) : null;
 }
 
-export function groupBy<T, Key>(items: T[], keyOf: (item: T) => Key): Map<Key, T[]> {
-  const groups = new Map<Key, T[]>();
+export function groupBy<T, Key>(items: T[], keyOf: (item: T) => Key): Map<Key, [T, ...T[]]> {
+  const groups = new Map<Key, [T, ...T[]]>();
   for (const item of items) {
     const key = keyOf(item);
     if (!groups.get(key)?.push(item)) groups.set(key, [item]);
@@ -86,7 +86,7 @@ function expectsConsumer(name: string, parts: Census[], application?: Applicatio
 
 function queuesOf(census: Census[], application?: Application): QueueOverview[] {
   const byName = groupBy(census, ({ name }) => logicalQueueOf(name));
-  const targets = new Map(Array.from(byName, ([name, [first]]) => [name, deadLetterQueueFor(first!, application)]));
+  const targets = new Map(Array.from(byName, ([name, [first]]) => [name, deadLetterQueueFor(first, application)]));
   const allTargets = new Set(targets.values());
   // A dead-letter queue is shown in the line of its source.
   const shownBeside = new Set(Array.from(targets, ([name, target]) => !allTargets.has(name) && target));
@@ -95,7 +95,7 @@ function queuesOf(census: Census[], application?: Application): QueueOverview[] 
     if (shownBeside.has(name)) return [];
     const missing = parts.some(({ isMissing }) => isMissing);
     const unknown = { ready: null, unacked: null, consumers: null, expectsConsumer: false };
-    const { isStream, group } = parts[0]!;
+    const { isStream, group } = parts[0];
     const ready = total(parts, 'ready');
     if (isStream) return [{ name, missing, ...unknown, deadLetters: null, deadLetterQueue: null, retained: ready }];
     // Its source is gone, or is itself a dead-letter queue.
@@ -103,8 +103,8 @@ function queuesOf(census: Census[], application?: Application): QueueOverview[] 
       return ready ? [{ name, missing, ...unknown, deadLetters: ready, deadLetterQueue: name }] : [];
     }
     const target = byName.get(targets.get(name)!)?.filter(({ isMissing }) => !isMissing) ?? [];
-    // Those that follow the queue's own exchange are not counted here, so none does not mean none.
-    const hasOwnRoute = Boolean(parts[0]!.listed?.arguments['x-dead-letter-exchange']);
+    // Dead letters that go to the queue's own dead-letter exchange are not counted here, so a count of zero is unknown.
+    const hasOwnRoute = Boolean(parts[0].listed?.arguments['x-dead-letter-exchange']);
     const letters = total(target, 'ready');
     const consumers = Math.min(...parts.map((part) => part.consumers ?? NaN));
     return [

@@ -53,7 +53,7 @@ const ofType =
 const oneOf =
   (complaint: string, ...allowed: string[]): Check =>
   ({ type, value }) =>
-    type !== 'longstr' ? unacceptable(type) : allowed.includes(value as string) ? undefined : complaint;
+    type !== 'longstr' ? unacceptable(type) : allowed.some((each) => each === value) ? undefined : complaint;
 
 const deadLetterKey: Check = ({ type }, all) => {
   if (type !== 'longstr') return unacceptable(type);

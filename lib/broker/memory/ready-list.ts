@@ -75,8 +75,9 @@ export class ReadyList {
     this.length++;
     this.bytes += entry.bytes;
     let index = 0;
-    while (index < this.levels.length && this.levels[index]!.priority > priority) index++;
-    if (this.levels[index]?.priority !== priority) this.levels.splice(index, 0, new PriorityLevel(priority));
-    return this.levels[index]!;
+    let level = this.levels[0];
+    while (level && level.priority > priority) level = this.levels[++index];
+    if (level?.priority !== priority) this.levels.splice(index, 0, (level = new PriorityLevel(priority)));
+    return level;
   }
 }

@@ -108,13 +108,13 @@ export class RabbitClientProxy extends ClientProxy<RabbitEvents, RabbitStatus> {
     return this as unknown as T;
   }
 
-  /** As Nest's, without its wait for `connect`. */
+  /** Like Nest's own method, but it does not wait for `connect`. */
   override send<Result = unknown, Input = unknown>(pattern: unknown, data: Input): Observable<Result> {
     if (pattern == null || data == null) return super.send(pattern, data);
     return new Observable((observer) => this.publish(this.packetOf(pattern, data), this.createObserver(observer)));
   }
 
-  /** As Nest's: the event is sent at once, whether or not anyone subscribes. */
+  /** As in Nest, the event is sent at once, whether or not anyone subscribes. */
   override emit<Result = unknown, Input = unknown>(pattern: unknown, data: Input): Observable<Result> {
     if (pattern == null || data == null) return super.emit(pattern, data);
     const confirmed = this.dispatchEvent<Result>(this.packetOf(pattern, data));
@@ -123,7 +123,7 @@ export class RabbitClientProxy extends ClientProxy<RabbitEvents, RabbitStatus> {
   }
 
   protected publish(packet: ReadPacket<unknown>, observer: (packet: WritePacket<unknown>) => void): () => void {
-    // An Observable, unlike a promise, would go on in the context of the socket or the timer.
+    // Unlike a promise, an Observable would continue in the async context of the socket or the timer.
     const callback = keepingContext(observer);
     const isNest = this.hasEnvelope;
     // Callers written for Nest's transport expect what the handler sent, with no error around it.

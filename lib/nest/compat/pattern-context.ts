@@ -13,7 +13,7 @@ interface Held {
 
 type Outcome = 'ack' | 'retry' | 'reject';
 
-/** What handlers do with amqplib's channel besides settling, and what does that here. */
+/** The other methods that handlers call on amqplib's channel, and what to use instead. */
 const REPLACEMENTS = {
   publish: 'RabbitClient.publish',
   sendToQueue: 'RabbitClient.publish',
@@ -63,7 +63,7 @@ export class PatternContexts {
   /** With manual acks, the events that `allUpTo` may cover. Otherwise each is acked when its own handler ends. */
   private readonly unsettled = new Set<Held>();
 
-  /** Stands in for amqplib's. A requeue becomes a retry, which is spaced and bounded; a second ack does nothing. */
+  /** Replaces amqplib's channel. A requeue becomes a retry, which is delayed and limited. A second ack does nothing. */
   private readonly channel = {
     ...REFUSALS,
     ack: (message: unknown, allUpTo = false) => this.settle(message, allUpTo, 'ack'),
@@ -85,7 +85,8 @@ export class PatternContexts {
   }
 
   private track(held: Held): void {
-    // Past the prefetch, some must have ended another way: by a throw, or with their channel.
+    // If there are more than the prefetch allows, some must have ended without an ack: the handler threw, or the
+    // channel closed.
     if (this.unsettled.size >= 2 * this.prefetch) {
       for (const each of this.unsettled)
         if (each.received.outcome !== undefined || !each.received.channel.isOpen) this.unsettled.delete(each);

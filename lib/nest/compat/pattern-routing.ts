@@ -36,16 +36,19 @@ const PROTOCOL: RpcProtocol = {
 };
 
 /** The error that an exception filter answered with. As on Nest's transport, the caller gets it as it is. */
-class FilterAnswer {
+class FilterError {
   constructor(readonly error: unknown) {}
 }
 
-/** A filter answers with a failing Observable. One that throws or stays silent has chosen nothing for the caller to see. */
-function markingAnswers(handler: MessageHandler, job: Job): MessageHandler {
+/**
+ * An exception filter responds by returning a failing Observable. If it throws or returns nothing, it has not chosen an
+ * error for the caller.
+ */
+function markFilterErrors(handler: MessageHandler, job: Job): MessageHandler {
   const mark = (error: unknown): unknown => {
     const { caught } = job;
     job.caught ??= { error };
-    return caught && !wasFiltered(caught) ? error : new FilterAnswer(error);
+    return caught && !wasFiltered(caught) ? error : new FilterError(error);
   };
   return (data, context) =>
     handler(data, context).then((result: unknown) =>
@@ -54,7 +57,7 @@ function markingAnswers(handler: MessageHandler, job: Job): MessageHandler {
 }
 
 const disclose: RequestHandler['disclose'] = (original, filtered) =>
-  filtered instanceof FilterAnswer ? filtered.error : discloseAsNest(original, original);
+  filtered instanceof FilterError ? filtered.error : discloseAsNest(original, original);
 
 /** Serves the queue of the `patterns` option. */
 export function routingByPattern(plan: QueuePlan, codecs: Codecs, nest: NestHandlers, table: PatternTable): Routing {
@@ -67,11 +70,11 @@ export function routingByPattern(plan: QueuePlan, codecs: Codecs, nest: NestHand
     const invoke: Invoke = (payload, context, job) => {
       const { pattern, data, isRequest } = payload as Packet;
       const rmqContext = contexts.create(job.first, context, pattern, isRequest);
-      const handler = isRequest ? markingAnswers(route.handler, job) : route.handler;
+      const handler = isRequest ? markFilterErrors(route.handler, job) : route.handler;
       linkToJob(rmqContext, job);
       nest.run(handler, data, rmqContext, job);
     };
-    // Methods that share an event run as one, so the first with retries speaks for all.
+    // Methods that share an event pattern run together, with the options of the first one that has retries.
     const planned = plan.handlers.filter((handler) => route.methods.some((method) => method.name === handler.name));
     const chosen = planned.find(({ schedule }) => schedule.retries > 0) ?? planned[0]!;
     const handler = { ...chosen, name, invoke, disclose };

@@ -23,12 +23,15 @@ export interface PatternServer {
 }
 
 /** AMQP's longest routing key. Nest matches no wildcard against a longer pattern either. */
-const LONGEST_KEY = 255;
+const MAX_KEY_LENGTH = 255;
 
 const isWildcard = (pattern: unknown): pattern is string => typeof pattern === 'string' && hasWildcard(pattern);
 
-/** For an application with no `patterns` and no other transport. A handler that names none may be meant for another process. */
-export function noteUnserved(methods: readonly FoundMethod[], logger: Log): void {
+/**
+ * Call it if the application has no `patterns` option and no other transport. A handler that names no transport only
+ * gets a warning, because it may be meant for another process.
+ */
+export function reportUnservedPatterns(methods: readonly FoundMethod[], logger: Log): void {
   for (const { name, method } of methods.filter(({ patterns }) => patterns.length > 0)) {
     const problem = `${name}: nothing serves its pattern. Set patterns: { queue } in RabbitModule.forRoot.`;
     if (patternsOn(method)!.transport !== undefined) refuse(problem);
@@ -41,8 +44,8 @@ export class PatternTable {
   private readonly routes = new Map<MessageHandler, PatternRoute>();
   private readonly wildcards = new TopicIndex<{ route: PatternRoute; order: number }>();
   private readonly exchange?: ExchangeOptions;
-  /** Whether a message from the exchange came by the key of a handler, and so may run only that one. */
-  private readonly trustsKeys: boolean;
+  /** If true, a message from the exchange may only run the handler that its routing key matches. */
+  private readonly checksRoutingKey: boolean;
 
   constructor(
     private readonly server: PatternServer,
@@ -54,7 +57,7 @@ export class PatternTable {
     const isImplied = bindings.length === 0 && methods.some(({ patterns }) => patterns.some(isWildcard));
     const exchange = options.exchange ?? (isImplied ? name : undefined);
     this.exchange = exchange === undefined ? undefined : optionsOf(exchange);
-    this.trustsKeys = this.bindsKeys && bindings.length === 0;
+    this.checksRoutingKey = this.bindsKeys && bindings.length === 0;
   }
 
   private get bindsKeys(): boolean {
@@ -67,7 +70,7 @@ export class PatternTable {
     return { ...this.options, exchange: this.exchange, routingKey: keys };
   }
 
-  /** After Nest's server has the handler. */
+  /** Call it after the handler has been added to Nest's server. */
   add(pattern: unknown, method: FoundMethod): void {
     const handler = this.server.handlerOf(this.server.keyOf(pattern))!;
     const route = this.routes.get(handler) ?? { handler, methods: [] };
@@ -79,14 +82,15 @@ export class PatternTable {
   /** The broker's topic permissions see only the key, so the body must not choose another handler. */
   find(pattern: string, message: { exchange: string; routingKey: string }): PatternRoute | undefined {
     const route = this.match(pattern);
-    const isChecked = this.trustsKeys && message.exchange === this.exchange!.name && message.routingKey !== pattern;
+    const isChecked =
+      this.checksRoutingKey && message.exchange === this.exchange!.name && message.routingKey !== pattern;
     return isChecked && route !== (this.match(message.routingKey) ?? route) ? undefined : route;
   }
 
   /** As in Nest, an exact pattern wins, and then the wildcard that was declared first. */
   private match(pattern: string): PatternRoute | undefined {
     const exact = this.routes.get(this.server.handlerOf(pattern)!);
-    if (exact || pattern.length > LONGEST_KEY) return exact;
+    if (exact || pattern.length > MAX_KEY_LENGTH) return exact;
     return [...this.wildcards.match(pattern)].sort((a, b) => a.order - b.order)[0]?.route;
   }
 }

@@ -7,7 +7,7 @@ import { PERSISTENT, TRANSIENT, type MessageProperties } from '../../message/mes
 const checkOptions = options(PUBLISH_CHECKS);
 const keys = (value?: string | string[]): string[] | undefined => (value === undefined ? undefined : [value].flat());
 
-/** An `RmqRecord`'s options, which are amqplib's, as ours. */
+/** Converts the options of an `RmqRecord`, which are amqplib's, to this library's. */
 export function publishOptionsOf(record: RmqRecordOptions): PublishOptions & { ttl?: number } {
   const { expiration, deliveryMode, persistent, CC, BCC, headers, ...same } = record;
   return {
@@ -18,7 +18,10 @@ export function publishOptionsOf(record: RmqRecordOptions): PublishOptions & { t
   };
 }
 
-/** Checked, and without `userId`: a property that the broker refuses would close the channel that all replies share. */
+/**
+ * Validates the properties and omits `userId`. A property that the broker refuses would close the channel that all
+ * replies share.
+ */
 export function replyPropertiesOf(record: RmqRecordOptions): MessageProperties {
   const chosen = publishOptionsOf(record);
   checkOptions(chosen, "The RmqRecord's options");

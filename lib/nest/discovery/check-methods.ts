@@ -1,11 +1,14 @@
-// Refuses decorators that Nest or this library would otherwise pass over in silence.
+// Rejects uses of decorators that Nest or this library would otherwise silently ignore.
 import type { ModulesContainer } from '@nestjs/core';
 import { refuse } from '../../util/checks.js';
 import { hostsOf, isHttpRoute, parametersOf, patternsOn } from '../internals.js';
 import { declarationsByKey, declarationsOf, isHandler, type Declaration } from './declarations.js';
 import type { FoundMethod } from './scan-methods.js';
 
-/** A wrapper that copies no metadata hides the guards below it too, so the method is not run without them. */
+/**
+ * Rejects a decorator that replaces a method without copying its metadata. The guards below it would be lost too, so
+ * the method must not run.
+ */
 export function checkWrappers(modules: ModulesContainer): void {
   for (const { prototype } of hostsOf(modules)) {
     const overridden = new Set<string | symbol>();
@@ -62,12 +65,12 @@ function checkModifiers(found: FoundMethod): void {
   const isRpc = countOf(found, 'RpcHandler') > 0;
 
   const inboxes = countOf(found, 'Inbox');
-  if (inboxes > 1) refuse(`${name}: @Inbox stands twice. Keep one.`);
+  if (inboxes > 1) refuse(`${name}: @Inbox is applied twice. Remove one.`);
   if (inboxes > 0 && (!isConsumer || isRpc))
     refuse(`${name}: @Inbox needs @QueueConsumer or @DeadLetterConsumer on the same method, and no @RpcHandler.`);
 
   const deadLetters = countOf(found, 'DeadLetter');
-  if (deadLetters > 1) refuse(`${name}: @DeadLetter stands twice. Keep one.`);
+  if (deadLetters > 1) refuse(`${name}: @DeadLetter is applied twice. Remove one.`);
   if (deadLetters === 0 || isConsumer) return;
   if (isRpc) refuse(`${name}: @DeadLetter does nothing on an @RpcHandler, whose failures go to its caller. Remove it.`);
   if (found.patterns.length === 0)

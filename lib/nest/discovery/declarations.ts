@@ -21,7 +21,7 @@ const HANDLER_DECORATORS = [
 ] as const;
 export type HandlerDecorator = (typeof HANDLER_DECORATORS)[number];
 
-/** All that a decorator does is record this. It is checked at start-up, where an error can name class and method. */
+/** What a decorator records. It is validated at start-up, where an error can name the class and the method. */
 export interface Declaration {
   decorator: HandlerDecorator | 'DeadLetter' | 'DelayedPublish' | 'Inbox';
   options: unknown;
@@ -31,7 +31,7 @@ export interface Declaration {
 /** Options, or a factory of them. */
 export type Given<Options> = Options | OptionsFactory<Options>;
 
-/** A decorator for those methods only that fit `Method`. */
+/** A decorator that can only be applied to methods of type `Method`. */
 export type DecoratorOf<Method> = (prototype: object, key: string | symbol, descriptor: { value?: Method }) => void;
 
 /** A decorator's arguments: a contract and options, or options alone. */
@@ -54,7 +54,7 @@ export function declare(holder: object, declaration: Declaration): void {
 
 const BY_KEY = 'nestjs-warren:declarations-by-key';
 
-/** What was declared on each method of this very prototype, whatever has replaced the method since. */
+/** The declarations on this prototype's own methods, even if another decorator has since replaced a method. */
 export const declarationsByKey = (prototype: object): [key: string | symbol, declaration: Declaration][] =>
   (Reflect.getOwnMetadata(BY_KEY, prototype) as [string, Declaration][] | undefined) ?? [];
 
@@ -69,13 +69,15 @@ export function declareOnMethod(
 }
 
 export const isHandler = (declaration: Declaration): declaration is Declaration & { decorator: HandlerDecorator } =>
-  (HANDLER_DECORATORS as readonly string[]).includes(declaration.decorator);
+  HANDLER_DECORATORS.some((name) => name === declaration.decorator);
 
 export async function resolveOptions(given: unknown, moduleRef: ModuleRef, origin: string): Promise<unknown> {
   if (!isRecord(given) || !('useFactory' in given)) return given;
   const { inject = [], useFactory, ...others } = given as unknown as OptionsFactory<unknown>;
   if (Object.keys(others).length > 0)
-    refuse(`${origin}: return ${Object.keys(others).join(', ')} from useFactory; no option may stand beside it.`);
+    refuse(
+      `${origin}: return ${Object.keys(others).join(', ')} from useFactory; other options cannot be set beside it.`,
+    );
   try {
     return await useFactory(...inject.map((token) => moduleRef.get<never, never>(token, { strict: false })));
   } catch (cause) {

@@ -17,7 +17,7 @@ import {
 } from './declarations.js';
 import { Discovery } from './discovery.js';
 import type { DelayedPublishOptions } from '../../runtime/handler-options.js';
-import { isAsyncGenerator, standInFor, type Method } from './wrap-method.js';
+import { isAsyncGenerator, copyMethodMetadata, type Method } from './wrap-method.js';
 
 async function* publishEach(
   values: AsyncIterable<unknown>,
@@ -52,20 +52,21 @@ export function DelayedPublish(first: unknown, second?: unknown): unknown {
           `${name}: @DelayedPublish needs an instance that Nest built from its class, not one from new, useValue or useFactory.`,
         );
       hasInbox ??= declarationsByKey(prototype).some(([on, { decorator }]) => on === key && decorator === 'Inbox');
-      // The transaction comes from the arguments, because an interceptor may call the method in another's async context.
+      // Take the transaction from the arguments, because an interceptor may call the method in another handler's async
+      // context.
       const job = hasInbox ? jobOf(args.findLast(jobOf)) : undefined;
       const publish = await discovery.delayedPublisher(declaration, name, job);
       const result = await original.apply(this, args);
       if (isObservable(result)) return result.pipe(concatMap(publish));
       return isAsyncIterable(result) ? publishEach(result, publish) : publish(result);
     };
-    // A generator stays one, so that its callers iterate it as before.
+    // An async generator is wrapped in an async generator, so that callers can iterate it as before.
     const generate: Method = async function* (...args) {
       yield* (await call.apply(this, args)) as AsyncIterable<unknown>;
     };
     const wrapper = isAsyncGenerator(original) ? generate : call;
 
-    descriptor.value = standInFor(original, wrapper);
+    descriptor.value = copyMethodMetadata(original, wrapper);
     declare(wrapper, declaration);
     // Property injection works in any scope, and keeps two applications in one process apart.
     Inject(Discovery)(prototype, DISCOVERY);

@@ -85,7 +85,10 @@ export class Discovery {
   private readonly connections = new Map<string | undefined, Runtime>();
   private readonly databases: AttachedDatabase[] = [];
   private readonly options = new Map<Declaration, Promise<unknown>>();
-  /** Connections of lazily loaded modules, for which Nest runs no hook, and their start once it has begun. */
+  /**
+   * The connections of lazily loaded modules, for which Nest runs no lifecycle hooks. The value is set once start-up
+   * has begun.
+   */
   private readonly lazy = new Map<string | undefined, Promise<void> | undefined>();
   private found?: FoundMethod[];
   private resolved?: Promise<ResolvedMethod[]>;
@@ -115,7 +118,7 @@ export class Discovery {
     return this.runtimes().filter(({ name }) => this.lazy.has(name));
   }
 
-  /** Does for a lazily loaded connection what Nest's hooks do for the others. */
+  /** Starts a lazily loaded connection. Nest's lifecycle hooks start the others. */
   async startIfLazy(runtime: Runtime): Promise<void> {
     if (!this.lazy.has(runtime.name)) return;
     const started = this.lazy.get(runtime.name) ?? runtime.start().then(() => runtime.bootstrap());
@@ -154,7 +157,7 @@ export class Discovery {
     return declared;
   }
 
-  /** Publishes a result as the declaration says, and passes it on. `job` is that of an `@Inbox` method. */
+  /** Returns a function that publishes a method's result and then returns it. `job` is given for an `@Inbox` method. */
   async delayedPublisher(
     declaration: Declaration,
     name: string,

@@ -11,7 +11,7 @@ import type { RabbitModuleOptions } from '../../runtime/module-options.js';
 import type { HandlerSpec } from '../../runtime/planned-handler.js';
 import { streamSpec } from '../../runtime/stream-options.js';
 
-/** With no exchange, a request's key is its queue's name, so the two are one. */
+/** With no exchange, a request's routing key is the name of its queue. */
 function rpcOptions(name: string, options: RpcHandlerOptions): QueueConsumerOptions {
   const { routingKey, exchange } = options;
   const queue =
@@ -37,7 +37,8 @@ function specsOf(method: ResolvedMethod, connection?: string, patterns?: Pattern
       return [{ ...base, kind: 'streams', ...streamSpec(options), deadLetter, contract }];
     if (decorator === 'CronConsumer')
       return [{ ...base, kind: 'ticks', options: tickConsumerOptions(options), deadLetter, cron: options.rule }];
-    // The class's rules are for the source queue's handlers, and may name the very queue that this one reads.
+    // The class's `@DeadLetter` options are meant for the source queue's handlers. They may name the queue that this
+    // handler reads.
     if (decorator === 'DeadLetterConsumer')
       return [{ ...base, kind: 'dead-letters', options, deadLetter: method.deadLetter }];
     return [{ ...base, kind: 'events', options, deadLetter, contract }];

@@ -6,7 +6,7 @@ import { PATTERN_TRANSPORTS } from '../module/tokens.js';
 
 /** A method that has one of our decorators or one of Nest's patterns. */
 export interface FoundMethod {
-  /** Tells it from the same method of another controller, or of another class with that name. */
+  /** Distinguishes it from the same method on another controller, or on another class with the same name. */
   id: number;
   /** `Class.method`. */
   name: string;

@@ -7,7 +7,7 @@ import { ConfigurationError, messageOf } from '../../util/errors.js';
 import { asksForRequestScope, injectorsOf, isMissingDependency, isRequestScoped } from '../internals.js';
 
 /** Unlike `get`, injection waits for a provider that Nest is still building. */
-async function provided(type: Type<RabbitMiddleware>, injector: ModuleRef): Promise<RabbitMiddleware> {
+async function injectProvider(type: Type<RabbitMiddleware>, injector: ModuleRef): Promise<RabbitMiddleware> {
   class Holder {
     constructor(@Inject(type) readonly middleware: RabbitMiddleware) {}
   }
@@ -38,7 +38,7 @@ async function build(
   const provider = all.find(({ provides }) => provides)?.injector;
   const injectors = [own, ...all.map(({ injector }) => injector)];
   try {
-    return await (provider ? provided(type, provider) : createInFirst(injectors, type));
+    return await (provider ? injectProvider(type, provider) : createInFirst(injectors, type));
   } catch (cause) {
     throw new ConfigurationError(`RabbitModule: cannot build the middleware ${type.name}. ${messageOf(cause)}`, {
       cause,
@@ -46,11 +46,14 @@ async function build(
   }
 }
 
-const unbuilt = ({ name }: Type): RabbitMiddleware => ({
+const placeholderFor = ({ name }: Type): RabbitMiddleware => ({
   send: () => refuse(`Nest has not built the middleware ${name} yet. Send from onModuleInit or later.`),
 });
 
-/** Fills `list` while Nest builds providers, so before any hook. A class may inject the client, so the client cannot wait for it. */
+/**
+ * Fills `list` while Nest builds providers, and therefore before any lifecycle hook. A middleware class may inject the
+ * client, so the client cannot depend on the middleware.
+ */
 export async function buildMiddleware(
   list: RabbitMiddleware[],
   { middleware = [] }: RabbitModuleOptions,
@@ -68,6 +71,6 @@ export async function buildMiddleware(
   }
 }
 
-/** Until a class is built, a send is refused: it must not slip past the middleware. */
+/** Until a middleware class is built, a placeholder rejects every send, so that no message bypasses the middleware. */
 export const initialMiddleware = ({ middleware = [] }: RabbitModuleOptions): RabbitMiddleware[] =>
-  middleware.map((given) => (typeof given === 'function' ? unbuilt(given) : given));
+  middleware.map((given) => (typeof given === 'function' ? placeholderFor(given) : given));

@@ -7,7 +7,10 @@ import { bootLast } from '../internals.js';
 
 const discoveries = new WeakMap<ModulesContainer, Discovery>();
 
-/** Nest 11 builds a module's providers again when a lazily loaded module imports it, but an application must have one. */
+/**
+ * Nest 11 builds a module's providers again when a lazily loaded module imports it, but an application needs a single
+ * instance.
+ */
 function discoveryOf(modules: ModulesContainer, moduleRef: ModuleRef): Discovery {
   const discovery = discoveries.get(modules) ?? new Discovery(modules, moduleRef);
   discoveries.set(modules, discovery);

@@ -40,7 +40,7 @@ export interface RabbitOptionsFactory {
 
 /** The options of `RabbitModule.forRootAsync`. Give one of `useFactory`, `useClass` and `useExisting`. */
 export interface RabbitModuleAsyncOptions {
-  /** Names a second connection. It stands here because tokens are made before the factory runs. */
+  /** Names a second connection. It is set here because injection tokens are created before the factory runs. */
   name?: string;
   /** The modules that export what is injected. */
   imports?: ModuleMetadata['imports'];
@@ -56,7 +56,7 @@ export interface RabbitModuleAsyncOptions {
 
 /** The options of `RabbitModule.registerClientAsync`. */
 export interface RabbitClientProxyAsyncOptions extends Pick<RabbitModuleAsyncOptions, 'imports' | 'inject'> {
-  /** The injection token. It stands here because tokens are made before the factory runs. */
+  /** The injection token. It is set here because tokens are created before the factory runs. */
   name: string | symbol;
   /** Gives the other options of `registerClient`. */
   useFactory(...providers: never[]): ClientSettings | Promise<ClientSettings>;
@@ -143,7 +143,7 @@ function connectionProviders(name?: string): (Provider & { provide: FactoryProvi
     create: (runtime: Runtime, config: ApplicationConfig, discovery: Discovery) => T,
   ): ReturnType<typeof connectionProviders> => {
     const factory = { inject: [token('Runtime'), ApplicationConfig, Discovery], useFactory: create };
-    // Under its class, so that overriding the class in a test overrides the token too.
+    // Registered under its class, so that overriding the class in a test overrides the token too.
     return name === undefined
       ? [
           { provide: type, ...factory },

@@ -14,7 +14,7 @@ import type { SubscribeOptions } from '../../runtime/handler-options.js';
 import { handlerSpecs } from '../discovery/handler-specs.js';
 import { NestHandlers, type AddPattern } from '../invocation/nest-handlers.js';
 import { routingByPattern } from '../compat/pattern-routing.js';
-import { noteUnserved, PatternTable } from '../compat/pattern-table.js';
+import { reportUnservedPatterns, PatternTable } from '../compat/pattern-table.js';
 import type { Runtime } from '../../runtime/runtime.js';
 import { statusOf } from '../../runtime/status.js';
 import { subscribe, type PlainHandler, type RabbitSubscription } from '../../runtime/subscribe.js';
@@ -114,7 +114,7 @@ export class RabbitServer extends Server<RabbitEvents, RabbitStatus> implements 
   private checkHandlers(): void {
     const mayServePatterns = (server: unknown): boolean => !(server instanceof RabbitServer) || !!server.patterns;
     if (!this.discovery.servers().some(mayServePatterns))
-      noteUnserved(this.discovery.methods(), this.runtime.services.logger);
+      reportUnservedPatterns(this.discovery.methods(), this.runtime.services.logger);
   }
 
   private checkHookOrder(microservice: Microservice): void {

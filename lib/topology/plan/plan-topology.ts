@@ -207,10 +207,15 @@ export class Plan {
     statements: readonly Statement[],
   ): void {
     if (replaces === name) refuse('A queue cannot replace itself. Give it a new name.');
-    if (exclusive || autoDelete) refuse('What it replaces would be deleted with it. Remove replaces, or let it last.');
+    if (exclusive || autoDelete)
+      refuse(
+        'This queue is temporary, so the messages that it takes over would be deleted with it. Remove replaces, or remove exclusive and autoDelete.',
+      );
     for (const { exchange, routingKey } of statements.flatMap(({ options }) => options.bindings ?? [])) {
       if (routingKey === undefined && this.sourceOf(exchange).type === 'direct')
-        refuse("On a direct exchange the key is the queue's name by default, and that changes. State routingKey.");
+        refuse(
+          "On a direct exchange the routing key defaults to the queue's name, which changes when a queue is replaced. Set routingKey.",
+        );
     }
   }
 

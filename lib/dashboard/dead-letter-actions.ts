@@ -7,7 +7,7 @@ import { realNow } from '../util/real-time.js';
 import type { Action, ActionResult, Filters, LastChange, LetterDetail, LetterList } from './api.js';
 import type { LetterSource, Progress, ScanStatus } from './api.js';
 import { HttpError } from './http.js';
-import { reflects, type Indexes, type Scan, type Tracker } from './indexes.js';
+import { isCurrentSince, type Indexes, type Scan, type Tracker } from './indexes.js';
 import { queryOf } from './requests.js';
 
 const digestOf = (ids: string[]): string => createHash('sha256').update(ids.join()).digest('base64url');
@@ -19,8 +19,8 @@ function statusOf({ startedAt, index, marks }: Scan): ScanStatus {
 
 const isSmall = ({ index }: Scan): boolean => index.status.total <= DASHBOARD.smallQueue;
 
-/** One request's dealings with the dead letters of one queue. */
-export class LetterDesk {
+/** Lists, shows, replays or discards the dead letters of one queue, for one request. */
+export class DeadLetterActions {
   private readonly isCurrent: (scan: Scan) => boolean;
 
   constructor(
@@ -29,13 +29,13 @@ export class LetterDesk {
     change: LastChange | undefined,
     private readonly tracker: Tracker,
   ) {
-    this.isCurrent = reflects(change);
+    this.isCurrent = isCurrentSince(change);
   }
 
   async list(filters: Filters, wantedOffset = 0): Promise<LetterList> {
     const query = queryOf(filters);
     const isOpening = wantedOffset === 0 && Object.keys(filters).length === 0;
-    const isRecent = reflects({ ago: DASHBOARD.rescanSmallAfter });
+    const isRecent = isCurrentSince({ ago: DASHBOARD.rescanSmallAfter });
     const scan = await this.scan((each) => !isOpening || !isSmall(each) || isRecent(each));
     const { pageSize, mostGroups } = DASHBOARD;
     const ids = scan.index.ids(query);
@@ -122,7 +122,7 @@ export class LetterDesk {
     return this.scan(({ index }) => index.ids().filter((id) => wanted.has(id)).length === wanted.size);
   }
 
-  private scan(suits: (scan: Scan) => boolean): Promise<Scan> {
-    return this.indexes.get(this.source, (scan) => this.isCurrent(scan) && suits(scan), this.tracker);
+  private scan(isUsable: (scan: Scan) => boolean): Promise<Scan> {
+    return this.indexes.get(this.source, (scan) => this.isCurrent(scan) && isUsable(scan), this.tracker);
   }
 }
