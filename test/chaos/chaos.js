@@ -31,6 +31,8 @@ const DEFAULT_OPTIONS = {
   ackFirst: false,
   /** Makes the publishers leave out each `partitionKey`. */
   ignoreKeys: false,
+  /** Sends nothing to the stream. A RabbitMQ 3.10 cluster can itself lose what it has confirmed for one. */
+  noStream: false,
   /** How long a confirmed message may stay away. RabbitMQ repeats a failed dead-lettering only after three minutes. */
   patience: 900_000,
   /** The text of the nodes' advanced.config. */
@@ -41,7 +43,7 @@ const DEFAULT_OPTIONS = {
 /** Runs the load and the faults, and resolves to the figures and the broken promises. */
 export async function runChaos(given) {
   const options = { ...DEFAULT_OPTIONS, ...given };
-  const { version, nodes: size, advancedConfig, seed, ackFirst, ignoreKeys } = options;
+  const { version, nodes: size, advancedConfig, seed, ackFirst, ignoreKeys, noStream } = options;
   const folder = await mkdtemp(join(tmpdir(), 'warren-chaos-'));
   options.progress(`The journals are in ${folder}. They are kept if the run fails.`);
   const cluster = await startCluster({ version, size, advancedConfig });
@@ -49,7 +51,12 @@ export async function runChaos(given) {
   let crashed;
   const crash = new Promise((_, reject) => (crashed = reject));
   try {
-    scene.fleet = await createFleet(cluster.nodes, { ...scene, folder, mistakes: { ackFirst, ignoreKeys }, crashed });
+    scene.fleet = await createFleet(cluster.nodes, {
+      ...scene,
+      folder,
+      switches: { ackFirst, ignoreKeys, noStream },
+      crashed,
+    });
     const report = await Promise.race([play(scene, options), crash]);
     if (report.violations.length === 0 || ackFirst || ignoreKeys) await rm(folder, { recursive: true });
     return report;

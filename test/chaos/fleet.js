@@ -17,7 +17,7 @@ class Member {
   }
 
   async start() {
-    const { folder, ledger, random, mistakes, crashed } = this.run;
+    const { folder, ledger, random, switches, crashed } = this.run;
     const name = (this.name = `${this.role}${this.number}.${++this.#generation}`);
     const journal = join(folder, `${name}.jsonl`);
     const urls = this.proxies.map(({ port }) => amqpUrl(port));
@@ -28,7 +28,7 @@ class Member {
       name,
       journal,
       urls,
-      ...mistakes,
+      ...switches,
       version: this.version,
       seed: random.below(2 ** 30),
     });

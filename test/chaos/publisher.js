@@ -35,7 +35,7 @@ async function call(client, content = nextMessage(random)) {
 
 /** Each is published when the one before it has settled, which is what gives them an order. */
 async function keyedRun(client) {
-  const kind = random.pick(['keyed', 'streamed']);
+  const kind = settings.noStream ? 'keyed' : random.pick(['keyed', 'streamed']);
   const partitionKey = `${settings.name}/${kind}/${random.below(KEYS)}`;
   if (busyKeys.has(partitionKey)) return;
   busyKeys.add(partitionKey);
