@@ -38,13 +38,12 @@ export const isScheduleState = (value: unknown): value is ScheduleState =>
 /** A takeover, a deploy or a broker restart only makes ticks late. It is downtime once the oldest has waited longer. */
 const isDowntime = (oldest: number, now: number): boolean => now - oldest > SCHEDULES.downtime;
 
-/** Of the time before a new expression took over, only the ticks that both expressions name are due, and never a burst. */
-function sharedTicks({ timetable, missed }: ScheduleRule, earlier: ScheduleState, now: number): number[] {
+/** The old expression holds until the new one takes over. After downtime only a tick that both name is due, and never a burst. */
+function ticksBeforeChange({ timetable, missed }: ScheduleRule, earlier: ScheduleState, now: number): number[] {
   const { through } = earlier;
   const old = timetable.changedTo(earlier.cron, earlier.timeZone);
   if (!old) return [];
-  if (!isDowntime(old.after(through), now))
-    return old.between(through, now, Infinity).filter((tick) => timetable.has(tick));
+  if (!isDowntime(old.after(through), now)) return old.between(through, now, Infinity);
   if (missed === 'skip') return [];
   const latest = [old, timetable].flatMap((each) => each.lastBetween(through, now) ?? []);
   return latest.filter((tick) => old.has(tick) && timetable.has(tick)).slice(0, 1);
@@ -59,7 +58,7 @@ export function dueTicks(rule: ScheduleRule, earlier: ScheduleState | undefined,
   const { through } = earlier;
   // This instance's clock may be behind the last holder's.
   if (earlier.cron !== cron || earlier.timeZone !== timeZone)
-    return upTo(Math.max(now, through), sharedTicks(rule, earlier, now));
+    return upTo(Math.max(now, through), ticksBeforeChange(rule, earlier, now));
 
   const oldest = timetable.after(through);
   if (oldest > now) return undefined;

@@ -301,9 +301,15 @@ export const REGRESSIONS = {
     events: [{ after: '1s', do: 'deploy' }],
   },
 
-  'expression-changes-at-a-tick-that-both-name': {
+  'expression-changes-at-a-tick-with-no-instance-running': {
     handler: {},
     schedule: { cron: '*/5 0-2 0 1 1 *', changesTo: '*/20 0-14 0 1 1 *', takes: '2ms' },
-    events: [{ after: '20s', do: 'deploy', stopsFirst: true }],
+    events: [{ after: '5s', do: 'deploy', stopsFirst: true }],
+  },
+
+  'expression-changes-after-a-slow-shutdown': {
+    handler: {},
+    schedule: { cron: '0-29 0 0 1 1 *', changesTo: '*/5 0-2 0 1 1 *', takes: '7s' },
+    events: [{ after: '5001ms', do: 'deploy', stopsFirst: true }],
   },
 };

@@ -113,8 +113,7 @@ const CHECKS = {
     let gapFrom;
     for (let tick = first.after(begin ?? owedUntil); tick <= owedUntil; tick = first.after(tick)) {
       if (isSent.has(tick)) gapFrom = undefined;
-      // A tick at the very moment of the change falls in the handover, where both expressions must name it.
-      if (isSent.has(tick) || (tick >= changedAt && !second.has(tick))) continue;
+      if (isSent.has(tick) || (tick > changedAt && !second.has(tick))) continue;
       gapFrom ??= tick;
       const resumedAt = sent.find((each) => each.tick > gapFrom)?.at ?? Infinity;
       const isDowntime = isInBrokerTrouble(world, tick) && (resumedAt - gapFrom > DOWNTIME || changedAt < resumedAt);

@@ -41,7 +41,7 @@ test.each<[string, string, string, Missed, string, string[]]>([
   ['downtime leaves all', HOURLY, HOURLY, 'all', '05:30:00', ['03:00:00', '04:00:00', '05:00:00']],
   ['a denser expression fires no burst', HOURLY, SECONDLY, 'all', '02:59:59', []],
   ['a denser expression keeps a shared tick', HOURLY, SECONDLY, 'skip', '03:00:05', ['03:00:00']],
-  ['a sparser expression keeps a shared tick', SECONDLY, HOURLY, 'skip', '03:00:05', ['03:00:00']],
+  ['the old expression holds until then', SECONDLY, HOURLY, 'skip', '03:00:00', ['02:59:59', '03:00:00']],
   ['a change after downtime fires one tick', SECONDLY, HOURLY, 'all', '09:30:00', ['09:00:00']],
   ['a change to another time fires none', HOURLY, '10 * * * *', 'all', '09:30:00', []],
   ['a stored expression that is not valid fires none', 'nonsense', HOURLY, 'all', '09:30:00', []],
