@@ -267,7 +267,7 @@ describeOnBrokers(
         { contentType: 'application/x-view', encode: (bytes) => bytes, decode: (bytes) => bytes.subarray(1) },
       ];
       const controllers = [controllerWith(StreamConsumer({ ...GROUP, ...options }), seen)];
-      for (const _turn of range(2)) {
+      for (let turn = 0; turn < 2; turn++) {
         const reader = await world.start({ options: { codecs }, controllers });
         await idle();
         await reader.close();
