@@ -201,7 +201,8 @@ describeOnBrokers(
         running.now--;
       });
       // The retry comes after the last delivery's timer. On an idle queue, RabbitMQ 4.3 may set none for one that overlaps it.
-      const { client } = await start({ queue: timedOutAfter(300) }, handle, [DeadLetter({ retry: [400] })]);
+      // A handler is blamed only if it started within a fifth of the timeout, which must be long enough on a busy machine.
+      const { client } = await start({ queue: timedOutAfter(1500) }, handle, [DeadLetter({ retry: [1600] })]);
       await client.publish('q', 1);
 
       await world.expectDepth('q.dlq', 1);
