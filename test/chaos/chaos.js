@@ -10,8 +10,8 @@ import { collectParked } from './observer.js';
 import { seededRandom } from './workload.js';
 
 const MiB = 2 ** 20;
-/** Room for compiled code, which keeps growing as recovery paths warm up. */
-const HEAP_ALLOWANCE = 4 * MiB;
+/** Compiled code is not counted, because it keeps growing as recovery paths warm up. This is room for V8's other records. */
+const HEAP_ALLOWANCE = 3 * MiB;
 /** Room for channels that open on demand. One closed connection that is kept has over 50 listeners. */
 const CHANNEL_ALLOWANCE = 2;
 const LISTENER_ALLOWANCE = 40;
@@ -86,7 +86,7 @@ async function play(scene, options) {
   const vitals = fleet.veterans.map(({ name }, index) => ({
     name,
     reconnects: ledger.disconnects[name] ?? 0,
-    heap: [before[index].heap, after[index].heap],
+    heap: [before[index].heapWithoutCode, after[index].heapWithoutCode],
     channels: [before[index].channels, after[index].channels],
     listeners: [before[index].listeners, after[index].listeners],
   }));

@@ -1,6 +1,7 @@
 // Import this first: it sees only the emitters that are made after it.
 import { EventEmitter } from 'node:events';
 import { setImmediate as nextTurn } from 'node:timers/promises';
+import { getHeapCodeStatistics } from 'node:v8';
 
 const emitters = new Set();
 const forget = new FinalizationRegistry((reference) => emitters.delete(reference));
@@ -30,9 +31,12 @@ export async function vitals(modules) {
   );
   // Only amqplib's channels listen for deliveries.
   const channels = [...live].filter((emitter) => emitter.listenerCount('delivery') > 0).length;
+  const heap = process.memoryUsage().heapUsed;
+  const { code_and_metadata_size: code, bytecode_and_metadata_size: bytecode } = getHeapCodeStatistics();
   return {
     channels,
-    heap: process.memoryUsage().heapUsed,
+    heap,
+    heapWithoutCode: heap - code - bytecode,
     listeners: sum(Array.from(live, listenersOf)) + ownListeners,
   };
 }
