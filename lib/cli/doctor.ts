@@ -112,14 +112,15 @@ const idleQueues: Check = async ({ management, census, bindings }) => {
     bindings.filter(({ source }) => !fallbackExchanges.has(source)),
     ({ destination }) => destination,
   );
-  const bound = overviewOf(census).queues.filter(({ name }) => bindingsByQueue.has(name) && !isDeadLetterQueue(name));
-  return bound.flatMap(({ name, ready, consumers }): (Finding | string)[] => {
+  return overviewOf(census).queues.flatMap(({ name, ready, consumers }): (Finding | string)[] => {
+    const binding = bindingsByQueue.get(name)?.[0];
+    if (!binding || isDeadLetterQueue(name)) return [];
     if (consumers !== 0) return consumers === null ? [`whether queues have consumers: ${NEEDS_COUNTS}`] : [];
     return [
       {
         check: 'no-consumer',
         subject: name,
-        problem: `${quote(name)} is bound to ${quote(bindingsByQueue.get(name)![0].source)} and has no consumer, so it only fills. It holds ${counted(ready ?? 0, 'message')}.`,
+        problem: `${quote(name)} is bound to ${quote(binding.source)} and has no consumer, so it only fills. It holds ${counted(ready ?? 0, 'message')}.`,
         cure: `Start its service. If it is retired: warren queue unbind ${shellWord(name)} --all --management ${shellWord(management.base)}, then warren queue move.`,
       },
     ];

@@ -63,7 +63,10 @@ export interface ConsumerSettings {
   rateLimit?: SharedRateRule;
 }
 
-/** Finds each message's handler, decodes and checks the message, and schedules it. */
+/**
+ * Finds each message's handler, decodes and checks the message, and schedules it. The `Reader` only decides when a
+ * message may be decoded, and then calls `read`.
+ */
 export interface MessageReader {
   read: Read;
   close(): void;
@@ -266,7 +269,10 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
     return this.isOpenTo(job) && job.source.holds(job.first);
   }
 
-  /** The caller has claimed the message. Its bytes count against the budget until its copy is safe. */
+  /**
+   * Retries or dead-letters a message whose outcome the caller has set with `claim`. Its bytes count against
+   * `limits.consumerBytes` until the broker confirms the copy.
+   */
   async move(message: ReceivedMessage, outcome: Outcome, after?: Promise<void>): Promise<void> {
     this.workload.reader.charge(message);
     await this.mover.move(message, outcome, after);

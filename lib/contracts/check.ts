@@ -50,7 +50,10 @@ export const checkReply = (contract: RpcContract, decoded: unknown, original?: u
 
 const isKey = (key: unknown): key is string | number => typeof key === 'string' || typeof key === 'number';
 
-/** What the handler's side found wrong is the same kind of error as what the caller's side finds. */
+/**
+ * Turns a contract violation that the handler's side reported into the same kind of error that the caller's own check
+ * throws.
+ */
 export function reviveContractError(error: unknown): unknown {
   const details = error instanceof RpcRemoteError && error.details;
   if (!isRecord(details) || details.code !== 'CONTRACT' || !Array.isArray(details.issues)) return error;

@@ -5,11 +5,11 @@ import { hideFields } from '../util/hidden-fields.js';
 export interface ContractIssue {
   /** The keys that lead to it; none for the payload as a whole. */
   readonly path: readonly (string | number)[];
-  /** The schema's own words, which may quote the value. They do not travel to a caller. */
+  /** The schema's message, which may quote the value. It is not sent to an RPC caller. */
   readonly message: string;
 }
 
-/** More would not fit a dead letter's record. */
+/** More issues than this would not fit in a dead letter's headers. */
 const PATHS_NAMED = 20;
 const LONGEST_PATH = 100;
 

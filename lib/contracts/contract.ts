@@ -13,19 +13,19 @@ interface Route {
 
 /** An event's route and payload, from `defineEvent`. */
 export interface EventContract<Payload extends Schema = Schema> extends Route {
-  /** Tells it from an `RpcContract`. */
+  /** Distinguishes it from an `RpcContract`. */
   readonly kind: 'event';
-  /** Of the payload. */
+  /** The schema of the payload. */
   readonly schema: Payload;
 }
 
 /** A call's route, request and reply, from `defineRpc`. */
 export interface RpcContract<Request extends Schema = Schema, Response extends Schema = Schema> extends Route {
-  /** Tells it from an `EventContract`. */
+  /** Distinguishes it from an `EventContract`. */
   readonly kind: 'rpc';
-  /** Of the payload. */
+  /** The schema of the payload. */
   readonly request: Request;
-  /** Of the reply, or of each item of a stream. */
+  /** The schema of the reply, or of each item of a streamed reply. */
   readonly response: Response;
 }
 
@@ -86,7 +86,7 @@ export function defineRpc<Request extends Schema, Response extends Schema>(
   return define<RpcContract<Request, Response>>('rpc', definition, checkRpc);
 }
 
-/** By its shape, since a shared package may bring its own copy of this library. */
+/** Recognises a contract by its shape, because a shared package may bring its own copy of this library. */
 export const isContract = (value: unknown): value is Contract =>
   isRecord(value) && (value.kind === 'event' || value.kind === 'rpc');
 
@@ -95,7 +95,7 @@ export const aContract = satisfies('a contract from defineEvent or defineRpc', i
 export const payloadSchemaOf = (contract: Contract): Schema =>
   contract.kind === 'event' ? contract.schema : contract.request;
 
-/** Refuses a contract of the other kind, and any option that would stand against it. */
+/** Throws for a contract of the wrong kind, and for any option that conflicts with the contract. */
 export function checkUse(contract: Contract, kind: Contract['kind'], given: object | undefined): void {
   if (contract.kind !== kind)
     refuse(

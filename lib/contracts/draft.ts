@@ -4,7 +4,7 @@ import type { WireMessage } from '../message/message.js';
 import { checkPayload } from './check.js';
 import { checkUse, isContract, type Contract } from './contract.js';
 
-/** A send with its route filled in. */
+/** An outgoing message whose exchange and routing key have been resolved. */
 export interface ContractDraft {
   routingKey: string;
   payload: unknown;
@@ -13,7 +13,7 @@ export interface ContractDraft {
   check?(message: WireMessage): unknown;
 }
 
-/** Every way to send takes a routing key or a contract through this. */
+/** Resolves a routing key or a contract. Every method that sends a message calls this. */
 export function draftOf(
   kind: Contract['kind'],
   to: string | Contract,

@@ -87,7 +87,7 @@ export class Codecs {
     }
   }
 
-  /** False also for properties that make no sense, which decoding then reports. */
+  /** Also returns false for invalid properties. Decoding then reports the error. */
   isCompressed(properties: Described): boolean {
     try {
       return contentEncodingOf(properties) !== undefined && this.formatOf(properties).compressions.length > 0;

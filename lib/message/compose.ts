@@ -122,7 +122,7 @@ const checkPublishOptions = options(PUBLISH_CHECKS);
 const checkRequestOptions = options(MESSAGE_CHECKS);
 const checkRoutingKeys = listOf(aShortString);
 
-/** A call, checked and in bytes. */
+/** A publish or request whose options have been checked and whose payload has been encoded. */
 export interface Composed extends WireMessage {
   mandatory: boolean;
   delay: number;

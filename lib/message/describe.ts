@@ -22,7 +22,9 @@ function cut(text: string, bytes: number): string {
     : `${encoded.toString('utf8', 0, bytes - 3).replace(/\ufffd$/, '')}…`;
 }
 
-/** Anything may be thrown. The sizes keep a dead letter's record well within a frame. */
+/**
+ * Accepts any thrown value. The fields are truncated so that a dead letter's headers fit well within one AMQP frame.
+ */
 export function summarize(error: unknown): ErrorSummary {
   const causes: string[] = [];
   for (let each = causeOf(error); each !== undefined && causes.length < LOGGING.mostCauses; each = causeOf(each)) {
@@ -43,7 +45,7 @@ const propertyOf = (value: unknown, key: string): unknown => Reflect.get(Object(
 
 const causeOf = (error: unknown): unknown => propertyOf(error, 'cause') ?? undefined;
 
-/** Nest's `RpcException` is known by its method, since this layer imports nothing of Nest. */
+/** Recognises Nest's `RpcException` by its method, because this layer must not import Nest. */
 function detailsOf(error: unknown): string | undefined {
   const { getError, error: held } = Object(error) as Partial<Record<'getError' | 'error', unknown>>;
   const details = error instanceof RpcRemoteError ? error.details : typeof getError === 'function' ? held : undefined;

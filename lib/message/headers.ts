@@ -9,7 +9,8 @@ const kindOf = (value: unknown): string => Object.prototype.toString.call(value)
 function toField(value: unknown, name: string, depth: number): FieldValue {
   if (value === null || typeof value === 'string' || typeof value === 'boolean') return value;
   if (typeof value === 'number' && Number.isFinite(value)) return value;
-  // As text these lose nothing: an AMQP timestamp has no milliseconds, and amqplib rounds 64-bit integers.
+  // Sending these as text loses nothing, whereas an AMQP timestamp has no milliseconds and amqplib rounds 64-bit
+  // integers.
   if (typeof value === 'bigint') return value.toString();
   if (types.isDate(value) && !Number.isNaN(value.getTime())) return value.toISOString();
   if (types.isUint8Array(value)) return Buffer.from(value);

@@ -9,7 +9,10 @@ const isInexact = (integer: string): boolean => String(Number(integer)) !== inte
 const isSuspect = (value: unknown): boolean =>
   typeof value === 'number' ? Math.abs(value) > Number.MAX_SAFE_INTEGER : typeof value === 'object';
 
-/** Cheaper than searching the text. It keeps a stack of its own, since JSON nests deeper than calls can. */
+/**
+ * Walking the value is cheaper than searching the text. It does not recurse, because deeply nested JSON would overflow
+ * the call stack.
+ */
 function holdsUnsafeNumber(root: unknown): boolean {
   const waiting = isSuspect(root) ? [root] : [];
   while (waiting.length > 0) {

@@ -32,7 +32,7 @@ export interface MessageProperties {
   replyTo?: string;
   /** Time to live in milliseconds, as a string of digits. */
   expiration?: string;
-  /** The same on a duplicate. */
+  /** Identifies the message. A duplicate has the same id. */
   messageId?: string;
   /** Seconds since 1970. */
   timestamp?: number;

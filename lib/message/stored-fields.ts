@@ -1,7 +1,10 @@
 // Headers as JSON. Outbox rows and streams hold it, so it is a stored format.
 import type { FieldTable, FieldValue } from './message.js';
 
-/** A header's value. JSON has no bytes, so each object says what it is, and no user's table can pass for them. */
+/**
+ * A header's value as JSON. JSON has no type for bytes, so every object is tagged with its type. A user's table can
+ * then never be mistaken for bytes.
+ */
 type StoredField = string | number | boolean | null | StoredField[] | { bytes: string } | { table: StoredTable };
 export type StoredTable = Record<string, StoredField>;
 

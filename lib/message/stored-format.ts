@@ -70,10 +70,13 @@ export const STREAM_OFFSET = 'x-stream-offset';
 export const isOwnHeader = (name: string): boolean => name.startsWith(HEADER_PREFIX);
 export const isDeadHeader = (name: string): boolean => name.startsWith('warren-dead-');
 export const isDelayHeader = (name: string): boolean => name.startsWith('warren-delay-');
-/** Of our own, these belong to the message itself, so every copy keeps them. */
+/** The library's headers that describe the message itself. Every copy keeps them. */
 export const isLastingHeader = (name: string): boolean => name.startsWith('warren-partition-');
 
-/** What the broker adds on the way. On a copy, these would mislead its cycle detection and our counts. */
+/**
+ * The headers that the broker adds. On a copy, they would mislead the broker's cycle detection and the library's
+ * counts.
+ */
 export const isBrokerHeader = (name: string): boolean =>
   /^x-(death|(first|last)-death-.*|delivery-count|acquired-count|stream-offset)$/.test(name);
 
@@ -98,7 +101,7 @@ export const partitionNames = (queue: string) => ({
   partition: (index: number, count: number) => `${queue}.v1.part.${index}-of-${count}`,
 });
 
-/** The name that users know a queue by: a partition goes by that of its queue. */
+/** The queue name that users know. For a partition, that is the name of the partitioned queue. */
 export const logicalQueueOf = (queue: string): string => queue.replace(/\.v1\.(part\.\d+-of-\d+|instances)$/, '');
 
 // What follows the namespace in the names of generated queues. Policies use these too, so RabbitMQ must read them alike.
@@ -117,7 +120,7 @@ export const isDelayQueue = inAnyNamespace(DELAY_QUEUES);
 export const isDueQueue = (queue: string): boolean => queue.endsWith('.v2.due');
 /** The queues in which the library keeps its own counts, waits and locks. They hold none of a user's messages. */
 export const isCounterQueue = inAnyNamespace(COUNTER_QUEUES);
-/** What a parked message left if it never reached a queue of its own. */
+/** Recorded as the original queue of a parked message that never reached a queue. */
 export const isWayStation = (queue: string): boolean => isDelayQueue(queue) || queue.endsWith('.v1.outbox');
 
 /** The shared queues and exchanges of one namespace. */
@@ -162,7 +165,7 @@ export class GeneratedNames {
     return `${this.namespace}.v2.state.${name}`;
   }
 
-  /** Has a copy of that position, for those who only want to see it. */
+  /** Holds a copy of that position, so that it can be read without taking the lock. */
   stateCopy(name: string): string {
     return `${this.namespace}.v2.state-copy.${name}`;
   }

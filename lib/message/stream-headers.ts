@@ -12,7 +12,7 @@ const isCarrier = (name: string): boolean => name === Header.streamHeaders;
 
 function isAtRisk(name: string, value: FieldValue | undefined): boolean {
   if (typeof value !== 'object' || value === null) return value !== undefined && RESERVED_NAME.test(name);
-  // `BCC` is for the broker's eyes only, and a timestamp or a typed number is no table.
+  // The broker removes `BCC` before delivery. A timestamp or a typed number is an object, but not a table.
   const type = (value as Partial<TypedField>)['!'] ?? 'table';
   return type === 'table' && name !== 'BCC' && !isOwnHeader(name) && !isBrokerHeader(name);
 }
@@ -25,7 +25,10 @@ export function needsCarrier({ exchange, properties: { headers } }: WireMessage)
   return false;
 }
 
-/** Where the values would take the headers past `room` bytes, it carries only their names, so that a reader knows. */
+/**
+ * If the values would make the headers larger than `room` bytes, only their names are sent, so that a reader knows
+ * which are missing.
+ */
 export function withCarrier(message: WireMessage, room: number): WireMessage {
   const own = omitHeaders(message.properties.headers, isCarrier);
   const atRisk = omitHeaders(own, (name) => !isAtRisk(name, own[name]));

@@ -4,7 +4,7 @@ import type { WireMessage } from '../message/message.js';
 
 const NAME = 'messaging.destination.name';
 const TEMPLATE = 'messaging.destination.template';
-/** A queue per instance, and those that the broker names. */
+/** Matches per-instance queues, and queues whose name the broker generates. */
 const INSTANCE_QUEUE = /^(.+\.v\d+\.instance\.)[\da-f-]{36}/;
 const BROKER_NAMED = /^(amq\.gen-|amq\.rabbitmq\.reply-to\.).+/;
 

@@ -1,12 +1,12 @@
 /** What one part adds to the health report. */
 export interface HealthFinding {
-  /** A sentence with the cause and the cure. It makes the status `down`. */
+  /** A sentence that gives the cause and how to fix it. It makes the status `down`. */
   problem?: string;
   /** Shown beside `status`. Declare them in `RabbitHealth`. */
   fields?: object;
 }
 
-/** The parts that have a say in a connection's health. */
+/** The checks that contribute to a connection's health report. */
 export class HealthChecks {
   private readonly checks: (() => HealthFinding)[] = [];
 

@@ -18,7 +18,7 @@ interface Instruments {
   duration: OpenTelemetry.Histogram;
 }
 
-/** A level that is read whenever metrics are collected. */
+/** A value that is read whenever metrics are collected. */
 export interface Gauge {
   name: string;
   unit: string;
@@ -118,7 +118,7 @@ export class Telemetry {
     );
     const links = origins.flatMap((origin) => spanIn(origin) ?? []).map((span) => ({ context: span.spanContext() }));
     const { queue, delivery, attempt } = messages[0]!;
-    // A batch belongs to the trace of no one message.
+    // A batch has several messages, so its span cannot be the child of any one of them.
     const [parent, attributes] =
       messages.length > 1
         ? [ROOT_CONTEXT, { 'messaging.batch.message_count': messages.length }]
@@ -128,7 +128,7 @@ export class Telemetry {
       .operation;
   }
 
-  /** What spans and metrics share: nothing that grows with the number of messages or instances. */
+  /** The attributes that spans and metrics share. None of them has a different value for each message or instance. */
   private common(name: string, type: OperationType, destination: string): OpenTelemetry.Attributes {
     return {
       ...this.system,
@@ -168,7 +168,7 @@ export class Telemetry {
     return { context, operation: { run: (task) => (sdk.context ? sdk.context.with(context, task) : task()), end } };
   }
 
-  /** An SDK may register late, so they follow the provider. */
+  /** An SDK may register late, so the instruments are created again when the meter provider changes. */
   private instruments(sdk?: Sdk): Record<OperationType, Instruments> | undefined {
     const provider = sdk?.metrics;
     if (!provider) return undefined;

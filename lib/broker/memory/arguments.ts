@@ -30,7 +30,7 @@ export interface QueueSettings {
   readonly segmentBytes: number | undefined;
 }
 
-/** Returns RabbitMQ's complaint, if it has one. */
+/** Returns RabbitMQ's error text if the argument is invalid. */
 type Check = (argument: Argument, all: Arguments) => string | undefined;
 
 const isInteger = (type: string): boolean => /^((unsigned)?(byte|short)|(un)?signedint|long)$/.test(type);
@@ -111,7 +111,7 @@ export function refuseUnmodelled(args: Arguments, modelled: readonly string[], o
   for (const name of args.keys()) if (!modelled.includes(name)) throw notModelled(`arg '${name}' for ${owner}`);
 }
 
-/** Refuses by name whatever would otherwise be accepted and ignored. */
+/** Throws an error that names any argument which this broker does not model, so that none is silently ignored. */
 export function modelledQueueType(name: string, args: Arguments): QueueType {
   const queue = resource('queue', name);
   refuseUnmodelled(args, Object.keys(CHECKS), queue);

@@ -4,9 +4,9 @@ import { TopicIndex } from '../topic-index.js';
 import type { FieldTable } from '../../message/message.js';
 import type { QueuedMessage } from './queued-message.js';
 
-/** Both of its ends exist for as long as it does. */
+/** A binding. Its source and destination exist for as long as it does. */
 export interface Binding extends BindingDefinition {
-  /** Equal for bindings of one source that RabbitMQ takes for the same. */
+  /** Two bindings of one source have the same value here if RabbitMQ treats them as the same binding. */
   readonly id: string;
 }
 

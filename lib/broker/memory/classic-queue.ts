@@ -143,7 +143,7 @@ export class ClassicQueue extends Queue {
     }
   }
 
-  /** A consumer without credit loses its place only when its turn comes. */
+  /** A consumer whose prefetch is exhausted leaves the round-robin list only when its turn comes. */
   private nextConsumer(): Consumer | undefined {
     if (this.active) return hasCredit(this.active) && !this.active.isSilenced ? this.active : undefined;
     for (let consumer = this.rotation[0]; consumer; consumer = this.rotation[0]) {

@@ -19,7 +19,7 @@ export class DeadLetterForwarder {
   private stuck: Attempt[] = [];
   private stuckSince = 0;
   private retryTimer: Timer | undefined;
-  /** Whether the source took the first letter that was sent back to it. */
+  /** Whether the source queue accepted the first dead letter that was routed back to it. */
   private sourceTakes: boolean | undefined;
 
   constructor(
@@ -58,7 +58,9 @@ export class DeadLetterForwarder {
     this.host.afterwards(() => this.retry());
   }
 
-  /** RabbitMQ retries on a fixed beat. Only the beat after a change can succeed, so the others are skipped. */
+  /**
+   * RabbitMQ retries at a fixed interval. Only the first retry after a change can succeed, so the others are skipped.
+   */
   private readonly scheduleRetry = (): void => {
     const untilBeat = RETRY_INTERVAL - ((this.host.clock.now() - this.stuckSince) % RETRY_INTERVAL);
     this.retryTimer ??= this.host.setTimer(untilBeat, () => this.retry());
@@ -71,7 +73,8 @@ export class DeadLetterForwarder {
   }
 
   private forward(): void {
-    // Letters that die meanwhile wait for the next round, in case they are these again.
+    // Messages that are dead-lettered during this loop wait for the next call, because they may be these same messages
+    // in a cycle.
     for (let left = this.waiting.length; left > 0 && this.host.isRunning && this.stuck.length < IN_FLIGHT; left--) {
       // It counts against the length limit while it is on its way, even to this same queue.
       const attempt = { letter: this.waiting.first!, reached: new Set<string>() };

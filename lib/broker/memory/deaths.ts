@@ -22,12 +22,12 @@ function historyOf(message: QueuedMessage, traits: Traits): readonly FieldTable[
   if (traits.ownsDeathHistory) return message.deaths.length > 0 ? message.deaths : undefined;
   const header = message.properties.headers?.['x-death'];
   if (header === undefined) return undefined;
-  // Reading the header turns it round, so on 3.10 only the first entry is sure to be the newest.
+  // RabbitMQ 3.10 reverses the header when it reads it, so only the first entry is sure to be the newest.
   return Array.isArray(header) ? header.filter(isTable).reverse() : [];
 }
 
 function visibleKeys({ routingKeys, blindKeys, properties }: QueuedMessage, traits: Traits): string[] {
-  if (!traits.ownsDeathHistory) return [routingKeys[0]!, ...keysInHeader(properties.headers, 'CC')];
+  if (!traits.ownsDeathHistory) return [routingKeys[0], ...keysInHeader(properties.headers, 'CC')];
   const keys = [...routingKeys];
   for (const blind of blindKeys) if (keys.includes(blind)) keys.splice(keys.indexOf(blind), 1);
   return keys;

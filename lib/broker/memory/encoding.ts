@@ -135,9 +135,10 @@ function field(source: unknown): FieldValue {
     case 'string':
       return text(value as string, 4);
     case 'number': {
-      const guessed = guessType(value as number);
+      const number = value as number;
+      const guessed = guessType(number);
       size += guessed.bytes;
-      return value === 0 ? 0 : typed ? guessed.roundTrip(value as number) : (value as number);
+      return number === 0 ? 0 : typed ? guessed.roundTrip(number) : number;
     }
     case 'boolean':
       size++;

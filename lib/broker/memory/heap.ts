@@ -31,18 +31,29 @@ export class Heap<T extends HeapItem> {
   private place(item: T, start: number): void {
     const { items, compare } = this;
     let index = start;
-    while (index > 0 && compare(item, items[(index - 1) >> 1]!) < 0) index = this.move((index - 1) >> 1, index);
-    for (let child = 2 * index + 1; child < items.length; child = 2 * index + 1) {
-      if (child + 1 < items.length && compare(items[child + 1]!, items[child]!) < 0) child++;
-      if (compare(items[child]!, item) >= 0) break;
+    for (let parent = this.parentOf(index); parent && compare(item, parent) < 0; parent = this.parentOf(index))
+      index = this.move(parent, index);
+    for (let child = this.leastChildOf(index); child && compare(child, item) < 0; child = this.leastChildOf(index))
       index = this.move(child, index);
-    }
     items[index] = item;
     item.heapIndex = index;
   }
 
-  private move(from: number, to: number): number {
-    (this.items[to] = this.items[from]!).heapIndex = to;
+  private parentOf(index: number): T | undefined {
+    return index > 0 ? this.items[(index - 1) >> 1] : undefined;
+  }
+
+  private leastChildOf(index: number): T | undefined {
+    const left = this.items[2 * index + 1];
+    const right = this.items[2 * index + 2];
+    return left && right && this.compare(right, left) < 0 ? right : left;
+  }
+
+  /** Returns the position that the item has left. */
+  private move(item: T, to: number): number {
+    const from = item.heapIndex;
+    this.items[to] = item;
+    item.heapIndex = to;
     return from;
   }
 }

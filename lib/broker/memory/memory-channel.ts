@@ -60,7 +60,7 @@ function encodeBinding(binding: BindingDefinition): Encoded<BindingDefinition> {
 export class MemoryChannel implements BrokerChannel {
   isOpen = true;
   readonly server: ServerChannel;
-  /** Only the first is with the broker; publishes and settlements overtake the others. */
+  /** Only the first call has been sent to the broker. Publishes and settlements do not wait behind the others. */
   private readonly calls = new Fifo<Call>();
   private readonly ended: Promise<void>;
   private markEnded: (() => void) | undefined;
@@ -225,7 +225,8 @@ export class MemoryChannel implements BrokerChannel {
     const reason = this.isOpen ? error : undefined;
     this.isOpen = false;
     if (reason) this.calls.shift()?.reject(reason);
-    while (this.calls.length > 0) this.calls.shift()!.reject(new Error('Channel ended, no reply will be forthcoming'));
+    for (let call = this.calls.shift(); call; call = this.calls.shift())
+      call.reject(new Error('Channel ended, no reply will be forthcoming'));
     this.connection.channels.delete(this);
     if (this.wasOpened) this.events.closed?.(reason);
     markEnded();
@@ -237,7 +238,7 @@ export class MemoryChannel implements BrokerChannel {
     this.events.cancelled?.(tag);
   }
 
-  /** amqplib closes a channel on which a frame comes that it cannot place. */
+  /** amqplib closes a channel when it receives a frame that it does not expect. */
   private abort(error: Error): void {
     this.end(error);
     this.send(() => this.server.close());

@@ -46,7 +46,8 @@ export class MemoryClock implements Clock {
     const deadline = this.now() + (delay > 0 ? Math.ceil(delay) : 0);
     const timer = new MemoryTimer(this.timers, deadline, this.timersSet++, fire);
     this.timers.add(timer);
-    // An alarm that comes too soon only sets the next one, so cancelling never touches it.
+    // If the real timer fires too early, it only sets the next one. Cancelling a timer therefore does not need to reset
+    // it.
     if (deadline < this.alarmDeadline) this.setAlarm();
     return timer;
   }

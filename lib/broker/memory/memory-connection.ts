@@ -7,7 +7,7 @@ const MOST_CHANNELS = 2047;
 
 /** What connections share. */
 export interface BrokerState extends SharedBroker {
-  /** While it is set, a connection is no longer read from its next publish on. */
+  /** While this is set, the broker stops reading a connection as soon as that connection publishes. */
   hasAlarm: boolean;
   disconnected(connection: MemoryConnection): void;
 }

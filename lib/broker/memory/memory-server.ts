@@ -58,7 +58,10 @@ export class MemoryServer {
     return this.state.wire.hasTraffic;
   }
 
-  /** Rejects like a refused socket while the broker is stopped. The exchanges of a guesser yield to any later declaration. */
+  /**
+   * Rejects like a refused socket while the broker is stopped. If the connection only guesses its exchanges, a later
+   * declaration replaces them.
+   */
   connect({ signal }: ConnectRequest, events: ConnectionEvents, isGuesser = false): Promise<BrokerConnection> {
     return new Promise((resolve, reject) => {
       this.state.wire.toClient(() => {
@@ -122,7 +125,8 @@ export class MemoryServer {
   }
 
   private disconnectAll(error: Error): void {
-    // All fall together: what one of them held must not be delivered to the next and lost a second time.
+    // Close all connections together. Otherwise a message requeued from one would be delivered to the next, and
+    // requeued a second time.
     for (const connection of this.connections) connection.silence();
     for (const connection of this.connections) connection.closeAtBroker(error);
   }

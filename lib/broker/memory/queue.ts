@@ -29,7 +29,7 @@ export interface Consumer {
   readonly queue: Queue;
   readonly tag: string;
   readonly isGet: boolean;
-  /** Rises with each consumer. */
+  /** A later consumer has a higher number. */
   readonly sequence: number;
   readonly noAck: boolean;
   readonly exclusive: boolean;
@@ -41,9 +41,9 @@ export interface Consumer {
   /** 0 is no limit. */
   prefetch: number;
   unacked: number;
-  /** Deliveries that the queue has taken back for being late, and that it has yet to settle. */
+  /** Deliveries that the queue has requeued after an ack timeout, and that the consumer has not settled yet. */
   overdue: number;
-  /** Whether it stands in its queue's rotation. */
+  /** Whether it is in its queue's round-robin list. */
   inRotation: boolean;
   /** Its connection is closing. */
   isSilenced: boolean;
@@ -75,8 +75,7 @@ export interface QueueIdentity {
 
 /** Inserts behind every consumer of the same or a higher priority. */
 function insertByPriority(consumers: Consumer[], consumer: Consumer): void {
-  let index = consumers.length;
-  while (index > 0 && consumers[index - 1]!.priority < consumer.priority) index--;
+  const index = consumers.findLastIndex(({ priority }) => priority >= consumer.priority) + 1;
   if (index === consumers.length) consumers.push(consumer);
   else consumers.splice(index, 0, consumer);
 }
@@ -90,7 +89,7 @@ export abstract class Queue {
 
   protected readonly ready = new ReadyList();
   protected readonly consumers = new Set<Consumer>();
-  /** Whose turn it is, first to last. */
+  /** The consumers in round-robin order. The first gets the next message. */
   protected rotation: Consumer[] = [];
   /** With `x-single-active-consumer`, the only one that is served. */
   protected active: Consumer | undefined;
@@ -116,7 +115,7 @@ export abstract class Queue {
   /** As `queue.declare` reports it. */
   abstract get consumerCount(): number;
 
-  /** False is a nack. A `publisher` is a sender that waits for the answer. */
+  /** Returns false if the publish is to be nacked. `publisher` identifies a sender that waits for a confirm. */
   abstract publish(message: QueuedMessage, publisher: object | undefined): boolean;
   /** `started` runs once the consumer is accepted, before its first delivery. */
   abstract subscribe(consumer: Consumer, started: () => void): void;
@@ -128,7 +127,7 @@ export abstract class Queue {
   abstract toDelivery(entry: Entry, tag: number, isGet: boolean): Delivery;
   /** A client has declared the queue again, perhaps passively. */
   abstract redeclared(): void;
-  /** Drops what has expired, and watches for the next. */
+  /** Drops the expired messages, and sets a timer for the next one to expire. */
   protected abstract expire(): void;
 
   peek(): Delivery[] {
@@ -190,7 +189,7 @@ export abstract class Queue {
     });
   }
 
-  /** Starts `x-expires` afresh. */
+  /** Restarts the `x-expires` timer. */
   protected renewLease(): void {
     if (this.settings.expires === Infinity || !this.host.isRunning) return;
     this.unusedTimer?.cancel();
@@ -220,7 +219,7 @@ export abstract class Queue {
     return false;
   }
 
-  /** A dead letter that this queue refused may be worth another try. */
+  /** Signals that the queue may have room again, so that dead letters which it refused can be retried. */
   protected madeRoom(): void {
     if (!this.hasRefused) return;
     this.hasRefused = false;
@@ -234,7 +233,7 @@ export abstract class Queue {
     this.sendDeadLetter(toDeadLetter(message, death, route, this.host.traits));
   }
 
-  /** At most once: nobody waits for the outcome. */
+  /** Dead-letters at most once: the queue does not wait for the target to confirm. */
   protected sendDeadLetter(letter: QueuedMessage): void {
     this.host.afterwards(() => {
       for (const target of this.host.routeDeadLetter(letter)) target.publish(letter, undefined);

@@ -10,7 +10,7 @@ const NONE: readonly never[] = [];
 export interface QueuedMessage {
   readonly exchange: string;
   /** The routing key, then those from `CC` and `BCC`. */
-  readonly routingKeys: readonly string[];
+  readonly routingKeys: readonly [string, ...string[]];
   readonly blindKeys: readonly string[];
   readonly content: Buffer;
   readonly properties: MessageProperties;
@@ -19,7 +19,7 @@ export interface QueuedMessage {
   readonly ttl: number;
   /** The `x-death` entries that the broker itself wrote, newest first. */
   readonly deaths: readonly FieldTable[];
-  /** Failed deliveries in the queues that it has died in. */
+  /** The number of failed deliveries in the queues that it was dead-lettered from. */
   readonly failures: number;
 }
 
@@ -58,14 +58,16 @@ export function toQueuedMessage(published: EncodedMessage, replyTo: string | und
   }
   if (replyTo !== properties.replyTo) properties = { ...properties, replyTo };
   const { exchange, routingKey, content } = published;
-  const routingKeys = copyKeys === NONE && blindKeys === NONE ? [routingKey] : [routingKey, ...copyKeys, ...blindKeys];
+  const routingKeys: QueuedMessage['routingKeys'] =
+    copyKeys === NONE && blindKeys === NONE ? [routingKey] : [routingKey, ...copyKeys, ...blindKeys];
   return { exchange, routingKeys, blindKeys, content, properties, propertyBytes, ttl, deaths: NONE, failures: 0 };
 }
 
+type DeliveryWithHeaders = Delivery & { properties: { headers: FieldTable } };
+
 /** A client's own copy, which it is free to change. */
-export function toDelivery(message: QueuedMessage, tag: number, redelivered: boolean): Delivery {
-  const properties = { ...message.properties };
-  properties.headers = copyTable(properties.headers!);
+export function toDelivery(message: QueuedMessage, tag: number, redelivered: boolean): DeliveryWithHeaders {
+  const properties = { ...message.properties, headers: copyTable(message.properties.headers!) };
   const { exchange, routingKeys, content } = message;
-  return { tag, redelivered, exchange, routingKey: routingKeys[0]!, content: Buffer.from(content), properties };
+  return { tag, redelivered, exchange, routingKey: routingKeys[0], content: Buffer.from(content), properties };
 }

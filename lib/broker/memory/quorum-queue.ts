@@ -8,7 +8,7 @@ import { byAge, byTag } from './unacked.js';
 
 const DEFAULT_PRIORITY = 4;
 const HIGHEST_PRIORITY = 31;
-/** Returned messages go before every priority, in the order of their return. */
+/** Requeued messages are delivered before those of any priority, in the order in which they were requeued. */
 const RETURNS = HIGHEST_PRIORITY + 1;
 const LARGEST_PREFETCH = 2000;
 /** A full queue takes messages again once it is down to this share of its limit. */
@@ -42,7 +42,7 @@ export class QuorumQueue extends Queue {
   private readonly publisherNumbers = new WeakMap<object, number>();
   private publishersSeen = 0;
   private publishersStopped = 0;
-  /** The dead letters of the change under way. */
+  /** The messages that the current operation has dead-lettered. They are sent when it ends. */
   private readonly dying: QueuedMessage[] = [];
 
   get consumerCount(): number {
@@ -58,7 +58,8 @@ export class QuorumQueue extends Queue {
       this.bytesOf(message),
     );
     // A TTL of 0 lasts long enough to reach a consumer that is ready, or else to overflow the queue.
-    if (this.ready.length === 0 && this.rotation.length > 0) this.handToNext(entry);
+    const consumer = this.rotation[0];
+    if (this.ready.length === 0 && consumer) this.handInTurn(consumer, entry);
     else {
       this.ready.append(entry);
       this.applyLimits();
@@ -112,7 +113,7 @@ export class QuorumQueue extends Queue {
     this.checkOut();
   }
 
-  /** Takes back deliveries that were held too long. Their consumer gets no more until it has settled them all the same. */
+  /** Requeues deliveries whose ack timed out. Their consumer gets no more messages until it has settled them. */
   timeOut({ consumer, entries }: Batch): void {
     consumer.overdue += entries.length;
     this.leaveRotation(consumer);
@@ -140,7 +141,7 @@ export class QuorumQueue extends Queue {
 
   toDelivery({ message, returns, failures }: Entry, tag: number, isGet: boolean): Delivery {
     const delivery = toDelivery(message, tag, returns + failures > 0);
-    const headers = delivery.properties.headers!;
+    const { headers } = delivery.properties;
     const { tellsFailuresFromReturns } = this.host.traits;
     if (tellsFailuresFromReturns && delivery.redelivered) headers['x-acquired-count'] = returns || failures;
     if (failures > 0 || (isGet && !tellsFailuresFromReturns)) headers['x-delivery-count'] = failures;
@@ -148,7 +149,7 @@ export class QuorumQueue extends Queue {
   }
 
   redeclared(): void {
-    // Unlike on a classic queue, this does not put off `x-expires`.
+    // Unlike on a classic queue, this does not restart the `x-expires` timer.
   }
 
   override purge(): number {
@@ -204,8 +205,9 @@ export class QuorumQueue extends Queue {
     const { ready } = this;
     if (this.settings.singleActiveConsumer) this.chooseActive();
     while (ready.length > 0) {
+      const consumer = this.rotation[0];
       if (this.hasExpired(ready.front?.first)) this.dropExpired();
-      else if (this.rotation.length > 0) this.handToNext(ready.take()!);
+      else if (consumer) this.handInTurn(consumer, ready.take()!);
       else break;
     }
     this.applyLimits();
@@ -225,8 +227,7 @@ export class QuorumQueue extends Queue {
     }
   }
 
-  private handToNext(entry: Entry): void {
-    const consumer = this.rotation[0]!;
+  private handInTurn(consumer: Consumer, entry: Entry): void {
     this.leaveRotation(consumer);
     this.hand(consumer, entry);
     if (creditOf(consumer) > 0) this.joinRotation(consumer);
@@ -235,11 +236,13 @@ export class QuorumQueue extends Queue {
   private isStopped(publisher: object): boolean {
     const { maxLength, maxBytes } = this.settings;
     if (!this.rejectsPublishes || (maxLength === Infinity && maxBytes === Infinity)) return false;
-    if (!this.publisherNumbers.has(publisher)) {
-      this.publisherNumbers.set(publisher, ++this.publishersSeen);
+    let number = this.publisherNumbers.get(publisher);
+    if (number === undefined) {
+      number = ++this.publishersSeen;
+      this.publisherNumbers.set(publisher, number);
       this.applyLimits();
     }
-    return this.publisherNumbers.get(publisher)! <= this.publishersStopped;
+    return number <= this.publishersStopped;
   }
 
   private applyLimits(): void {
@@ -271,7 +274,10 @@ export class QuorumQueue extends Queue {
     if (this.traits.preemptsActiveConsumer) this.waiting.sort(byClaim);
   }
 
-  /** An outranked consumer gets nothing more, and steps down once it has settled what it holds. */
+  /**
+   * When a consumer of higher priority is waiting, the active one gets no more messages. It is replaced once it has
+   * settled its deliveries.
+   */
   private chooseActive(): void {
     const { active, waiting } = this;
     if (active) {

@@ -2,7 +2,7 @@ import { Fifo } from '../../util/fifo.js';
 import { Heap } from './heap.js';
 import type { QueuedMessage } from './queued-message.js';
 
-/** A message's stay in one queue. */
+/** A message in one queue, with the state that this queue keeps for it. */
 export interface Entry {
   readonly message: QueuedMessage;
   /** The order of arrival. */
@@ -11,7 +11,7 @@ export interface Entry {
   /** What counts against `x-max-length-bytes`. */
   readonly bytes: number;
   readonly expiresAt: number;
-  /** How often consumers have given it back, and how often that counted as a failure. */
+  /** How often it has been requeued, and how many of those times counted as a failed delivery. */
   returns: number;
   failures: number;
   heapIndex: number;
@@ -19,7 +19,7 @@ export interface Entry {
 
 /** The messages of one priority. */
 export class PriorityLevel {
-  /** Whatever was delivered once is older than everything in `waiting`. */
+  /** Requeued messages. Each is older than everything in `waiting`. */
   readonly restored = new Heap<Entry>((a, b) => a.sequence - b.sequence);
   readonly waiting = new Fifo<Entry>();
 

@@ -12,7 +12,7 @@ export class StreamQueue extends Queue {
   private readonly traits = this.host.traits.stream;
   private readonly label = resource('queue', this.name);
   private readonly log = new StreamLog(this.host.clock, this.settings);
-  /** The lowest offset that each consumer has yet to get. */
+  /** The offset from which each consumer reads next. */
   private readonly positions = new Map<Consumer, number>();
 
   override get messageCount(): number {
@@ -69,7 +69,7 @@ export class StreamQueue extends Queue {
 
   toDelivery({ message, sequence }: Entry, tag: number): Delivery {
     const delivery = toDelivery(message, tag, false);
-    delivery.properties.headers!['x-stream-offset'] = sequence;
+    delivery.properties.headers['x-stream-offset'] = sequence;
     return delivery;
   }
 

@@ -206,7 +206,7 @@ export class TopologyMethods {
     if (!(destination instanceof Exchange)) this.accessible(destination);
   }
 
-  /** Returns the refusal for an end that is missing, since `unbind` does not mind that. */
+  /** Returns the error for a missing source or destination without throwing it, because `unbind` ignores that case. */
   private resolve(definition: Encoded<BindingDefinition>): Binding | Error {
     const { destinationType: kind, destination: given, arguments: args } = definition;
     const name = kind === 'queue' ? withoutLineBreaks(this.queueName(given)) : namedExchange(given);

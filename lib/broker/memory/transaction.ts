@@ -32,7 +32,7 @@ export class Transaction {
     this.publications.push(publication);
   }
 
-  /** RabbitMQ applies a run of like settlements as one. */
+  /** RabbitMQ applies consecutive settlements of the same kind as one. */
   settle(deliveries: Pending[], outcome: Outcome): void {
     const last = this.settlements.at(-1);
     const isAlike =

@@ -8,9 +8,9 @@ export interface Pending {
   readonly tag: number;
   readonly consumer: Consumer;
   readonly entry: Entry;
-  /** When its ack is late. */
+  /** The time at which its ack timeout expires. */
   readonly deadline: number;
-  /** The queue has taken it back, and only its tag is left to settle. */
+  /** The queue has requeued it after an ack timeout, but the client still has to settle its tag. */
   isOverdue: boolean;
 }
 
@@ -54,7 +54,7 @@ export class Unacked {
     return taken;
   }
 
-  /** One timer serves the channel, and an ack never touches it. */
+  /** One timer serves the whole channel, so that an ack does not have to cancel or reset a timer. */
   private checkAt(deadline: number): void {
     this.timer?.cancel();
     this.nextCheck = deadline;

@@ -6,20 +6,23 @@ export interface Traits {
   readonly release: string;
   readonly maxBodySize: number;
   readonly maxHashWildcards: number;
-  /** What an `x-max-priority` of 0 is raised to. */
+  /** An `x-max-priority` of 0 is raised to this value. */
   readonly leastMaxPriority: number;
   /** The broker keeps the death history beside the message, and does not read a client's `x-death`. */
   readonly ownsDeathHistory: boolean;
   /** A direct reply counts as routed, so `mandatory` never returns it. */
   readonly repliesAreRouted: boolean;
-  /** A direct reply uses up a delivery tag, and does not borrow the next one. */
+  /** A direct reply gets a delivery tag of its own. Otherwise it has the same tag as the next delivery. */
   readonly repliesTakeTags: boolean;
   /** A queue declared without `x-queue-type` gets it. */
   readonly fillsInQueueType: boolean;
   readonly keepsTransientExchanges: boolean;
   /** A commit fails when a queue that the transaction routed to has been deleted since. */
   readonly commitNeedsItsQueues: boolean;
-  /** A nack is a return but no failure, and a message takes its count of failures along when it is dead-lettered. */
+  /**
+   * A nack requeues a message without counting as a failed delivery, and a dead-lettered message keeps its count of
+   * failures.
+   */
   readonly tellsFailuresFromReturns: boolean;
   /** A cancel makes a classic queue expire its head and deliver, as a requeue does. */
   readonly cancelRunsQueue: boolean;
@@ -37,13 +40,19 @@ export interface Traits {
     readonly purgesHeldDeadLetters: boolean;
     /** A single active consumer gives way to one of higher priority. */
     readonly preemptsActiveConsumer: boolean;
-    /** Consumers are known by their age, not by their tag, which decides whose messages return first. */
+    /** Consumers are ordered by age and not by tag. That order decides whose messages are requeued first. */
     readonly ordersConsumersByAge: boolean;
-    /** Messages that overflow are dead-lettered newest first, and before any others that die with them. */
+    /**
+     * Messages that overflow are dead-lettered newest first, and before any others that the same operation
+     * dead-letters.
+     */
     readonly reversesOverflow: boolean;
-    /** A consumer's prefetch grows by one with each message that it returns past the delivery limit. */
+    /** A consumer's prefetch grows by one for each message that it requeues past the delivery limit. */
     readonly leaksCredit: boolean;
-    /** A queue that dead-letters into itself at least once hears its own confirms, and changes in its own fullness. */
+    /**
+     * A queue that dead-letters into itself with `at-least-once` receives its own confirms, and notices when it becomes
+     * full or has room again.
+     */
     readonly hearsItself: boolean;
   };
   readonly stream: {

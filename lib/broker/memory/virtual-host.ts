@@ -17,7 +17,7 @@ const BUILT_IN_EXCHANGES = {
   'amq.headers': 'headers',
   'amq.match': 'headers',
 };
-/** On 3.10 a dead letter can go round for ever, which must not freeze the process. */
+/** On 3.10 a dead-letter cycle can go on for ever. This limit keeps it from blocking the event loop. */
 const HOPS_PER_TURN = 100;
 const REPLY_ADDRESS_PREFIX = `${DIRECT_REPLY_TO}.`;
 
@@ -27,7 +27,7 @@ export class VirtualHost implements QueueHost {
   readonly queues = new Map<string, Queue>();
   /** The consumers of direct replies, by their address. */
   readonly callers = new Map<string, (reply: QueuedMessage) => void>();
-  /** Called once, when a message that found no taker might find one. */
+  /** Each is called once, when a message that no queue accepted might now be accepted. */
   readonly routeWatchers = new Set<() => void>();
   /** Connections whose exchanges are only guesses, which another connection's declaration replaces. */
   readonly guessers = new WeakSet<object>();
@@ -49,12 +49,14 @@ export class VirtualHost implements QueueHost {
     }
   }
 
-  /** Queues talk to each other only between operations, so none is entered while it is half-way through one. */
+  /**
+   * Defers work on another queue until the current operation ends, so that no queue is re-entered in the middle of one.
+   */
   afterwards(task: () => void): void {
     this.followUps.push(task);
   }
 
-  /** Ends an operation. */
+  /** Runs the deferred work. It is called at the end of each operation. */
   runFollowUps(): void {
     for (let hops = 0; this.followUps.length > 0; hops++) {
       if (hops === HOPS_PER_TURN) return this.continueLater();

@@ -36,7 +36,7 @@ export class Wire {
 
   private turn(): void {
     try {
-      while (this.inbound.length > 0) this.inbound.shift()!();
+      for (let frame = this.inbound.shift(); frame; frame = this.inbound.shift()) frame();
       for (let left = this.outbound.length; left > 0; left--) this.outbound.shift()!();
     } finally {
       this.scheduled = false;

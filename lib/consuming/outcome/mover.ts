@@ -25,7 +25,7 @@ export class Mover {
     private readonly parking: Parking,
   ) {}
 
-  /** The caller has claimed the message. A retry does not leave before `after`. */
+  /** The caller must have set the message's outcome with `claim`. A retry is not published until `after` resolves. */
   async move(message: ReceivedMessage, outcome: Outcome, after?: Promise<void>): Promise<void> {
     if (outcome.kind === 'dead-lettered') return this.parking.park(message, outcome.error, outcome.reason);
     const { republisher, delayer, connector, logger } = this.services;

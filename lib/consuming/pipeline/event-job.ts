@@ -31,13 +31,15 @@ export interface EventHandler extends Callable {
 /** For a handler that gave up because `context.stopping` had aborted. */
 const RUN_LATER: Outcome = { kind: 'deferred', delay: 0, isInPlace: true };
 
-/** For a handler that could not start. */
+/** For a handler that could not start. It is a separate object, because `repeat` compares it by identity. */
 const START_LATER: Outcome = { ...RUN_LATER };
 
 /** Runs a handler for an event or a batch of them, and finds the outcome of each. */
 export class EventJob extends Job {
   declare readonly handler: EventHandler;
-  /** Gives the payload at the start. If it rejects, that is the handler's failure. */
+  /**
+   * Set for a retry in place, to decode the payload when the job starts. If it rejects, the job fails with that error.
+   */
   load?: () => Promise<unknown>;
   /** The messages that run again in place, once this job has given up its slot. */
   private repeats?: { outcome: RunAgain; notBefore: number; messages: ReceivedMessage[] }[];
@@ -67,7 +69,7 @@ export class EventJob extends Job {
     if (!message.isUnsettled) return;
     const { failures, name } = this.handler;
     const outcome = failures.afterSettlement(this, message, settlement);
-    const result = this.apply(message, outcome);
+    const result = this.applyOutcome(message, outcome);
     if (outcome.kind === 'dead-lettered')
       this.host.logger.warn(
         `${name} rejected ${describeMessage(message)}: ${describeError(outcome.error)} — ${result}.`,
@@ -128,7 +130,7 @@ export class EventJob extends Job {
   }
 
   protected override postpone(): void {
-    for (const message of this.messages) this.apply(message, START_LATER);
+    for (const message of this.messages) this.applyOutcome(message, START_LATER);
     this.finish();
   }
 
@@ -153,7 +155,7 @@ export class EventJob extends Job {
     const others = new Map<ReceivedMessage, string>();
     for (const message of messages) {
       const outcome = message.isUnsettled ? outcomeOf(message) : undefined;
-      const result = outcome ? this.apply(message, outcome) : describeSettled(message);
+      const result = outcome ? this.applyOutcome(message, outcome) : describeSettled(message);
       if (outcome?.kind !== 'dead-lettered') others.set(message, result);
       else host.logger.error(`${failedOn(message)}: ${describeError(thrown)} — ${result}.`, framesOf(thrown));
     }
@@ -165,8 +167,8 @@ export class EventJob extends Job {
     host.logger.warn(`${failedOn(first)}${more}: ${describeError(thrown)} — ${results}.`);
   }
 
-  /** Returns what happens next, for the log. */
-  private apply(message: ReceivedMessage, outcome: Outcome): string {
+  /** Starts the retry, deferral or dead-lettering, and returns a description of it for the log. */
+  private applyOutcome(message: ReceivedMessage, outcome: Outcome): string {
     const { host } = this;
     message.claim(outcome.kind);
     if (outcome.kind !== 'dead-lettered' && outcome.isInPlace) this.repeat(message, outcome);

@@ -64,9 +64,9 @@ export interface JobHost {
 export const isAbort = (error: unknown, signal: AbortSignal): boolean =>
   error === signal.reason || fieldsOf(error).name === 'AbortError';
 
-const isWatched = ({ crashScore }: ReceivedMessage): boolean => crashScore !== undefined;
+const hasCrashScore = ({ crashScore }: ReceivedMessage): boolean => crashScore !== undefined;
 
-function guarded(teardown: () => void): void {
+function ignoringErrors(teardown: () => void): void {
   try {
     teardown();
   } catch {
@@ -182,7 +182,7 @@ export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, Conte
   }
 
   start(): void {
-    if (this.keyPermit?.saved || this.messages.some(isWatched)) void this.prepareAndBegin();
+    if (this.keyPermit?.saved || this.messages.some(hasCrashScore)) void this.prepareAndBegin();
     else this.begin();
   }
 
@@ -207,7 +207,7 @@ export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, Conte
     });
   }
 
-  /** Asks a long handler to end soon. */
+  /** Aborts `context.stopping`, which asks a long handler to end soon. The job itself goes on. */
   stop(reason: string): void {
     this.stopReason ??= new DOMException(reason, 'AbortError');
     this.stopController?.abort(this.stopReason);
@@ -215,7 +215,7 @@ export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, Conte
 
   protected abstract begin(): void;
   abstract settle(message: ReceivedMessage, settlement: Settlement): void;
-  /** The handler and its middleware have ended. It is called again for a job that is done. */
+  /** Called when the handler and its middleware have ended, even if a timeout has already ended the job. */
   abstract end(ending: Ending): void;
 
   get depth(): number {
@@ -274,7 +274,7 @@ export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, Conte
     this.timer = undefined;
   }
 
-  /** Aborts its signal, because its messages have been requeued. */
+  /** Aborts `context.signal`, because its messages have been requeued. */
   abort(reason: Error): void {
     this.abortSignal(reason);
   }
@@ -326,8 +326,8 @@ export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, Conte
 
   protected call(): void {
     this.operation = this.host.telemetry.processAll(this.messages);
-    if (this.operation) this.operation.run(() => this.enter());
-    else this.enter();
+    if (this.operation) this.operation.run(() => this.runMiddlewareAndHandler());
+    else this.runMiddlewareAndHandler();
   }
 
   /** Replaces any earlier deadline. */
@@ -337,7 +337,8 @@ export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, Conte
   }
 
   private unfollow(): void {
-    if (this.subscriptions) for (const source of this.subscriptions.splice(0)) guarded(() => source.unsubscribe());
+    if (this.subscriptions)
+      for (const source of this.subscriptions.splice(0)) ignoringErrors(() => source.unsubscribe());
   }
 
   protected finish(outcome?: string, error?: unknown): void {
@@ -353,7 +354,10 @@ export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, Conte
     if (this.subscriptions) this.stopFollowing();
   }
 
-  /** As `finish`, but it keeps its slot. */
+  /**
+   * Marks the job as done, and reports that to telemetry and the breaker. Unlike `finish`, it does not free the job's
+   * slot.
+   */
   protected conclude(outcome?: string, error?: unknown): void {
     if (this.isDone) return;
     this.isDone = true;
@@ -361,7 +365,7 @@ export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, Conte
     if (this.operation)
       for (const message of this.messages) this.operation.end(outcome ?? message.outcome ?? 'unsettled', error);
     this.unfollow();
-    if (this.onEnd) guarded(this.onEnd);
+    if (this.onEnd) ignoringErrors(this.onEnd);
     this.host.breaker?.ended(this, this.hasSucceeded);
   }
 
@@ -377,7 +381,7 @@ export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, Conte
   /** Waits until the crash guard and the key's rate limit have recorded the start in the broker, and then begins. */
   private async prepareAndBegin(): Promise<void> {
     const { breaker, clock, keyLimits, rateLimit } = this.host;
-    const watched = this.messages.filter(isWatched);
+    const watched = this.messages.filter(hasCrashScore);
     this.waitKind = 'running-to-deadline';
     await this.keyPermit?.saved;
     if (watched.length > 0) this.endWatch = await this.host.crashGuard.watch(watched, !this.isRequest);
@@ -407,7 +411,7 @@ export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, Conte
     else stopped();
   }
 
-  private enter(): void {
+  private runMiddlewareAndHandler(): void {
     if (this.depth === 0) this.invoke();
     else (this.middleware = new MiddlewareRun(this)).run();
   }

@@ -24,7 +24,7 @@ class Line {
 }
 
 /**
- * Decodes each source's messages in order of arrival, as long as the decoded bodies fit a budget in bytes.
+ * Passes each source's messages to `read` in order of arrival, as long as the decoded bodies fit a budget in bytes.
  *
  * One message always fits, however large. Each source may also always use its even share of the budget. Otherwise one
  * partition's large bodies would stop all the others.

@@ -9,11 +9,11 @@ export class QueueSource extends Source {
    * Deliveries to nack once the consumer is cancelled. If they were nacked earlier, the broker would send them straight
    * back.
    */
-  private readonly leaving = new Map<MessageChannel, number[]>();
+  private readonly pendingNacks = new Map<MessageChannel, number[]>();
 
   protected override stopAccepting(): void {
     super.stopAccepting();
-    void this.subscription.stop().then(() => this.nackLeaving());
+    void this.subscription.stop().then(() => this.sendPendingNacks());
   }
 
   override get canLookFurther(): boolean {
@@ -34,20 +34,20 @@ export class QueueSource extends Source {
       // A copy starts with a delivery count of 0.
       if (this.deliveryLimit.isNearFor(message))
         void republisher.move(message, (terms) => publisher.send(forwarded(republisher, message, this.name), terms));
-      else if (this.leaving.has(channel)) this.leaving.get(channel)?.push(delivery.tag);
-      else this.leaving.set(channel, [delivery.tag]);
+      else if (this.pendingNacks.has(channel)) this.pendingNacks.get(channel)?.push(delivery.tag);
+      else this.pendingNacks.set(channel, [delivery.tag]);
     }
-    if (this.state === 'consuming' || !this.subscription.isConsuming) this.nackLeaving();
+    if (this.state === 'consuming' || !this.subscription.isConsuming) this.sendPendingNacks();
   }
 
   override async close(): Promise<void> {
-    this.nackLeaving();
+    this.sendPendingNacks();
     await super.close();
   }
 
   protected async completeRequeue(): Promise<void> {
     await this.subscription.stop();
-    this.nackLeaving();
+    this.sendPendingNacks();
   }
 
   protected resize(): void {
@@ -71,8 +71,8 @@ export class QueueSource extends Source {
     return false;
   }
 
-  private nackLeaving(): void {
-    for (const [channel, tags] of this.leaving) channel.requeue(tags);
-    this.leaving.clear();
+  private sendPendingNacks(): void {
+    for (const [channel, tags] of this.pendingNacks) channel.requeue(tags);
+    this.pendingNacks.clear();
   }
 }

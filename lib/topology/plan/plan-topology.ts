@@ -35,6 +35,7 @@ export type { NamedQueue, TopologyNeed } from './statements.js';
 
 /** A queue or exchange that the application names. */
 interface Subject {
+  readonly id: string;
   /** Keyed by their text, so that a thousand consumers which name the same exchange share one statement. */
   statements: Map<string, Statement & { count: number }>;
   /** The queue or exchange itself, followed by the items that come with it, such as its bindings. */
@@ -92,11 +93,11 @@ export class Plan {
     const added = new Map(needs.filter((need) => !this.needs.has(need)).map((need) => [need, statementsOf(need)]));
     const statements = [...added.values()].flat();
     const touched = this.count(statements, 1);
-    let planned: Map<string, Item[]>;
+    let planned: Map<Subject, Item[]>;
     try {
       planned = this.plan(touched);
     } catch (error) {
-      for (const id of this.count(statements, -1)) this.dropIfUnused(id);
+      for (const subject of this.count(statements, -1)) this.dropIfUnused(subject);
       throw error;
     }
     for (const [need, own] of added) {
@@ -107,31 +108,32 @@ export class Plan {
   }
 
   remove(needs: readonly TopologyNeed[]): void {
-    const removed = [...new Set(needs)].filter((need) => this.needs.has(need));
-    const touched = this.count(
-      removed.flatMap((need) => this.needs.get(need)!),
-      -1,
-    );
+    const removed = [...new Set(needs)];
+    const statements = removed.flatMap((need) => this.needs.get(need) ?? []);
+    const touched = this.count(statements, -1);
     for (const need of removed) {
-      this.needs.delete(need);
+      if (!this.needs.delete(need)) continue;
       for (const item of itemsOf(need.generated ?? {})) this.index.release(item);
     }
     try {
       this.apply(this.plan(touched));
     } catch {
       // The remaining declarations depend on an option that only the removed ones set, so they keep their current plan.
-      this.apply(new Map([...touched].filter((id) => this.statementsOn(id).length === 0).map((id) => [id, []])));
+      this.apply(
+        new Map([...touched].filter(({ statements }) => statements.size === 0).map((subject) => [subject, []])),
+      );
     }
   }
 
-  /** Returns the ids of the subjects that have gained or lost a statement. */
-  private count(statements: readonly Statement[], change: 1 | -1): Set<string> {
-    const touched = new Set<string>();
+  /** Returns the subjects that have gained or lost a statement. */
+  private count(statements: readonly Statement[], change: 1 | -1): Set<Subject> {
+    const touched = new Set<Subject>();
     for (const statement of statements) {
-      const subject: Subject = this.subjects.get(statement.subject) ?? { statements: new Map(), items: [] };
-      this.subjects.set(statement.subject, subject);
+      const id = statement.subject;
+      const subject: Subject = this.subjects.get(id) ?? { id, statements: new Map(), items: [] };
+      this.subjects.set(id, subject);
       const known = subject.statements.get(statement.text) ?? { ...statement, count: 0 };
-      if (known.count === 0 || known.count + change === 0) touched.add(statement.subject);
+      if (known.count === 0 || known.count + change === 0) touched.add(subject);
       known.count += change;
       if (known.count > 0) subject.statements.set(known.text, known);
       else subject.statements.delete(known.text);
@@ -143,39 +145,40 @@ export class Plan {
     return [...this.subjects.get(id)!.statements.values()];
   }
 
-  private dropIfUnused(id: string): void {
-    if (this.subjects.get(id)!.statements.size === 0) this.subjects.delete(id);
+  private dropIfUnused({ id, statements }: Subject): void {
+    if (statements.size === 0) this.subjects.delete(id);
   }
 
-  private plan(touched: Set<string>): Map<string, Item[]> {
-    const planned = new Map<string, Item[]>();
+  private plan(touched: Set<Subject>): Map<Subject, Item[]> {
+    const planned = new Map<Subject, Item[]>();
     // The set can grow during the loop: when an exchange's type changes, its bindings must be planned again.
-    for (const id of touched) {
-      const statements = this.statementsOn(id);
+    for (const subject of touched) {
+      const { id } = subject;
+      const statements = [...subject.statements.values()];
       const [first] = statements;
-      if (!first) planned.set(id, []);
-      else if (id === queueId(first.options.name)) planned.set(id, this.queueItems(statements));
+      if (!first) planned.set(subject, []);
+      else if (id === queueId(first.options.name)) planned.set(subject, this.queueItems(statements));
       else {
         const exchange = exchangeOf(statements);
-        planned.set(id, [exchange, ...this.bindingsOf(statements, 'exchange')]);
+        planned.set(subject, [exchange, ...this.bindingsOf(statements, 'exchange')]);
         if (exchange.type === this.exchange(exchange.name)?.type) continue;
         for (const binding of this.index.bindingsFrom(id)) {
           const [, destination] = endsOf(asWritten(binding));
-          if (this.subjects.has(destination)) touched.add(destination);
+          const bound = this.subjects.get(destination);
+          if (bound) touched.add(bound);
         }
       }
     }
     return planned;
   }
 
-  private apply(planned: Map<string, Item[]>): void {
-    for (const [id, items] of planned) {
-      const subject = this.subjects.get(id)!;
+  private apply(planned: Map<Subject, Item[]>): void {
+    for (const [subject, items] of planned) {
       // The new items first, so that one which is in both lists never leaves the index.
       for (const item of items) this.index.hold(item, item === items[0]);
       for (const item of subject.items) this.index.release(item);
       subject.items = items;
-      this.dropIfUnused(id);
+      this.dropIfUnused(subject);
     }
   }
 
