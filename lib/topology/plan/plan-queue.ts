@@ -35,9 +35,7 @@ const FLAGS = { durable: 'durable', exclusive: 'exclusive', autoDelete: 'auto_de
 
 /** An option's value as the broker gets it, so that `'1s'` and `1000` are the same. */
 export const onTheWire = <Value>(option: string, value: Value): Value | number =>
-  option === 'messageTtl' || option === 'expires' || option === 'maxAge'
-    ? toMilliseconds(value as Duration, option)
-    : value;
+  option === 'messageTtl' || option === 'expires' || option === 'maxAge' ? toMilliseconds(value, option) : value;
 
 /** An argument that has an option of its own is read as that option, so that the same checks apply to it. */
 export function liftArguments(given: QueueOptions): QueueOptions {
