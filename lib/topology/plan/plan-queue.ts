@@ -1,5 +1,5 @@
 import { aName, refuse } from '../../util/checks.js';
-import { toMilliseconds, type Duration } from '../../util/duration.js';
+import { toMilliseconds } from '../../util/duration.js';
 import { toFieldTable } from '../../message/headers.js';
 import type { FieldTable } from '../../message/message.js';
 import type { QueueOptions } from './options.js';
