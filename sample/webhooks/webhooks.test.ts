@@ -59,6 +59,8 @@ beforeEach(async () => {
   await database.db.delete(endpoints);
   broker = new MemoryBroker({ idleTimeout: '60s' });
   await deploy();
+  // Each test begins on the same date, so the inbox would take its ticks for those of the test before.
+  await database.db.execute('DELETE FROM warren.warren_inbox');
 });
 afterEach(() => app.close());
 
