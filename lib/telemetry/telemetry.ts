@@ -24,7 +24,7 @@ export interface Gauge {
   unit: string;
   description: string;
   /** Calls `record` once for each set of attributes. If it throws, that collection has no value. */
-  observe(record: (value: number, attributes?: OpenTelemetry.Attributes) => void): void | Promise<void>;
+  observe(record: (value: number, attributes?: Record<string, string | boolean>) => void): void | Promise<void>;
 }
 
 /** A delivery, on its way to a handler. */
