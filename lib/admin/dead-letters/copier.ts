@@ -1,5 +1,6 @@
 import { randomUUID } from 'node:crypto';
 import { hasReplyCode, ReplyCode } from '../../broker/broker-error.js';
+import { isAtLeast } from '../../broker/version.js';
 import type { ConnectionPair } from '../../connection/connection-pair.js';
 import type { ReceivedMessage } from '../../receiving/received-message.js';
 import { hasAllHeaders, queueAddress, type Republisher } from '../../forwarding/republisher.js';
@@ -20,8 +21,7 @@ export const memorySizeOf = ({ delivery, wireHeaders }: ReceivedMessage): number
   delivery.content.length + encodedSize(wireHeaders) + BROWSING.overheadBytes;
 
 /** From RabbitMQ 4.3, a nack does not count against a delivery limit. */
-export const countsNacks = ({ consuming }: ConnectionPair): boolean =>
-  consuming.version.localeCompare('4.3', 'en', { numeric: true }) < 0;
+export const countsNacks = ({ consuming }: ConnectionPair): boolean => !isAtLeast(consuming.version, '4.3');
 
 /**
  * A copy of the dead letter, addressed to its own queue, with `added` headers. Undefined if the copy would lose a

@@ -1,3 +1,4 @@
+import { isAtLeast } from '../../broker/version.js';
 import type { Committer, Staged } from '../../publishing/commit.js';
 import type { ConsumerChannel } from '../../receiving/consumer-channel.js';
 import type { ReceivedMessage } from '../../receiving/received-message.js';
@@ -184,7 +185,7 @@ export class StateLock<State> {
   /** RabbitMQ 4.3 goes by the queue's own ack timeout, unless a policy lowers it. */
   private get renewEvery(): number {
     const version = this.services.connector.pair?.consuming.version ?? '';
-    const usesOwnTimeout = version.localeCompare('4.3', 'en', { numeric: true }) >= 0 && !this.hasTimedOut;
+    const usesOwnTimeout = isAtLeast(version, '4.3') && !this.hasTimedOut;
     return usesOwnTimeout ? STATE_LOCK.ackTimeout / 2 : this.ackTimeout.longestWait;
   }
 
