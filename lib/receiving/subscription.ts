@@ -9,7 +9,7 @@ import { CONSUMING } from '../util/defaults.js';
 import { Mutex } from '../util/mutex.js';
 import { realNow } from '../util/real-time.js';
 import { backoff, ignore } from '../util/waiting.js';
-import { awaitedStream } from '../topology/reconcile/checks.js';
+import { awaitedStream, missingReplica } from '../topology/reconcile/checks.js';
 import type { Reconciler } from '../topology/reconcile/reconciler.js';
 import { ConsumerChannel } from './consumer-channel.js';
 import { ReceivedMessage } from './received-message.js';
@@ -280,6 +280,7 @@ export class Subscription {
       error instanceof TopologyError
         ? error
         : (awaitedStream(this.services.topology, this.settings.queue, error) ??
+          missingReplica(this.settings.queue, error) ??
           new TopologyError(`Cannot consume ${quote(this.settings.queue)}: ${printable(messageOf(error))}.`, {
             cause: error,
           }));

@@ -8,7 +8,7 @@ import { ignore, settlesWithin } from '../util/waiting.js';
 import { Parking, type DeadLetterTarget } from '../forwarding/parking.js';
 import { brokerDeadLetterQueue, type TopologyNeed } from '../topology/plan/plan-topology.js';
 import { hasSingleActiveConsumer } from '../topology/plan/topology.js';
-import { StreamAwaited } from '../topology/reconcile/checks.js';
+import { isMisconfiguration } from '../topology/reconcile/checks.js';
 import { checkPlans } from './check-plans.js';
 import { planRateQueue } from '../consuming/dispatch/rate-queue.js';
 import { planStateLock } from '../consuming/lock/state-queues.js';
@@ -80,7 +80,7 @@ export class Consumers {
     return queues.flatMap((queue) => this.get(queue).parts.needs);
   }
 
-  /** Rejects if the broker turns a consumer down. One that lacks only a connection, its queue's node or its stream starts later. */
+  /** Rejects if a consumer is misconfigured. One that the broker cannot serve at the moment starts later. */
   async start(queues: readonly string[], mustSucceed: boolean): Promise<void> {
     const { topology } = this.services;
     await Promise.all(
@@ -90,7 +90,7 @@ export class Consumers {
         await entry.start(() => this.replacementFor(queue, entry), consumesBrokerDeadLetters);
         const isUnavailable = topology.sourcesOf(queue).some((source) => topology.outageError(source));
         const { problem } = entry;
-        if (mustSucceed && problem && !isUnavailable && !(problem instanceof StreamAwaited)) throw problem;
+        if (mustSucceed && problem && !isUnavailable && isMisconfiguration(problem)) throw problem;
         entry.announce();
       }),
     );

@@ -2,9 +2,10 @@ import { afterAll, afterEach, beforeAll, expect, test } from '@jest/globals';
 import { Controller } from '@nestjs/common';
 import { Payload } from '@nestjs/microservices';
 import { connect } from 'amqplib';
-import { QueueConsumer, RabbitHealthIndicator, RpcHandler } from 'nestjs-warren';
+import { QueueConsumer, RabbitHealthIndicator, RpcHandler, StreamConsumer } from 'nestjs-warren';
 import { controllerWith, range, recorder } from '../support/handlers.js';
 import { startCluster } from '../support/rabbit/cluster.js';
+import { ctl } from '../support/rabbit/ctl.js';
 import { describeOnVersions, newest } from '../support/rabbit/suites.js';
 import { World } from '../support/world.js';
 import { NODE_START, PATIENCE } from './support.js';
@@ -17,6 +18,39 @@ describeOnVersions(
     beforeAll(async () => void (cluster = await startCluster({ version })), NODE_START);
     afterEach(() => world.close());
     afterAll(() => cluster?.dispose());
+
+    test.each([
+      ['a group', 'reporting'],
+      ['a lone reader', undefined],
+    ])(
+      'starts %s on a node that has no replica of its stream yet, and reads once it has',
+      async (_, group) => {
+        const [home, , other] = cluster.nodes;
+        const stream = `history.${group}`;
+        const connection = await connect(home.url);
+        const channel = await connection.createConfirmChannel();
+        await channel.assertQueue(stream, { arguments: { 'x-queue-type': 'stream', 'x-initial-cluster-size': 1 } });
+        channel.sendToQueue(stream, Buffer.from('"before"'), { contentType: 'application/json' });
+        await channel.waitForConfirms();
+        await connection.close();
+
+        const reader = recorder();
+        const { app } = await world.start({
+          controllers: [controllerWith(StreamConsumer({ stream, group, from: 'first' }), reader)],
+          options: { url: other.url },
+        });
+        const health = () => app.get(RabbitHealthIndicator).check().rabbitmq;
+        expect(health()).toMatchObject({
+          status: 'down',
+          message: expect.stringMatching(/no running replica.*add_replica/),
+        });
+
+        await ctl(home, 'eval', `rabbit_stream_queue:add_replica(<<"/">>, <<"${stream}">>, '${other.name}').`);
+        await world.until(() => expect(reader.payloads()).toEqual(['before']), 60_000);
+        await world.until(() => expect(health().status).toBe('up'));
+      },
+      120_000,
+    );
 
     // RabbitMQ 4 takes over a minute to refuse the declaration of a classic queue whose node is gone.
     test('keeps its quorum queues served, and new instances booting, while the classic queue of an RPC handler is away with that node', async () => {

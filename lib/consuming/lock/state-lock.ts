@@ -7,7 +7,7 @@ import { generatedQueue } from '../../topology/plan/topology.js';
 import { systemClock, type Timer } from '../../util/clock.js';
 import { CONSUMING, DEFAULTS, STATE_LOCK } from '../../util/defaults.js';
 import { formatDuration } from '../../util/duration.js';
-import { messageOf, printable, quote, TopologyError } from '../../util/errors.js';
+import { messageOf, printable, quote } from '../../util/errors.js';
 import { ThrottledLog } from '../../util/logger.js';
 import { realNow } from '../../util/real-time.js';
 import { backoff, Condition } from '../../util/waiting.js';
@@ -217,7 +217,7 @@ export class StateLock<State> {
   private fail(cause: unknown): void {
     if (!this.isWanted) return this.endTenure();
     const problem = `Gave up the lock ${quote(this.queue)} and lined up again. ${printable(messageOf(cause))}`;
-    this.failure = new TopologyError(problem, { cause });
+    this.failure = new Error(problem, { cause });
     if (this.services.connector.pair) this.warnings.report(problem);
     if (this.tenure && realNow() - this.tenure.startedAt >= CONSUMING.stableAfter) this.failures = 0;
     this.lineUpAgain(backoff(this.failures++, CONSUMING.longestCopyBackoff));

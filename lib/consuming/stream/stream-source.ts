@@ -1,7 +1,7 @@
 import type { ConsumeOptions } from '../../broker/port.js';
 import { readStreamDelivery } from '../../message/stream-headers.js';
 import { ReceivedMessage } from '../../receiving/received-message.js';
-import { awaitedStream } from '../../topology/reconcile/checks.js';
+import { awaitedStream, missingReplica } from '../../topology/reconcile/checks.js';
 import { detached } from '../../util/async-context.js';
 import { systemClock, type Timer } from '../../util/clock.js';
 import { CONSUMING, DEFAULTS, STREAMS } from '../../util/defaults.js';
@@ -185,7 +185,7 @@ export class StreamSource extends Source {
       if (this.state !== 'consuming' || connector.isClosed) return;
       const awaited = awaitedStream(topology, stream, error);
       if (awaited) this.hasAwaitedStream = true;
-      this.failure = connector.pair && (awaited ?? (error as Error));
+      this.failure = connector.pair && (awaited ?? missingReplica(stream, error) ?? (error as Error));
       if (this.failure) this.warnings.report(messageOf(this.failure));
       this.retry = systemClock.setTimer(backoff(++this.failures), () => void this.join());
       return;

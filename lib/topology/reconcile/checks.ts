@@ -1,4 +1,5 @@
 // Checks whether a message can be published, or a queue consumed, given what the broker has said about the topology.
+import { hasReplyCode, ReplyCode } from '../../broker/broker-error.js';
 import type { BindingDefinition } from '../../broker/port.js';
 import { destinationOf } from '../../message/compose.js';
 import type { WireMessage } from '../../message/message.js';
@@ -35,18 +36,36 @@ export function consumeError(known: KnownTopology, name: string): TopologyError 
 export const notAStream = (queue: string): TopologyError =>
   new TopologyError(`${quote(queue)} is a queue, and no stream. Use @QueueConsumer for it, or choose another name.`);
 
-/** No fault of this application, so it starts all the same. */
-export class StreamAwaited extends TopologyError {}
+/** The stream is missing or cannot be read yet, through no fault of this application. */
+export class StreamUnavailable extends TopologyError {}
 
 /** If `error` says that a stream is missing which another application has to make. */
-export function awaitedStream(known: KnownTopology, name: string, error: unknown): StreamAwaited | undefined {
+export function awaitedStream(known: KnownTopology, name: string, error: unknown): StreamUnavailable | undefined {
   const refusal = error instanceof TopologyError ? error.cause : error;
   if (!known.planned.queue(name)?.isExternal || !isMissing(refusal)) return undefined;
-  return new StreamAwaited(
+  return new StreamUnavailable(
     `The stream ${quote(name)} does not exist, so its reader waits for it. Start the service that declares it, or give @StreamConsumer the options to declare it with.`,
     { cause: error },
   );
 }
+
+/** If `error` says that the connection's node has no copy of the stream to read, as just after that node has started. */
+export function missingReplica(name: string, error: unknown): StreamUnavailable | undefined {
+  const refusal = error instanceof TopologyError ? error.cause : error;
+  if (!hasReplyCode(refusal, ReplyCode.preconditionFailed) || !refusal.message.includes('running replica'))
+    return undefined;
+  return new StreamUnavailable(
+    `The RabbitMQ node that this application is connected to has no running replica of the stream ${quote(name)}, so its reader waits. That is normal while the node starts. If it lasts, give the node one with rabbitmq-streams add_replica.`,
+    { cause: error },
+  );
+}
+
+/**
+ * Whether a consumer's problem lasts until someone changes the application's options or rights. Other problems come
+ * from the state of the broker, and end by themselves.
+ */
+export const isMisconfiguration = (problem: Error): boolean =>
+  problem instanceof TopologyError && !(problem instanceof StreamUnavailable) && !isOutage(problem.cause);
 
 export const streamOperationError = (action: string, name: string): TopologyError =>
   new TopologyError(
