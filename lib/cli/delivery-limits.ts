@@ -4,14 +4,14 @@ import type { Census } from '../admin/queues/survey.js';
 import { asCount } from '../message/headers.js';
 import { logicalQueueOf } from '../message/stored-format.js';
 import type { Runtime } from '../runtime/runtime.js';
-import { CONSUMING } from '../util/defaults.js';
 import { quote } from '../util/errors.js';
+import { CONSUMING } from '../util/tuning/consuming.js';
 import type { Finding } from './finding.js';
 
 /** The limit of an ordered queue, unless its user chose that limit. */
 function unwantedLimitOf({ name, arguments: args }: ListedQueue, application?: Runtime): number | undefined {
   const limit = asCount(args['x-delivery-limit']) ?? Infinity;
-  if (limit > CONSUMING.unreachableDeliveries) return undefined;
+  if (limit > CONSUMING.unlimitedDeliveries) return undefined;
   const hasSingleConsumer = args['x-single-active-consumer'] === true;
   // Without the module, only the number tells a default from a choice.
   if (!application) return hasSingleConsumer && limit === CONSUMING.brokerDeliveryLimit ? limit : undefined;

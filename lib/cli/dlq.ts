@@ -1,6 +1,6 @@
 import { namespaceOf } from '../admin/queues/overview.js';
-import { DEAD_LETTERS } from '../util/defaults.js';
 import { quote, TopologyError } from '../util/errors.js';
+import { DEAD_LETTERS } from '../util/tuning/consuming.js';
 import { deadLetterQueueOf, isDeadLetterQueue } from '../message/stored-format.js';
 import type { DeadLetterMessage } from '../admin/dead-letters/dead-letter-message.js';
 import type { DeadLetterReplay, DeadLetters, DeadLetterSelection } from '../admin/dead-letters/dead-letters.js';
@@ -128,13 +128,13 @@ const list = defineCommand({
 const show = defineCommand({
   name: 'dlq show',
   operands: ['<queue>'],
-  summary: `Print the oldest dead letters, ${DEAD_LETTERS.peek} by default.`,
+  summary: `Print the oldest dead letters, ${DEAD_LETTERS.peekLimit} by default.`,
   flags: FLAGS,
   run: (invocation) =>
     withDeadLetters(invocation, async (deadLetters, selection) => {
       const { queue } = deadLetters;
       const found: DeadLetterMessage[] = [];
-      await deadLetters.each({ ...selection, limit: selection.limit ?? DEAD_LETTERS.peek }, (letter) =>
+      await deadLetters.each({ ...selection, limit: selection.limit ?? DEAD_LETTERS.peekLimit }, (letter) =>
         found.push(letter),
       );
       invocation.terminal.result({ queue, messages: found.map(letterJson) }, () => [

@@ -8,7 +8,7 @@ import type { DeadLetterMessage } from '../admin/dead-letters/dead-letter-messag
 import { causeOf, errorOf, type DeadLetterGroup } from '../admin/dead-letters/groups.js';
 import { misuse, parseHeader, type Flags, type Values } from './command.js';
 import { counted, table } from './terminal.js';
-import { CLI } from '../util/defaults.js';
+import { CLI } from '../util/tuning/admin.js';
 
 export const FILTER_FLAGS = {
   error: { value: 'text', help: 'only those whose error, as "list" prints it, contains this' },
@@ -71,7 +71,7 @@ export function filterFrom(flags: Values<typeof FILTER_FLAGS>): Filter | undefin
 export function groupLines(groups: DeadLetterGroup[]): string[] {
   const when = (time?: Date): string => time?.toISOString().replace(/\.\d+Z$/, 'Z') ?? '-';
   const rows = groups
-    .slice(0, CLI.mostGroups)
+    .slice(0, CLI.maxGroups)
     .map(({ id, count, oldest, newest, error }) => [`${count}`, when(oldest), when(newest), id, error]);
   const hidden = groups.length - rows.length;
   return [

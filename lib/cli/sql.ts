@@ -1,5 +1,5 @@
 import { aSchema, createSchema, LATEST_VERSION, stepsFrom, Tables } from '../postgres/tables.js';
-import { OUTBOX } from '../util/defaults.js';
+import { OUTBOX } from '../util/tuning/postgres.js';
 import { defineCommand, misuse, wholeNumber } from './command.js';
 
 export const sql = defineCommand({

@@ -1,6 +1,5 @@
 import { createInterface } from 'node:readline';
 import type { Readable, Writable } from 'node:stream';
-import { CLI } from '../util/defaults.js';
 import { printable } from '../util/errors.js';
 import { realNow } from '../util/real-time.js';
 
@@ -21,6 +20,7 @@ export const shellWord = (text: string): string =>
   /^\w[\w.:-]*$/.test(text) ? text : `'${text.replaceAll("'", `'\\''`)}'`;
 
 export { counted } from '../util/counted.js';
+import { CLI } from '../util/tuning/admin.js';
 
 /** Aligns every column but the last. */
 export function table(rows: string[][]): string[] {
@@ -98,7 +98,7 @@ export class Terminal {
   /** Draws a bar on a terminal. The next output replaces it. */
   readonly progress = ({ seen, total }: { seen: number; total: number }): void => {
     const { stderr } = this.surroundings;
-    if (!stderr.isTTY || total < CLI.longWork) return;
+    if (!stderr.isTTY || total < CLI.progressFrom) return;
     if (seen < total && realNow() - (this.lastDrawn ?? -Infinity) < CLI.redrawAfter) return;
     this.lastDrawn = realNow();
     const bar = '#'.repeat(Math.floor((BAR_WIDTH * seen) / total)).padEnd(BAR_WIDTH, '-');

@@ -1,9 +1,9 @@
 import { BrokerError, NO_CHANNELS_LEFT } from '../broker/broker-error.js';
 import type { BrokerChannel, BrokerConnection, ChannelEvents } from '../broker/port.js';
 import { systemClock, type Timer } from '../util/clock.js';
-import { CONNECTING } from '../util/defaults.js';
 import { ConnectionError, messageOf } from '../util/errors.js';
 import { realNow } from '../util/real-time.js';
+import { CONNECTING } from '../util/tuning/connection.js';
 import { Condition } from '../util/waiting.js';
 
 /** The limit of a user or of a node. RabbitMQ closes the connection that goes past it. */
@@ -46,7 +46,7 @@ export class ChannelBudget {
   /** Set while callers cannot get a channel. */
   get problem(): string | undefined {
     const now = realNow();
-    const isStarving = this.timer !== undefined && now - this.lastGrant > CONNECTING.channelCheck;
+    const isStarving = this.timer !== undefined && now - this.lastGrant > CONNECTING.channelCheckInterval;
     return isStarving || now - this.lastFailure < CONNECTING.channelWait ? this.explanation : undefined;
   }
 
@@ -99,7 +99,7 @@ export class ChannelBudget {
     this.stated = Number(SHARED_LIMIT.exec(error.message)![1]);
     this.limit = Math.max(1, Math.min(this.stated, this.channels - 1));
     this.peak = 0;
-    this.mayRaiseAt = realNow() + Math.min(CONNECTING.channelLimitKept, 1000 * 2 ** this.refusals++);
+    this.mayRaiseAt = realNow() + Math.min(CONNECTING.channelLimitTtl, 1000 * 2 ** this.refusals++);
   }
 
   private get channels(): number {
@@ -133,7 +133,7 @@ export class ChannelBudget {
     const closed = (error?: Error): void => {
       // Never at once: `learnFrom` needs the count, and the broker's own count of a user's channels lags.
       if (this.stated === Infinity || !this.connections.has(usage)) void Promise.resolve().then(free);
-      else systemClock.setTimer(CONNECTING.channelCooling, free);
+      else systemClock.setTimer(CONNECTING.channelReleaseDelay, free);
       events.closed?.(error);
     };
     try {
@@ -165,7 +165,7 @@ export class ChannelBudget {
   private wait(usage: Usage): Promise<void> {
     if (!this.timer) {
       this.lastGrant = realNow();
-      this.timer = systemClock.setTimer(CONNECTING.channelCheck, () => this.check());
+      this.timer = systemClock.setTimer(CONNECTING.channelCheckInterval, () => this.check());
     }
     return new Promise((resolve, reject) => usage.waiting.add((error) => (error ? reject(error) : resolve())));
   }
@@ -189,14 +189,14 @@ export class ChannelBudget {
   private check(): void {
     this.timer = undefined;
     if ([...this.connections].every(({ waiting }) => waiting.size === 0)) return;
-    this.timer = systemClock.setTimer(CONNECTING.channelCheck, () => this.check());
+    this.timer = systemClock.setTimer(CONNECTING.channelCheckInterval, () => this.check());
     const now = realNow();
     const starved = now - this.lastGrant;
-    if (starved < CONNECTING.channelCheck) return;
+    if (starved < CONNECTING.channelCheckInterval) return;
     for (const listener of this.listeners) listener();
     // Others may have closed theirs, or an operator raised the limit. A wrong guess costs the connection.
-    const isWorthTrying = now >= this.mayRaiseAt + (this.limit < this.stated ? 0 : CONNECTING.channelLimitKept);
-    if (isWorthTrying && starved >= 2 * CONNECTING.channelCheck) this.limit++;
+    const isWorthTrying = now >= this.mayRaiseAt + (this.limit < this.stated ? 0 : CONNECTING.channelLimitTtl);
+    if (isWorthTrying && starved >= 2 * CONNECTING.channelCheckInterval) this.limit++;
     this.grant();
     if (now - this.lastGrant < CONNECTING.channelWait) return;
     this.lastFailure = now;

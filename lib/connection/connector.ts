@@ -2,7 +2,7 @@ import { BrokerError } from '../broker/broker-error.js';
 import type { Activity, Broker, BrokerChannel, ChannelEvents } from '../broker/port.js';
 import { detached } from '../util/async-context.js';
 import type { Clock } from '../util/clock.js';
-import { CONNECTING, DEFAULTS } from '../util/defaults.js';
+import { DEFAULTS } from '../util/defaults.js';
 import { formatDuration } from '../util/duration.js';
 import {
   ConfigurationError,
@@ -14,6 +14,7 @@ import {
 } from '../util/errors.js';
 import { ThrottledLog } from '../util/logger.js';
 import { realNow } from '../util/real-time.js';
+import { CONNECTING } from '../util/tuning/connection.js';
 import { backoff, Condition } from '../util/waiting.js';
 import { ChannelBudget } from './channel-budget.js';
 import { diagnose } from './diagnose.js';
@@ -196,7 +197,7 @@ export class Connector {
       failures = lasted >= CONNECTING.stableAfter ? 0 : failures + 1;
       // Every address gets a try before any wait, and the first loss none.
       const rounds = Math.floor(Math.max(0, failures - 1) / addresses.length);
-      const { afterRefusal, afterLoss, unreachable } = CONNECTING.longestBackoff;
+      const { afterRefusal, afterLoss, unreachable } = CONNECTING.maxBackoff;
       const longest = this.refusal ? afterRefusal : lasted > 0 ? afterLoss : unreachable;
       if (rounds > 0) await this.state.until(() => this.isClosed, backoff(rounds, longest));
     }

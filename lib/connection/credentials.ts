@@ -2,10 +2,10 @@ import { types } from 'node:util';
 import type { Login } from '../broker/port.js';
 import { isRecord, refuse } from '../util/checks.js';
 import { systemClock, type Timer } from '../util/clock.js';
-import { CONNECTING } from '../util/defaults.js';
 import { formatDuration } from '../util/duration.js';
 import { messageOf, printable } from '../util/errors.js';
 import { ThrottledLog, type Log } from '../util/logger.js';
+import { CONNECTING } from '../util/tuning/connection.js';
 import { onAbort } from '../util/waiting.js';
 
 /** What the `credentials` option gives. */
@@ -75,7 +75,7 @@ export function keepRenewed(expiresAt: number, { provider, logger, signal, apply
     cancel();
     if (signal.aborted || expiresAt === Infinity) return;
     const left = Math.max(0, expiresAt - systemClock.now());
-    const pause = Math.max(CONNECTING.shortestRenewal, Math.min(longest, left / 2));
+    const pause = Math.max(CONNECTING.minRenewalInterval, Math.min(longest, left / 2));
     // Some versions of RabbitMQ leave an expired connection open, and refuse all that it asks.
     timers = [systemClock.setTimer(pause, () => void renew()), systemClock.setTimer(left, expired)];
   };

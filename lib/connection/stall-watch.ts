@@ -1,6 +1,6 @@
 import { systemClock, type Timer } from '../util/clock.js';
-import { CONNECTING } from '../util/defaults.js';
 import { realNow } from '../util/real-time.js';
+import { CONNECTING } from '../util/tuning/connection.js';
 
 const { stallCheck, notableStall, recentStall } = CONNECTING;
 

@@ -7,12 +7,12 @@ import { PERSISTENT, type FieldTable } from '../message/message.js';
 import { Header } from '../message/stored-format.js';
 import { generatedQueue, type PlannedQueue } from '../topology/plan/topology.js';
 import { detached } from '../util/async-context.js';
-import { JOURNAL } from '../util/defaults.js';
 import { LARGEST_PREFETCH } from '../util/limits.js';
 import { formatDuration } from '../util/duration.js';
 import { messageOf, printable, quote, UnroutableError } from '../util/errors.js';
 import { ThrottledLog } from '../util/logger.js';
 import { Mutex } from '../util/mutex.js';
+import { JOURNAL } from '../util/tuning/consuming.js';
 import { Condition, ignore, settlesWithin, sleep } from '../util/waiting.js';
 
 /** Its single active consumer makes its readers take turns. */
@@ -31,7 +31,7 @@ export class Journal {
   private readonly reads = new Mutex();
   private nextRead?: Promise<Entries>;
   private lastWrite: Promise<unknown> = Promise.resolve();
-  private writesUntilRead: number = JOURNAL.writesBetweenReads;
+  private writesUntilRead: number = JOURNAL.minWritesBetweenReads;
   private unusableUntil = 0;
   private readonly warnings: ThrottledLog;
 
@@ -56,8 +56,8 @@ export class Journal {
       this.nextRead = undefined;
       const entries = (await this.attempt(() => this.readAll())) ?? new Map<string, FieldTable>();
       this.writesUntilRead = Math.min(
-        JOURNAL.mostWritesBetweenReads,
-        Math.max(JOURNAL.writesBetweenReads, entries.size),
+        JOURNAL.maxWritesBetweenReads,
+        Math.max(JOURNAL.minWritesBetweenReads, entries.size),
       );
       return entries;
     }));
@@ -96,11 +96,11 @@ export class Journal {
     const done = Promise.resolve(declared).then(step);
     const { pair } = connector;
     try {
-      if (await settlesWithin(JOURNAL.patience, done, clock)) return await done;
-      throw new Error(`RabbitMQ did not answer within ${formatDuration(JOURNAL.patience)}.`);
+      if (await settlesWithin(JOURNAL.timeout, done, clock)) return await done;
+      throw new Error(`RabbitMQ did not answer within ${formatDuration(JOURNAL.timeout)}.`);
     } catch (error) {
       if (!pair?.isOpen || connector.isClosed || this.isBlocked) return undefined;
-      this.unusableUntil = clock.now() + JOURNAL.patience;
+      this.unusableUntil = clock.now() + JOURNAL.timeout;
       this.warnings.report(`Cannot use ${quote(this.queue)}, so ${this.consequence}. ${printable(messageOf(error))}`);
       void topology.repair();
       return undefined;
@@ -142,15 +142,15 @@ export class Journal {
       progress.changed();
     };
     const read = async (channel: BrokerChannel): Promise<Entries> => {
-      const deadline = clock.now() + JOURNAL.patience;
+      const deadline = clock.now() + JOURNAL.timeout;
       const wasEmpty = await this.isEmpty(channel, deadline);
       await channel.setPrefetch(LARGEST_PREFETCH);
       await channel.consume(this.queue, {}, (delivery) => receive(channel, delivery));
       const hasMarker = !this.isBlocked;
-      if (hasMarker) this.publish({ [Header.journalMarker]: marker }, JOURNAL.patience).catch(ignore);
+      if (hasMarker) this.publish({ [Header.journalMarker]: marker }, JOURNAL.timeout).catch(ignore);
       const hasEnded = (): boolean => isComplete || !channel.isOpen;
       let countWhenEmpty: number | undefined;
-      while (!(await progress.until(hasEnded, JOURNAL.silence, clock)) && clock.now() < deadline) {
+      while (!(await progress.until(hasEnded, JOURNAL.endOfReadSilence, clock)) && clock.now() < deadline) {
         if (hasMarker && !this.isBlocked) continue;
         isComplete = count === countWhenEmpty;
         const { messages } = await channel.checkQueue(this.queue);
@@ -170,7 +170,7 @@ export class Journal {
       const { messages, consumers } = await channel.checkQueue(this.queue);
       if (consumers === 0) return messages === 0;
       if (!this.isBlocked || clock.now() >= deadline) return false;
-      await sleep(JOURNAL.silence, clock);
+      await sleep(JOURNAL.endOfReadSilence, clock);
     }
   }
 }

@@ -2,7 +2,7 @@ import { createHash, randomUUID } from 'node:crypto';
 import type { ForwardingServices } from '../forwarding/forwarder.js';
 import { asCount, asText } from '../message/headers.js';
 import type { MessageChannel, ReceivedMessage, Wait } from '../receiving/received-message.js';
-import { JOURNAL } from '../util/defaults.js';
+import { JOURNAL } from '../util/tuning/consuming.js';
 import type { KeyLimits, StartStore } from './dispatch/key-limits.js';
 import type { StartGroup } from './dispatch/start-log.js';
 import { Journal, type Entries } from './journal.js';
@@ -62,7 +62,11 @@ export class SavedWaits implements StartStore {
   saveRetry(message: ReceivedMessage, key: string | undefined, wait: Wait): void {
     message.savedWait = wait;
     const left = Math.max(0, wait.dueAt - this.services.connector.clock.now());
-    void this.journal.write(retryEntry(message, key), { ...wait, dueAt: Math.ceil(wait.dueAt) }, left + JOURNAL.kept);
+    void this.journal.write(
+      retryEntry(message, key),
+      { ...wait, dueAt: Math.ceil(wait.dueAt) },
+      left + JOURNAL.retention,
+    );
   }
 
   clearRetry(message: ReceivedMessage, key?: string): void {

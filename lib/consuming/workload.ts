@@ -1,7 +1,7 @@
 import type { Activity } from '../broker/port.js';
 import type { ReceivedMessage } from '../receiving/received-message.js';
-import { LOOK_AHEAD } from '../util/defaults.js';
 import { quote } from '../util/errors.js';
+import { LOOK_AHEAD } from '../util/tuning/dispatch.js';
 import type { Batches } from './dispatch/batches.js';
 import type { Dispatcher } from './dispatch/dispatcher.js';
 import type { Job } from './pipeline/job.js';
@@ -70,7 +70,7 @@ export class Workload implements HeldMessages {
     for (const { key, source: owner } of this.dispatcher.waiting())
       if (key !== undefined && owner === source) counts.set(key, (counts.get(key) ?? 0) + 1);
     const keys = Array.from(counts, ([key, messages]) => ({ key, messages }));
-    return keys.sort((a, b) => b.messages - a.messages).slice(0, LOOK_AHEAD.keysNamed);
+    return keys.sort((a, b) => b.messages - a.messages).slice(0, LOOK_AHEAD.keysReported);
   }
 
   /** Whether a handler that has ended has yet to settle one of the source's messages. */

@@ -1,9 +1,9 @@
 import { createHash, randomUUID } from 'node:crypto';
 import type { Log } from '../util/logger.js';
 import { counted } from '../util/counted.js';
-import { DASHBOARD } from '../util/defaults.js';
 import { ConfigurationError, messageOf, printable, quote } from '../util/errors.js';
 import { realNow } from '../util/real-time.js';
+import { DASHBOARD } from '../util/tuning/admin.js';
 import type { Action, ActionResult, Filters, LastChange, LetterDetail, LetterList } from './api.js';
 import type { LetterSource, Progress, ScanStatus } from './api.js';
 import { HttpError } from './http.js';
@@ -37,7 +37,7 @@ export class DeadLetterActions {
     const isOpening = wantedOffset === 0 && Object.keys(filters).length === 0;
     const isRecent = isCurrentSince({ ago: DASHBOARD.rescanSmallAfter });
     const scan = await this.scan((each) => !isOpening || !isSmall(each) || isRecent(each));
-    const { pageSize, mostGroups } = DASHBOARD;
+    const { pageSize, maxGroups } = DASHBOARD;
     const ids = scan.index.ids(query);
     // The last page may have been emptied since the link to it was made.
     const offset = Math.min(wantedOffset, Math.max(0, Math.ceil(ids.length / pageSize) - 1) * pageSize);
@@ -45,8 +45,8 @@ export class DeadLetterActions {
     const groups = scan.index.groups();
     return {
       scan: statusOf(scan),
-      groups: groups.filter(({ id }, rank) => rank < mostGroups || id === query.group),
-      moreGroups: Math.max(0, groups.length - mostGroups),
+      groups: groups.filter(({ id }, rank) => rank < maxGroups || id === query.group),
+      moreGroups: Math.max(0, groups.length - maxGroups),
       matches: { total: ids.length, digest: digestOf(ids) },
       letters,
       offset,

@@ -1,7 +1,7 @@
 // The dashboard's use of HTTP, on Node's own request and response.
 import type { IncomingHttpHeaders, IncomingMessage, ServerResponse } from 'node:http';
-import { DASHBOARD } from '../util/defaults.js';
 import { clearTimeout, setTimeout } from '../util/real-time.js';
+import { DASHBOARD } from '../util/tuning/admin.js';
 import type { Line, Progress } from './api.js';
 
 const POLICY = [
@@ -100,7 +100,7 @@ export async function readJson(request: IncomingMessage, parsed: unknown): Promi
   let size = 0;
   if (!request.readableEnded && typeof parsed !== 'string') {
     for await (const chunk of request.iterator({ destroyOnReturn: false }) as AsyncIterable<Buffer>) {
-      if ((size += chunk.length) > DASHBOARD.largestRequest) throw new HttpError(413, 'The request is too large.');
+      if ((size += chunk.length) > DASHBOARD.maxRequestBytes) throw new HttpError(413, 'The request is too large.');
       chunks.push(chunk);
     }
   }

@@ -1,8 +1,8 @@
 import { randomUUID } from 'node:crypto';
 import { DeadLetterIndex, type Redact } from '../admin/dead-letters/letter-index.js';
 import type { Runtime } from '../runtime/runtime.js';
-import { DASHBOARD } from '../util/defaults.js';
 import { clearTimeout, realNow, setTimeout } from '../util/real-time.js';
+import { DASHBOARD } from '../util/tuning/admin.js';
 import { ignore } from '../util/waiting.js';
 import type { LastChange, LetterSource, Progress } from './api.js';
 
@@ -101,7 +101,7 @@ export class Indexes {
       (index) => (entry.done = { startedAt, index, marks: [randomUUID()] }),
     );
     const forget = (): void => void (this.entries.get(name) === entry && this.drop(name));
-    const entry: Entry = { pending, progress, expiry: setTimeout(forget, DASHBOARD.keepIndexFor).unref() };
+    const entry: Entry = { pending, progress, expiry: setTimeout(forget, DASHBOARD.indexTtl).unref() };
     pending.then(ignore, forget);
     this.entries.set(name, entry);
     return entry;
@@ -111,7 +111,7 @@ export class Indexes {
     const sizeOf = ({ done, progress }: Entry): number => done?.index.status.indexed ?? progress.total;
     let held = [...this.entries.values()].reduce((sum, entry) => sum + sizeOf(entry), needed);
     for (const [name, entry] of this.entries) {
-      if (held <= DASHBOARD.mostLetters && this.entries.size < DASHBOARD.mostIndexes) return;
+      if (held <= DASHBOARD.maxIndexedLetters && this.entries.size < DASHBOARD.maxIndexes) return;
       held -= sizeOf(entry);
       this.drop(name);
     }

@@ -9,9 +9,9 @@ import { deadLetterQueueOf } from '../message/stored-format.js';
 import { RabbitHealthIndicator } from '../runtime/health.js';
 import type { Runtime } from '../runtime/runtime.js';
 import { mergeTopologies } from '../topology/plan/topology.js';
-import { DASHBOARD, SURVEY } from '../util/defaults.js';
 import { ConnectionError, messageOf, quote, RabbitError } from '../util/errors.js';
 import { realNow } from '../util/real-time.js';
+import { DASHBOARD, SURVEY } from '../util/tuning/admin.js';
 import { ignore, settlesWithin } from '../util/waiting.js';
 import type { Figures, LetterSource, Snapshot } from './api.js';
 import { notesOn, streamNotesOn } from './notes.js';
@@ -37,7 +37,7 @@ class Shared<T> {
   get(): Promise<T> {
     if (this.last && realNow() < this.last.until) return this.last.outcome;
     const last = (this.last = { outcome: this.work(), until: Infinity });
-    void last.outcome.catch(ignore).then(() => (last.until = realNow() + DASHBOARD.shareFor));
+    void last.outcome.catch(ignore).then(() => (last.until = realNow() + DASHBOARD.countsTtl));
     return last.outcome;
   }
 }
@@ -67,7 +67,7 @@ export class Monitor {
     const { pair, problem, status } = this.subject.runtime.services.connector;
     if (!pair) return { outage: problem?.message ?? `The connection is ${status}.` };
     const figures = this.figures.get();
-    if (!(await settlesWithin(SURVEY.patience, figures.catch(ignore)))) return { outage: 'It does not answer.' };
+    if (!(await settlesWithin(SURVEY.timeout, figures.catch(ignore)))) return { outage: 'It does not answer.' };
     try {
       return { figures: await figures };
     } catch (error) {

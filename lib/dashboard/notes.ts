@@ -2,8 +2,8 @@
 import type { QueueOverview } from '../admin/queues/overview.js';
 import type { ConsumedQueue } from '../runtime/consumed-queue.js';
 import { counted } from '../util/counted.js';
-import { DASHBOARD } from '../util/defaults.js';
 import { quote } from '../util/errors.js';
+import { DASHBOARD } from '../util/tuning/admin.js';
 import type { QueueNote } from './api.js';
 
 type Noter = (queue: ConsumedQueue) => QueueNote | undefined;
@@ -27,7 +27,9 @@ const breaker: Noter = ({ consumer }) =>
     : undefined;
 
 const waitingKeys: Noter = ({ consumer }) => {
-  const keys = consumer.waitingKeys.sort((one, other) => other.messages - one.messages).slice(0, DASHBOARD.keysNamed);
+  const keys = consumer.waitingKeys
+    .sort((one, other) => other.messages - one.messages)
+    .slice(0, DASHBOARD.keysReported);
   if (keys.length === 0) return undefined;
   const list = keys.map(({ key, messages }) => `${quote(key)} (${counted(messages, 'message')})`).join(', ');
   return consumer.blockingKeys.length > 0

@@ -3,10 +3,10 @@ import type { GeneratedNames } from '../message/stored-format.js';
 import { generatedQueue, SAFE_DEAD_LETTERING, type PlannedQueue } from '../topology/plan/topology.js';
 import type { Reconciler } from '../topology/reconcile/reconciler.js';
 import { refuse } from '../util/checks.js';
-import { DELAYS } from '../util/defaults.js';
 import { TopologyError } from '../util/errors.js';
 import { ThrottledLog, type Log } from '../util/logger.js';
 import { realNow } from '../util/real-time.js';
+import { DELAYS } from '../util/tuning/delays.js';
 
 /** A wait in milliseconds with one non-zero digit, which has a queue of its own. */
 export type Rung = number;
@@ -96,7 +96,7 @@ export class Ladder {
   choose(left: number, isCrowded = false): Rung {
     const rung = rungFor(left, isCrowded ? SHORTEST : SECOND);
     const missedAt = this.missing.get(rung);
-    if (missedAt === undefined || realNow() - missedAt > DELAYS.askAgain) return rung;
+    if (missedAt === undefined || realNow() - missedAt > DELAYS.maxAccessBackoff) return rung;
     if (rung < SECOND) return DUE;
     return ALL_RUNGS.findLast((each) => each > SECOND && each < rung && this.topology.has(this.nameOf(each))) ?? SECOND;
   }

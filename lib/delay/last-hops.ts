@@ -2,7 +2,7 @@ import type { Connector } from '../connection/connector.js';
 import type { WireMessage } from '../message/message.js';
 import type { Publisher, SendTerms } from '../publishing/publisher.js';
 import { gaveUp } from '../publishing/refusals.js';
-import { DELAYS } from '../util/defaults.js';
+import { DELAYS } from '../util/tuning/delays.js';
 import { DestinationBackoff } from './retry-policy.js';
 
 interface Hop {
@@ -16,7 +16,7 @@ interface Hop {
   ticks: number;
 }
 
-const hasTimedOut = ({ ticks }: Hop): boolean => ticks >= DELAYS.silentTicks;
+const hasTimedOut = ({ ticks }: Hop): boolean => ticks >= DELAYS.confirmTimeoutTicks;
 
 /**
  * Publishes due messages to their destinations, which may belong to any application, on a dedicated channel.
@@ -52,7 +52,7 @@ export class LastHops {
    */
   tick(): void {
     for (const hop of this.unconfirmed) {
-      if (++hop.ticks !== DELAYS.silentTicks) continue;
+      if (++hop.ticks !== DELAYS.confirmTimeoutTicks) continue;
       const error = gaveUp(hop.message, true, `there was no answer.${this.connector.blockedReason}`);
       this.backoff.note(hop.message, error, true);
       hop.reject(error);
@@ -72,8 +72,8 @@ export class LastHops {
   private makeRoom(): boolean {
     let stragglers = 0;
     for (const hop of this.unconfirmed) {
-      if (this.sent - hop.number < DELAYS.mostPassing) return true;
-      if (++stragglers < DELAYS.mostStragglers) continue;
+      if (this.sent - hop.number < DELAYS.maxSentPastUnconfirmed) return true;
+      if (++stragglers < DELAYS.maxUnconfirmedAtQueue) continue;
       if (!hasTimedOut(hop)) return false;
       this.publisher.replaceChannel();
       for (const each of this.unconfirmed) if (hasTimedOut(each)) this.unconfirmed.delete(each);

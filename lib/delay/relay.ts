@@ -4,8 +4,8 @@ import type { ForwardingServices } from '../forwarding/forwarder.js';
 import { queueAddress, type Send } from '../forwarding/republisher.js';
 import { Subscription } from '../receiving/subscription.js';
 import { systemClock, type Timer } from '../util/clock.js';
-import { DELAYS } from '../util/defaults.js';
 import { messageOf, printable, quote, TopologyError } from '../util/errors.js';
+import { DELAYS } from '../util/tuning/delays.js';
 import { backoff, ignore } from '../util/waiting.js';
 import { Backlog, type DelayHealth } from './backlog.js';
 import { unwrap, unwrapMigrated, type Delayed } from './delayed.js';
@@ -151,12 +151,12 @@ export class Relay {
   private subscribeLater(): void {
     this.retry?.cancel();
     if (this.state === 'stopped' || !this.services.connector.pair) return;
-    this.retry = systemClock.setTimer(backoff(this.refusals + 5, DELAYS.askAgain), () => void this.subscribe());
+    this.retry = systemClock.setTimer(backoff(this.refusals + 5, DELAYS.maxAccessBackoff), () => void this.subscribe());
   }
 
   private receive(received: ReceivedMessage): void {
     const { count, bytes } = this.unsettled;
-    if (bytes + sizeOf(received) > DELAYS.mostUnsettledBytes && count > 0) return this.requeueAndPause(received);
+    if (bytes + sizeOf(received) > DELAYS.maxUnsettledBytes && count > 0) return this.requeueAndPause(received);
     this.count(received, 1);
     const delayed = unwrap(received) ?? unwrapMigrated(received, this.services.connector.clock.now());
     if (!delayed) {
@@ -165,7 +165,7 @@ export class Relay {
     }
     received.dueAt = delayed.dueAt;
     // Half of the room is kept for those that are due, so that none waits behind what is held.
-    const isCrowded = this.hold.size * 2 >= this.prefetch || bytes * 2 >= DELAYS.mostUnsettledBytes;
+    const isCrowded = this.hold.size * 2 >= this.prefetch || bytes * 2 >= DELAYS.maxUnsettledBytes;
     const choose = (): number => this.ladder.choose(delayed.dueAt - this.services.connector.clock.now(), isCrowded);
     if (choose() === DUE) this.hold.add({ dueAt: delayed.dueAt, delayed, received });
     else this.move(received, (terms) => this.hops.wait(delayed, choose, terms));
@@ -216,7 +216,7 @@ export class Relay {
   private requeueAndPause(received: ReceivedMessage): void {
     this.isPaused = true;
     void this.subscription.stop();
-    this.setPrefetch(Math.min(this.prefetch, Math.ceil(DELAYS.mostUnsettledBytes / 2 / (sizeOf(received) + 1))));
+    this.setPrefetch(Math.min(this.prefetch, Math.ceil(DELAYS.maxUnsettledBytes / 2 / (sizeOf(received) + 1))));
     received.requeue();
   }
 
@@ -230,7 +230,7 @@ export class Relay {
     unsettled.bytes += change * sizeOf(received);
     unsettled.mostBytes = Math.max(unsettled.mostBytes, unsettled.bytes);
     if (change > 0) return this.scheduleTick();
-    if (!this.isPaused || unsettled.bytes * 2 > DELAYS.mostUnsettledBytes) return;
+    if (!this.isPaused || unsettled.bytes * 2 > DELAYS.maxUnsettledBytes) return;
     this.isPaused = false;
     if (this.state === 'started') void this.subscription.start();
   }
@@ -245,7 +245,7 @@ export class Relay {
     const isNotRelaying = this.isNeeded && !this.health.relaying;
     const isBehind = this.isPaused || unsettled.count * 2 >= this.prefetch || backlog.queued > 0;
     if (this.services.connector.status === 'connected') this.lastHops.tick();
-    if (unsettled.mostBytes * 8 < DELAYS.mostUnsettledBytes) this.setPrefetch(DELAYS.prefetch);
+    if (unsettled.mostBytes * 8 < DELAYS.maxUnsettledBytes) this.setPrefetch(DELAYS.prefetch);
     unsettled.mostBytes = unsettled.bytes;
 
     const status = isNotRelaying || isBehind ? await this.queueStatus() : undefined;

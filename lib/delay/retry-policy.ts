@@ -4,12 +4,12 @@ import { asCount } from '../message/headers.js';
 import type { FieldTable, WireMessage } from '../message/message.js';
 import { Header } from '../message/stored-format.js';
 import type { Clock } from '../util/clock.js';
-import { DELAYS } from '../util/defaults.js';
 import { fieldsOf, PublishError, TopologyError, UnroutableError } from '../util/errors.js';
+import { DELAYS } from '../util/tuning/delays.js';
 
-type Kind = keyof typeof DELAYS.patience;
+type Kind = keyof typeof DELAYS.retryLimits;
 
-const KINDS = Object.keys(DELAYS.patience) as Kind[];
+const KINDS = Object.keys(DELAYS.retryLimits) as Kind[];
 
 /** Whether the publish failed because this user lacks a permission. */
 export const isForbidden = (error: unknown): boolean =>
@@ -44,13 +44,13 @@ export function nextTry(stored: FieldTable, error: unknown, now: number): NextTr
   const kind = kindOf(error);
   const headers: Record<string, number | undefined> = {};
   for (const each of KINDS) headers[Header.delaySince(each)] = asCount(stored[Header.delaySince(each)]);
-  if (!kind) return { wait: DELAYS.patience.refused.longestWait, headers, shouldPark: true };
+  if (!kind) return { wait: DELAYS.retryLimits.refused.maxWait, headers, shouldPark: true };
 
-  const { total, longestWait } = DELAYS.patience[kind];
+  const { total, maxWait } = DELAYS.retryLimits[kind];
   const lasted = now - (headers[Header.delaySince(kind)] ??= now);
-  const next = { wait: Math.max(1000, Math.min(lasted, longestWait)), headers, shouldPark: lasted >= total };
+  const next = { wait: Math.max(1000, Math.min(lasted, maxWait)), headers, shouldPark: lasted >= total };
   const passes = (asCount(stored[Header.delayPasses]) ?? 0) + 1;
-  if (kind !== 'forbidden' || next.shouldPark || passes > DELAYS.passes) return next;
+  if (kind !== 'forbidden' || next.shouldPark || passes > DELAYS.offersToOtherRelays) return next;
   // Relays take turns, and the next may have the right that this one lacks.
   headers[Header.delayPasses] = passes;
   return { ...next, wait: 0 };
@@ -59,7 +59,7 @@ export function nextTry(stored: FieldTable, error: unknown, now: number): NextTr
 const addressOf = ({ exchange, routingKey }: WireMessage): string => `${exchange}\n${routingKey}`;
 
 /** An entry is kept until the postponed messages have been retried. */
-const isStale = (until: number, now: number): boolean => until + DELAYS.patience.refused.longestWait <= now;
+const isStale = (until: number, now: number): boolean => until + DELAYS.retryLimits.refused.maxWait <= now;
 
 /** Skips failing destinations for a while, when each try would close a channel or wait for a timeout. */
 export class DestinationBackoff {

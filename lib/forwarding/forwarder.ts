@@ -4,8 +4,9 @@ import { partitionHeaders } from '../message/partition-key.js';
 import { isOwnHeader, partitionNames } from '../message/stored-format.js';
 import type { Publisher, SendTerms } from '../publishing/publisher.js';
 import { partitionOf } from '../topology/plan/partitions.js';
-import { CONSUMING, DEFAULTS } from '../util/defaults.js';
+import { DEFAULTS } from '../util/defaults.js';
 import type { Limits } from '../util/limits.js';
+import { CONSUMING } from '../util/tuning/consuming.js';
 import type { ReceivedMessage } from '../receiving/received-message.js';
 import { queueAddress, originalAddressHeaders, type Republisher } from './republisher.js';
 import { Subscription, type SubscriptionServices } from '../receiving/subscription.js';
@@ -109,7 +110,7 @@ export class Forwarder {
       if (this.heldBytes <= consumerBytes) return;
       this.limitedAt = now;
       this.nextPrefetch = Math.min(DEFAULTS.prefetch, Math.max(1, Math.floor(consumerBytes / bodySize)));
-    } else if (!delivery.redelivered && now - this.limitedAt >= CONSUMING.byteLimitHolds) {
+    } else if (!delivery.redelivered && now - this.limitedAt >= CONSUMING.byteLimitTtl) {
       this.limitedAt = undefined;
       this.nextPrefetch = DEFAULTS.prefetch;
     }

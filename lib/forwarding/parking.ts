@@ -4,9 +4,9 @@ import type { ReceivedMessage } from '../receiving/received-message.js';
 import { DeadLetterer } from './dead-letterer.js';
 import type { ForwarderSettings, ForwardingServices } from './forwarder.js';
 import { destinationOf } from '../message/compose.js';
-import { DEAD_LETTERS } from '../util/defaults.js';
 import { describeMessage } from '../message/describe.js';
 import { quote, TopologyError, UnroutableError } from '../util/errors.js';
+import { DEAD_LETTERS } from '../util/tuning/consuming.js';
 import { asCount } from '../message/headers.js';
 import type { WireMessage } from '../message/message.js';
 import { Header } from '../message/stored-format.js';
@@ -85,7 +85,7 @@ export class Parking {
 
   private addressFor(message: ReceivedMessage, ownKey: string): Address {
     // Dead-letter targets may feed each other, across applications that no plan sees.
-    if ((asCount(message.wireHeaders[Header.deadCount]) ?? 0) >= DEAD_LETTERS.mostDeaths)
+    if ((asCount(message.wireHeaders[Header.deadCount]) ?? 0) >= DEAD_LETTERS.maxDeaths)
       return queueAddress(this.services.topology.names.parked);
     const { exchange, routingKey } = this.target;
     if (routingKey !== undefined) return { exchange, routingKey };

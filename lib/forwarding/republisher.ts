@@ -1,7 +1,8 @@
-import { CONSUMING, SENDING } from '../util/defaults.js';
 import { messageOf, printable, quote } from '../util/errors.js';
 import { encodedSize, omitHeaders } from '../message/headers.js';
 import { ThrottledLog } from '../util/logger.js';
+import { CONSUMING } from '../util/tuning/consuming.js';
+import { SENDING } from '../util/tuning/publishing.js';
 import { PERSISTENT, type FieldTable, type MessageProperties, type WireMessage } from '../message/message.js';
 import { Header, isBrokerHeader, isLastingHeader, isOwnHeader } from '../message/stored-format.js';
 import { backoff, Condition } from '../util/waiting.js';
@@ -149,7 +150,7 @@ export class Republisher {
     const isOver = (messages: Set<ReceivedMessage>): boolean =>
       this.services.connector.status !== 'connected' || ![...messages].some(isConcerned);
     if (!(await this.state.until(() => isOver(this.moving), timeout)))
-      await this.state.until(() => isOver(this.unsaved), SENDING.savingOvertime);
+      await this.state.until(() => isOver(this.unsaved), SENDING.queueSaveGrace);
   }
 
   private async recover(message: ReceivedMessage, error: unknown, failures: number): Promise<boolean> {
@@ -163,7 +164,7 @@ export class Republisher {
     // A message that is due skips the delay queues. So the pause ends at its due time, and a full delay queue cannot
     // make it late.
     const left = (message.dueAt ?? 0) - connector.clock.now();
-    const pause = Math.min(backoff(failures, CONSUMING.longestCopyBackoff), left > 0 ? left : Infinity);
+    const pause = Math.min(backoff(failures, CONSUMING.maxCopyBackoff), left > 0 ? left : Infinity);
     await this.state.until(() => this.isClosing || !isOurs(message), pause);
     return true;
   }

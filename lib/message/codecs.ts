@@ -167,7 +167,7 @@ export class Codecs {
     const key = `${contentType ?? ''}\n${contentEncoding ?? ''}`;
     let format = this.formats.get(key);
     if (!format) {
-      if (this.formats.size >= DEFAULTS.formatsKept) this.formats.clear();
+      if (this.formats.size >= DEFAULTS.formatCacheSize) this.formats.clear();
       this.formats.set(key, (format = parseBodyFormat(contentType, contentEncoding)));
     }
     return format;

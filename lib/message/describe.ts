@@ -27,7 +27,7 @@ function cut(text: string, bytes: number): string {
  */
 export function summarize(error: unknown): ErrorSummary {
   const causes: string[] = [];
-  for (let each = causeOf(error); each !== undefined && causes.length < LOGGING.mostCauses; each = causeOf(each)) {
+  for (let each = causeOf(error); each !== undefined && causes.length < LOGGING.maxCauses; each = causeOf(each)) {
     const { name, message } = outline(each);
     causes.push([`${name}: ${cut(message, 256)}`, detailsOf(each)].filter(Boolean).join(' '));
   }

@@ -7,10 +7,11 @@ import { inTime } from '../util/in-time.js';
 import type { Services } from '../runtime/services.js';
 import { refuse } from '../util/checks.js';
 import { systemClock } from '../util/clock.js';
-import { OUTBOX, SURVEY } from '../util/defaults.js';
 import { formatDuration } from '../util/duration.js';
 import { ConfigurationError, ConnectionError, PublishError, quote } from '../util/errors.js';
 import { ThrottledLog } from '../util/logger.js';
+import { SURVEY } from '../util/tuning/admin.js';
+import { OUTBOX } from '../util/tuning/postgres.js';
 import { ignore, settlesWithin } from '../util/waiting.js';
 import { describeFailure, type Driver } from './driver.js';
 import { Housekeeper } from './housekeeper.js';
@@ -85,7 +86,7 @@ export class AttachedPostgres implements AttachedDatabase {
 
   async stopRelay(): Promise<void> {
     this.mayStart = false;
-    await Promise.all([this.relay.stop(), settlesWithin(OUTBOX.lastLook, this.housekeeper.repeater.stop())]);
+    await Promise.all([this.relay.stop(), settlesWithin(OUTBOX.closeTimeout, this.housekeeper.repeater.stop())]);
   }
 
   get isInHandler(): boolean {
@@ -159,9 +160,9 @@ export class AttachedPostgres implements AttachedDatabase {
   async measureOutbox(): Promise<OutboxHealth> {
     const measured = inTime(this.store.measure(), {
       clock: systemClock,
-      timeout: SURVEY.patience,
+      timeout: SURVEY.timeout,
       signal: undefined,
-      timedOut: () => new Error(`the database did not answer within ${formatDuration(SURVEY.patience)}.`),
+      timedOut: () => new Error(`the database did not answer within ${formatDuration(SURVEY.timeout)}.`),
       aborted: (reason) => new Error(String(reason)),
     });
     try {

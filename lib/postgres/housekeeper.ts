@@ -1,7 +1,7 @@
 import type { Services } from '../runtime/services.js';
-import { OUTBOX } from '../util/defaults.js';
 import { ThrottledLog } from '../util/logger.js';
 import { realNow } from '../util/real-time.js';
+import { OUTBOX } from '../util/tuning/postgres.js';
 import { describeFailure, type Driver } from './driver.js';
 import type { Measurement, OutboxStore } from './outbox-store.js';
 import type { Run } from './read-committed.js';
@@ -64,7 +64,7 @@ export class Housekeeper {
       // vacuum the table, PostgreSQL only warns.
       await this.driver.query(sql`vacuum (skip_locked, truncate false) ${this.tables.outbox}`);
     }
-    return (await this.deleteExpiredInboxRecords()) === OUTBOX.batch ? OUTBOX.busyPause : Infinity;
+    return (await this.deleteExpiredInboxRecords()) === OUTBOX.batchSize ? OUTBOX.busyPause : Infinity;
   }
 
   private async deleteExpiredInboxRecords(): Promise<number> {
@@ -72,7 +72,7 @@ export class Housekeeper {
     const rows = await this.run(sql`with gone as (
         delete from ${inbox} where ctid = any(array(
           select ctid from ${inbox} where expires_at < ${bigint(this.services.connector.clock.now())}
-          order by expires_at limit ${bigint(OUTBOX.batch)} for update skip locked
+          order by expires_at limit ${bigint(OUTBOX.batchSize)} for update skip locked
         )) returning 1
       ) select ${packed(sql`count(*)`)} from gone`);
     return Number(rows.flatMap(fieldsOf)[0]);

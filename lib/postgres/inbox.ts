@@ -2,9 +2,9 @@ import { AsyncLocalStorage } from 'node:async_hooks';
 import type { RabbitContext, TransactionalJob } from '../consuming/context.js';
 import type { InboxOptions } from '../runtime/database.js';
 import { type Clock } from '../util/clock.js';
-import { OUTBOX } from '../util/defaults.js';
 import { messageOf, NonRetryableError } from '../util/errors.js';
 import type { ThrottledLog } from '../util/logger.js';
+import { OUTBOX } from '../util/tuning/postgres.js';
 import { backoff, ignore, sleep } from '../util/waiting.js';
 import { TransactionAbandoned, describeFailure, withCheckedCommit, type Begin, type Driver } from './driver.js';
 import type { InboxQueues } from './inbox-queues.js';
@@ -43,10 +43,10 @@ function idOf({ id }: InboxOptions, payload: unknown, context: RabbitContext): s
     throw new NonRetryableError(`The id function of @Inbox failed: ${messageOf(cause)}`, { cause });
   }
   const text = typeof given === 'string' || typeof given === 'bigint' || Number.isFinite(given) ? String(given) : '';
-  if (text !== '' && Buffer.byteLength(storable(text)) <= OUTBOX.longestId) return text;
+  if (text !== '' && Buffer.byteLength(storable(text)) <= OUTBOX.maxInboxIdBytes) return text;
   throw new NonRetryableError(
     id
-      ? `The id function of @Inbox must give a number, or a string of 1 to ${OUTBOX.longestId} bytes.`
+      ? `The id function of @Inbox must give a number, or a string of 1 to ${OUTBOX.maxInboxIdBytes} bytes.`
       : '@Inbox cannot tell this message from its copies: it has no messageId. Send one, or use @Inbox({ id }).',
   );
 }

@@ -1,9 +1,9 @@
 import { inspect } from 'node:util';
 import { refuse } from '../util/checks.js';
-import { OUTBOX } from '../util/defaults.js';
 import { ConnectionError, quote } from '../util/errors.js';
 import type { Log } from '../util/logger.js';
 import { realNow } from '../util/real-time.js';
+import { OUTBOX } from '../util/tuning/postgres.js';
 import { sleep } from '../util/waiting.js';
 import type { Driver } from './driver.js';
 import { inReadCommitted, type Run } from './read-committed.js';
@@ -55,7 +55,7 @@ async function applyStep(run: Run, tables: Tables, version: number, statements: 
 }
 
 async function retryWhileLocked({ schema }: Tables, attempt: () => Promise<void>): Promise<void> {
-  const deadline = realNow() + OUTBOX.migrationPatience;
+  const deadline = realNow() + OUTBOX.migrationTimeout;
   for (;;) {
     try {
       return await attempt();

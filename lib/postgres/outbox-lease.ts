@@ -1,6 +1,6 @@
 import { refuse } from '../util/checks.js';
-import { OUTBOX } from '../util/defaults.js';
 import { quote } from '../util/errors.js';
+import { OUTBOX } from '../util/tuning/postgres.js';
 import type { ReadCommitted, Run } from './read-committed.js';
 import { fieldsOf, optionalNumber, packed, sql, storable, type Statement } from './sql.js';
 import type { Tables } from './tables.js';

@@ -2,9 +2,9 @@ import { randomUUID } from 'node:crypto';
 import type { Activity } from '../broker/port.js';
 import type { Services } from '../runtime/services.js';
 import { systemClock, type Timer } from '../util/clock.js';
-import { OUTBOX } from '../util/defaults.js';
 import { ThrottledLog } from '../util/logger.js';
 import { realNow } from '../util/real-time.js';
+import { OUTBOX } from '../util/tuning/postgres.js';
 import { Condition, ignore, settlesWithin } from '../util/waiting.js';
 import { describeFailure } from './driver.js';
 import type { Housekeeper } from './housekeeper.js';
@@ -38,7 +38,7 @@ export class OutboxRelay {
   /** When a row was last written or read here. */
   private activeAt = -Infinity;
   private readAt = -Infinity;
-  private shortestPause: number = OUTBOX.quietPause;
+  private shortestPause: number = OUTBOX.pauseAfterWrite;
   /** The last poll found rows that are due, whichever relay holds the lease. */
   private hasWork = false;
   /** The last read may have left rows behind. */
@@ -95,16 +95,16 @@ export class OutboxRelay {
     // Poll once more to send what was just committed. A longer backlog is left to the next relay.
     this.pollNow();
     const isFlushed = (): boolean => this.pollsCompleted === this.pollsRequested && !this.sender?.inFlight.size;
-    await this.progress.until(() => isFlushed() || this.problem !== undefined, OUTBOX.lastLook);
+    await this.progress.until(() => isFlushed() || this.problem !== undefined, OUTBOX.closeTimeout);
     const stopped = this.repeater.stop();
     const isSettled = (): boolean => !this.sender || this.sender.isAbandoned || this.sender.bytes === 0;
-    if (connector.status === 'connected') await this.progress.until(isSettled, OUTBOX.lastLook);
+    if (connector.status === 'connected') await this.progress.until(isSettled, OUTBOX.closeTimeout);
     this.stopWatching?.();
     this.stopWatching = undefined;
     this.due?.timer.cancel();
     this.sender?.abandon();
     this.leaseEnd?.cancel();
-    await settlesWithin(OUTBOX.lastLook, stopped.then(() => this.releaseLease()).catch(ignore));
+    await settlesWithin(OUTBOX.closeTimeout, stopped.then(() => this.releaseLease()).catch(ignore));
   }
 
   private get isRunning(): boolean {
@@ -128,14 +128,15 @@ export class OutboxRelay {
     const { pollsRequested } = this;
     if (this.sender?.isAbandoned) await this.releaseLease();
     await this.recordOutcomes();
-    const mustPoll = !this.sender || pollsRequested > this.pollsCompleted || realNow() - this.polledAt > OUTBOX.renewal;
+    const mustPoll =
+      !this.sender || pollsRequested > this.pollsCompleted || realNow() - this.polledAt > OUTBOX.leaseRenewalInterval;
     const released = mustPoll ? await this.poll() : 0;
     const { sender } = this;
     const hasRead = sender !== undefined && (await this.readBatch(sender));
     if (released > 0) this.pollNow();
     if (hasRead && this.hasMore) return 0;
     this.pollsCompleted = pollsRequested;
-    if (sender?.inFlight.size === 0 && realNow() - this.readAt > OUTBOX.linger) await this.releaseLease();
+    if (sender?.inFlight.size === 0 && realNow() - this.readAt > OUTBOX.idleLeaseTime) await this.releaseLease();
     return this.nextPause();
   }
 
@@ -166,7 +167,7 @@ export class OutboxRelay {
     } else {
       this.sender?.abandon();
       this.sender = undefined;
-      this.shortestPause = !pair ? OUTBOX.poll : hasRows ? OUTBOX.standbyPause : OUTBOX.quietPause;
+      this.shortestPause = !pair ? OUTBOX.poll : hasRows ? OUTBOX.standbyPause : OUTBOX.pauseAfterWrite;
     }
     const now = connector.clock.now();
     this.hasWork = hasRows || (nextDue ?? Infinity) <= now;
@@ -178,14 +179,15 @@ export class OutboxRelay {
 
   /** False if there is no room for more rows. */
   private async readBatch(sender: RowSender): Promise<boolean> {
-    const room = OUTBOX.windowBytes - sender.bytes;
+    const room = OUTBOX.maxBytesInFlight - sender.bytes;
     if (sender.isAbandoned) this.pollNow();
-    if (sender.isAbandoned || room <= 0 || sender.inFlight.size + OUTBOX.batch > OUTBOX.window) return false;
+    if (sender.isAbandoned || room <= 0 || sender.inFlight.size + OUTBOX.batchSize > OUTBOX.maxRowsInFlight)
+      return false;
     const rows = await this.store.read(this.holder, [...sender.inFlight], room);
     sender.add(rows);
-    this.hasMore = rows.length === OUTBOX.batch || sender.bytes >= OUTBOX.windowBytes;
+    this.hasMore = rows.length === OUTBOX.batchSize || sender.bytes >= OUTBOX.maxBytesInFlight;
     // Under load, a longer pause makes larger batches, and leaves the database to the writers.
-    this.shortestPause = rows.length > 1 ? OUTBOX.busyPause : OUTBOX.quietPause;
+    this.shortestPause = rows.length > 1 ? OUTBOX.busyPause : OUTBOX.pauseAfterWrite;
     if (rows.length > 0) this.activeAt = this.readAt = realNow();
     return true;
   }
@@ -193,7 +195,7 @@ export class OutboxRelay {
   private readonly settled = (row: RowIdentity, outcome: RowOutcome): void => {
     const count = this.unrecorded[outcome].push(row);
     if (count === 1) this.repeater.runWithin(OUTBOX.busyPause);
-    if (this.hasMore && (count === OUTBOX.batch || this.sender?.bytes === 0)) this.repeater.runWithin(0);
+    if (this.hasMore && (count === OUTBOX.batchSize || this.sender?.bytes === 0)) this.repeater.runWithin(0);
     this.progress.changed();
   };
 
@@ -202,7 +204,7 @@ export class OutboxRelay {
       const rows = [...this.unrecorded[outcome]];
       if (rows.length === 0) continue;
       if (outcome === 'done') await this.store.remove(rows);
-      else await this.store.postpone(rows, this.services.connector.clock.now() + OUTBOX.stuckRetry);
+      else await this.store.postpone(rows, this.services.connector.clock.now() + OUTBOX.stuckRetryDelay);
       this.unrecorded[outcome].splice(0, rows.length);
       if (this.unrecorded[outcome].length > 0) this.repeater.runWithin(this.hasMore ? 0 : OUTBOX.busyPause);
       for (const { token } of rows) this.sender?.inFlight.delete(token);

@@ -1,7 +1,7 @@
 import { asText } from '../message/headers.js';
 import { Header } from '../message/stored-format.js';
 import type { CancelTarget } from '../runtime/database.js';
-import { OUTBOX } from '../util/defaults.js';
+import { OUTBOX } from '../util/tuning/postgres.js';
 import type { Driver } from './driver.js';
 import { toEnvelope, type OutboxMessage } from './envelope.js';
 import type { Run } from './read-committed.js';
@@ -138,7 +138,7 @@ export class OutboxStore {
           select ctid from ${tables.delayed}
           where connection = ${connection} and due_at <= ${bigint(now)}
             and (select pg_try_advisory_xact_lock(${RELEASE_LOCK}))
-          order by due_at, id limit ${bigint(OUTBOX.batch)} for update skip locked
+          order by due_at, id limit ${bigint(OUTBOX.batchSize)} for update skip locked
         )) returning *
       ), moved as (
         insert into ${tables.outbox} (connection, due_at, partition_key, envelope, body)
@@ -160,7 +160,7 @@ export class OutboxStore {
           select * from ${tables.outbox}
           where connection = ${connection} and not ${hasTokenIn(inFlight)}
             and exists(select from ${tables.lease} where connection = ${connection} and holder = ${holder})
-          order by id limit ${bigint(OUTBOX.batch)}
+          order by id limit ${bigint(OUTBOX.batchSize)}
         ) as oldest
       ) as sized where coalesce(before, 0) < ${bigint(bytes)} order by sized.id`);
     return rows.map(toOutboxRow);

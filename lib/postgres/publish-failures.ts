@@ -2,9 +2,9 @@ import { hasReplyCode, ReplyCode } from '../broker/broker-error.js';
 import { destinationOf } from '../message/compose.js';
 import type { WireMessage } from '../message/message.js';
 import type { Clock } from '../util/clock.js';
-import { OUTBOX } from '../util/defaults.js';
 import { PublishError, TopologyError, UnroutableError } from '../util/errors.js';
 import { RecentMap } from '../util/recent-map.js';
+import { OUTBOX } from '../util/tuning/postgres.js';
 
 export const isNack = (error: unknown): boolean =>
   error instanceof PublishError && error.outcome === 'refused' && error.cause === undefined;
@@ -16,7 +16,7 @@ export const isUnroutable = (error: unknown): boolean =>
 export class PublishFailures {
   private reconnectedAt = -Infinity;
   /** Tracked by destination, so that a full queue causes one grace period in total, not one for each message. */
-  private readonly nacks = new RecentMap<string, { first: number; last: number }>(OUTBOX.window);
+  private readonly nacks = new RecentMap<string, { first: number; last: number }>(OUTBOX.maxRowsInFlight);
 
   constructor(private readonly clock: Clock) {}
 

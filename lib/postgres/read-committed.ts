@@ -1,4 +1,4 @@
-import { OUTBOX } from '../util/defaults.js';
+import { OUTBOX } from '../util/tuning/postgres.js';
 import type { Driver } from './driver.js';
 import { sql, type Row, type Statement } from './sql.js';
 

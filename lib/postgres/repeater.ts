@@ -1,7 +1,7 @@
 import { detached } from '../util/async-context.js';
 import { systemClock, type Timer } from '../util/clock.js';
-import { OUTBOX } from '../util/defaults.js';
 import { realNow } from '../util/real-time.js';
+import { OUTBOX } from '../util/tuning/postgres.js';
 import { backoff } from '../util/waiting.js';
 
 /** Runs a step again and again, never two at once, and outside any caller's transaction or trace. */

@@ -1,9 +1,9 @@
 import { DeadLetterer, type Death } from '../forwarding/dead-letterer.js';
 import { forward } from '../forwarding/forward.js';
 import type { Services } from '../runtime/services.js';
-import { OUTBOX } from '../util/defaults.js';
 import { messageOf, printable, PublishError, TopologyError } from '../util/errors.js';
 import type { ThrottledLog } from '../util/logger.js';
+import { OUTBOX } from '../util/tuning/postgres.js';
 import { backoff, Condition } from '../util/waiting.js';
 import { fromEnvelope, type OutboxMessage } from './envelope.js';
 import type { OutboxRow, RowIdentity } from './outbox-store.js';
@@ -99,7 +99,11 @@ export class RowSender {
         }
         this.warnings.report(`An outbox message will be tried again. ${printable(messageOf(error))}`);
         this.awaitingRetry++;
-        await this.state.until(() => this.isAbandoned, backoff(failures + 4, OUTBOX.longestRest), connector.clock);
+        await this.state.until(
+          () => this.isAbandoned,
+          backoff(failures + 4, OUTBOX.maxPublishBackoff),
+          connector.clock,
+        );
         this.awaitingRetry--;
         return true;
       },

@@ -3,9 +3,9 @@ import type { BrokerChannel } from '../broker/port.js';
 import type { ConnectionPair } from '../connection/connection-pair.js';
 import type { Connector } from '../connection/connector.js';
 import { destinationOf, notSent } from '../message/compose.js';
-import { SENDING } from '../util/defaults.js';
 import { formatDuration } from '../util/duration.js';
 import { ConnectionError, messageOf, printable, PublishError, returnedError } from '../util/errors.js';
+import { SENDING } from '../util/tuning/publishing.js';
 import type { WireMessage } from '../message/message.js';
 import { ignore, settlesWithin } from '../util/waiting.js';
 import type { Reconciler } from '../topology/reconcile/reconciler.js';
@@ -49,7 +49,7 @@ class Turns {
 
 /** Commits AMQP transactions, each on a channel of its own. None is ever sent twice. */
 export class Committer {
-  private readonly turns = new Turns(SENDING.transactionsAtOnce);
+  private readonly turns = new Turns(SENDING.maxTransactions);
   /** Those to a queue with a length limit go one at a time, so that each sees the room that the last one left. */
   private readonly boundedTurns = new Turns(1);
 
@@ -157,7 +157,7 @@ export class Committer {
     await committed.catch((error: unknown) => {
       throw error instanceof ConnectionError ? failure(error.message, error) : error;
     });
-    if (saving && !((await settlesWithin(SENDING.savingOvertime, saving, connector.clock)) && (await saving))) {
+    if (saving && !((await settlesWithin(SENDING.queueSaveGrace, saving, connector.clock)) && (await saving))) {
       throw failure(
         `RabbitMQ stopped answering before it was sure to have saved a new queue.${connector.blockedReason}`,
       );

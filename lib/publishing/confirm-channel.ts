@@ -2,8 +2,8 @@ import { hasReplyCode, ReplyCode } from '../broker/broker-error.js';
 import type { BrokerChannel } from '../broker/port.js';
 import type { Connector } from '../connection/connector.js';
 import { notSent } from '../message/compose.js';
-import { SENDING } from '../util/defaults.js';
 import { returnedError } from '../util/errors.js';
+import { SENDING } from '../util/tuning/publishing.js';
 import type { WireMessage } from '../message/message.js';
 import type { Reconciler } from '../topology/reconcile/reconciler.js';
 import type { Preflight } from './preflight.js';
@@ -71,7 +71,7 @@ export class ConfirmChannel implements Sender<Publish> {
   send(publish: Publish): SendResult {
     const { message, terms, line } = publish;
     const inFlight = this.inFlight.get(line) ?? 0;
-    if (inFlight >= SENDING.mostUnconfirmed || (this.suspects > 0 && this.unconfirmed.size > 0)) return 'later';
+    if (inFlight >= SENDING.maxUnconfirmed || (this.suspects > 0 && this.unconfirmed.size > 0)) return 'later';
     try {
       if (terms.isWanted?.() === false) throw new Error('It is no longer needed.');
       const prerequisite = terms.prerequisite?.();

@@ -4,7 +4,7 @@ import { EMPTY_BODY } from '../message/codecs.js';
 import type { WireMessage } from '../message/message.js';
 import { isPluginType } from '../topology/plan/plan-exchange.js';
 import type { Reconciler } from '../topology/reconcile/reconciler.js';
-import { SENDING } from '../util/defaults.js';
+import { SENDING } from '../util/tuning/publishing.js';
 import { ignore, sleep } from '../util/waiting.js';
 import { largestBodyIn } from './refusals.js';
 
@@ -86,7 +86,7 @@ export class Preflight {
     }
     if (outcome === 'unknown') return undefined;
     if (outcome !== 'taken') return outcome;
-    if (destinations.size >= SENDING.destinationsKept) destinations.clear();
+    if (destinations.size >= SENDING.destinationCacheSize) destinations.clear();
     destinations.add(destinationKey(message));
     return undefined;
   }

@@ -1,9 +1,10 @@
 import type { Connector } from '../connection/connector.js';
 import type { Clock, Timer } from '../util/clock.js';
-import { DEFAULTS, SENDING } from '../util/defaults.js';
+import { DEFAULTS } from '../util/defaults.js';
 import type { Limits } from '../util/limits.js';
 import { formatDuration } from '../util/duration.js';
 import { messageOf, PublishError, TopologyError, UnroutableError } from '../util/errors.js';
+import { SENDING } from '../util/tuning/publishing.js';
 import { EMPTY_BODY } from '../message/codecs.js';
 import { encodedSize } from '../message/headers.js';
 import type { WireMessage } from '../message/message.js';
@@ -120,7 +121,7 @@ export class Publisher {
   get problem(): string | undefined {
     const { failures, lastFailure } = this.backlog;
     if (!lastFailure || failures < SENDING.failuresUntilDown) return undefined;
-    if (this.connector.clock.now() - lastFailure.at > SENDING.failuresKept) return undefined;
+    if (this.connector.clock.now() - lastFailure.at > SENDING.failuresTtl) return undefined;
     return `The last ${failures} publishes failed. ${lastFailure.reason}`;
   }
 
@@ -205,7 +206,7 @@ export class Publisher {
   private reachDeadline(publish: PendingPublish, timeout: number): void {
     const { connector } = this;
     if (!connector.pair || !this.channel.unsaved.has(publish)) return this.timeOut(publish, timeout);
-    publish.timer = connector.clock.setTimer(SENDING.savingOvertime, () => this.timeOut(publish, timeout));
+    publish.timer = connector.clock.setTimer(SENDING.queueSaveGrace, () => this.timeOut(publish, timeout));
   }
 
   private timeOut(publish: Publish, timeout: number): void {

@@ -2,8 +2,8 @@ import { crc32 } from 'node:zlib';
 import { asCount } from '../message/headers.js';
 import type { WireMessage } from '../message/message.js';
 import { Header } from '../message/stored-format.js';
-import { SENDING } from '../util/defaults.js';
 import { SequenceWindow } from '../util/sequence-window.js';
+import { SENDING } from '../util/tuning/publishing.js';
 
 export interface Sent {
   readonly message: WireMessage;

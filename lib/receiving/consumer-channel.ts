@@ -1,6 +1,6 @@
 import type { BrokerChannel, Delivery } from '../broker/port.js';
 import type { Clock } from '../util/clock.js';
-import { CONSUMING } from '../util/defaults.js';
+import { CONSUMING } from '../util/tuning/consuming.js';
 import { Condition, ignore } from '../util/waiting.js';
 import { Redeliveries } from './redeliveries.js';
 
@@ -95,7 +95,7 @@ export class ConsumerChannel {
 
   ack(tag: number): void {
     if (!this.remove(tag)) return this.settleOnArrival(tag, (next) => this.ack(next));
-    if (this.acks.push(tag) >= CONSUMING.acksTogether) this.flushAcks();
+    if (this.acks.push(tag) >= CONSUMING.ackBatchSize) this.flushAcks();
     else if (this.flush !== 'next-turn') this.scheduleFlush();
     this.settled.changed();
   }

@@ -2,7 +2,8 @@ import { DIRECT_REPLY_TO, type BrokerChannel, type Delivery } from '../broker/po
 import type { Connector } from '../connection/connector.js';
 import { Header } from '../message/stored-format.js';
 import { Condition, settlesWithin } from '../util/waiting.js';
-import { DEFAULTS, SENDING } from '../util/defaults.js';
+import { DEFAULTS } from '../util/defaults.js';
+import { SENDING } from '../util/tuning/publishing.js';
 import type { Preflight } from '../publishing/preflight.js';
 import { SendChannel, type Sendable, type Sender, type SendResult } from '../publishing/send-channel.js';
 import { bundle, canBundle } from './reply-bundle.js';

@@ -1,7 +1,7 @@
 // Replies that are ready for one caller at the same moment travel as one message, which costs the broker far less.
 import { DIRECT_REPLY_TO, type Delivery } from '../broker/port.js';
 import type { WireMessage } from '../message/message.js';
-import { SENDING } from '../util/defaults.js';
+import { SENDING } from '../util/tuning/publishing.js';
 
 /** A caller that reads bundles starts its correlation ids with this. A header would cost more than bundles gain. */
 export const READS_BUNDLES = 'wb1:';
@@ -14,7 +14,7 @@ const ENTRY_HEAD = 3;
 /** Only a small, plain JSON result: it has no property that a bundle would lose. */
 export function canBundle({ routingKey, content, properties }: WireMessage): boolean {
   return (
-    content.length <= SENDING.largestBundledReply &&
+    content.length <= SENDING.maxBundledReplySize &&
     properties.correlationId?.startsWith(READS_BUNDLES) === true &&
     properties.headers === undefined &&
     properties.contentType === JSON_TYPE &&

@@ -5,10 +5,11 @@ import type { Ending, Failure } from '../consuming/pipeline/middleware-run.js';
 import type { ReceivedMessage } from '../receiving/received-message.js';
 import type { Contract } from '../contracts/contract.js';
 import { systemClock, type Timer } from '../util/clock.js';
-import { CONSUMING, DEFAULTS } from '../util/defaults.js';
+import { DEFAULTS } from '../util/defaults.js';
 import { ConfigurationError, RpcTimeoutError } from '../util/errors.js';
 import { asCount } from '../message/headers.js';
 import { framesOf } from '../util/logger.js';
+import { CONSUMING } from '../util/tuning/consuming.js';
 import { Header } from '../message/stored-format.js';
 import { describeError, describeMessage } from '../message/describe.js';
 import { callIdOf, CANCELLED, deadlineIn, type Reply, type ReplyBody, type RpcProtocol } from './protocol.js';
@@ -240,11 +241,11 @@ export class RequestJob extends Job {
       body.properties.replyTo = DIRECT_REPLY_TO;
       sendReply(services, request, body);
     }, services.limits);
-    const patience = asCount(request.wireHeaders[Header.rpcStream]) || DEFAULTS.requestTimeout;
+    const idleTimeout = asCount(request.wireHeaders[Header.rpcStream]) || DEFAULTS.requestTimeout;
     const hear = (taken: number): void => {
       if (taken === CANCELLED) return this.abandon('The caller has cancelled the stream.');
       this.silence?.cancel();
-      this.silence = systemClock.setTimer(patience, () => this.abandon());
+      this.silence = systemClock.setTimer(idleTimeout, () => this.abandon());
       writer.acknowledge(taken);
     };
     services.replier.streams.set(callIdOf(request.delivery.properties), hear);

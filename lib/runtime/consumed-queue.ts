@@ -6,8 +6,8 @@ import { Mover } from '../consuming/outcome/mover.js';
 import { deliveryLimitAdvice, deliveryLimitOf } from '../consuming/source/delivery-limit.js';
 import { hasSingleActiveConsumer } from '../topology/plan/topology.js';
 import { Schedule } from '../schedules/schedule.js';
-import { STATE_LOCK } from '../util/defaults.js';
 import { quote } from '../util/errors.js';
+import { STATE_LOCK } from '../util/tuning/state-lock.js';
 import { settlesWithin } from '../util/waiting.js';
 import { Handover } from './handover.js';
 import { Inbound } from './inbound.js';
@@ -98,7 +98,7 @@ export class ConsumedQueue {
     // A schedule must store its last state while the application can still publish.
     const stopped = this.schedule?.stop();
     const late = await Promise.all([this.replacement?.drain(timeout) ?? [], this.consumer.drain(timeout)]);
-    if (stopped) await settlesWithin(STATE_LOCK.lastCommit, stopped);
+    if (stopped) await settlesWithin(STATE_LOCK.lastCommitTimeout, stopped);
     return late.flat();
   }
 

@@ -16,9 +16,10 @@ import {
   type Checks,
 } from '../util/checks.js';
 import { PUBLISH_CHECKS, type PublishOptions } from '../message/compose.js';
-import { CONSUMING, RATE_LIMIT } from '../util/defaults.js';
 import { LARGEST_PREFETCH } from '../util/limits.js';
 import { toMilliseconds, type Duration } from '../util/duration.js';
+import { CONSUMING } from '../util/tuning/consuming.js';
+import { RATE_LIMIT } from '../util/tuning/dispatch.js';
 import { DEAD_LETTER_CHECKS, type DeadLetterOptions } from '../consuming/outcome/options.js';
 import { aQueue, BINDING_CHECKS, type BindingOptions, type QueueOptions } from '../topology/plan/options.js';
 import { aPerKey, type PerKeyOptions, type RateLimitOptions } from './per-key.js';
@@ -103,7 +104,7 @@ export interface SubscribeOptions<Payload = unknown> extends Omit<QueueConsumerO
 
 const aPause: Check = (value, what) => {
   aPositiveDuration(value, what);
-  if (toMilliseconds(value, what) > CONSUMING.longestGateWait) refuse(`${what} must be at most an hour.`);
+  if (toMilliseconds(value, what) > CONSUMING.maxGateWait) refuse(`${what} must be at most an hour.`);
 };
 
 export const FLOW_CHECKS: Checks<FlowOptions> = {

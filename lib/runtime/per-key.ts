@@ -1,9 +1,9 @@
 import type { KeyRules } from '../consuming/dispatch/key-limits.js';
 import type { RateRule } from '../consuming/dispatch/rate-limit.js';
 import { aFunction, anInteger, aPositiveDuration, options, when, type Check } from '../util/checks.js';
-import { RATE_LIMIT } from '../util/defaults.js';
 import { toMilliseconds, type Duration } from '../util/duration.js';
 import { ConfigurationError, messageOf, quote } from '../util/errors.js';
+import { RATE_LIMIT } from '../util/tuning/dispatch.js';
 
 /** At most `max` handlers start in any window of `per`. */
 export interface RateLimitOptions {

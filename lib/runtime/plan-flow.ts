@@ -3,10 +3,11 @@ import { partitionNames, type GeneratedNames } from '../message/stored-format.js
 import { optionsOf } from '../topology/plan/options.js';
 import { liftArguments } from '../topology/plan/plan-queue.js';
 import { aName, refuse, within } from '../util/checks.js';
-import { DEFAULTS, RATE_LIMIT } from '../util/defaults.js';
+import { DEFAULTS } from '../util/defaults.js';
 import { LARGEST_PREFETCH } from '../util/limits.js';
 import { toMilliseconds } from '../util/duration.js';
 import { quote } from '../util/errors.js';
+import { RATE_LIMIT } from '../util/tuning/dispatch.js';
 import type { HandlingOptions } from './handler-options.js';
 import { keyRulesOf } from './per-key.js';
 import { planStreamFlow } from './plan-stream-reader.js';

@@ -7,8 +7,8 @@ import type { BindingOptions } from '../topology/plan/options.js';
 import type { TopologyNeed } from '../topology/plan/plan-topology.js';
 import { GROUP_DELIVERY_LIMIT } from '../topology/plan/topology.js';
 import { aName, refuse, within } from '../util/checks.js';
-import { STREAMS } from '../util/defaults.js';
 import { quote } from '../util/errors.js';
+import { STREAMS } from '../util/tuning/streams.js';
 import type { PlannedHandler, StreamUse } from './planned-handler.js';
 
 /** The part of a `QueuePlan` that is needed here. */
@@ -54,7 +54,7 @@ export function planStreamFlow(plan: ReaderPlan, stream: StreamSettings): Consum
   const { queue, handlers } = plan;
   const concurrency = plan.agreed('concurrency', ({ stated }) => stated.concurrency) ?? 1;
   const batch = Math.max(1, ...handlers.map(({ options }) => options.batch?.size ?? 1));
-  const held = Math.max(STREAMS.held, (concurrency + 1) * batch);
+  const held = Math.max(STREAMS.maxUnfinished, (concurrency + 1) * batch);
   const isKeyed = handlers.some(({ options }) => options.orderBy);
   const hasGroup = stream.group !== undefined;
   return {

@@ -61,7 +61,7 @@ export class Replacement {
 
   /** Resolves after one round, unless the old queue's node is down and holds that up. Further ones follow by themselves. */
   async start(): Promise<void> {
-    await settlesWithin(DEFAULTS.startupPatience, this.run());
+    await settlesWithin(DEFAULTS.startupDeclareWait, this.run());
   }
 
   private run(): Promise<void> {
@@ -130,7 +130,7 @@ export class Replacement {
         // It came through an exchange, so an old instance may have bound the queue again.
         if (message.delivery.exchange !== '') {
           this.mayBeBound = true;
-          this.runWithin(DEFAULTS.topologyPatience);
+          this.runWithin(DEFAULTS.declareWait);
         }
         return forwarded(services.republisher, message, queue);
       };
@@ -147,7 +147,7 @@ export class Replacement {
     const { connector } = this.services;
     const { old, handover } = this.settings;
     const now = connector.clock.now();
-    if (this.mayBeBound || messages > 0 || handover?.isPending) this.unbindUntil = now + DEFAULTS.unbindingLasts;
+    if (this.mayBeBound || messages > 0 || handover?.isPending) this.unbindUntil = now + DEFAULTS.unbindPeriod;
     this.mayBeBound = false;
     if (now <= this.unbindUntil)
       await connector.withChannel(`unbind ${quote(old)}`, (channel) => this.rebind(channel, isOldPartitioned));

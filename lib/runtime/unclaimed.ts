@@ -11,11 +11,11 @@ import type { RpcProtocol } from '../rpc/protocol.js';
 import { timeLeft } from '../rpc/request-job.js';
 import { refuseRequest } from '../rpc/send-reply.js';
 import { hasSingleActiveConsumer } from '../topology/plan/topology.js';
-import { CONSUMING, UNCLAIMED } from '../util/defaults.js';
 import { formatDuration } from '../util/duration.js';
 import { quote } from '../util/errors.js';
 import { ThrottledLog } from '../util/logger.js';
 import { RecentMap } from '../util/recent-map.js';
+import { CONSUMING, UNCLAIMED } from '../util/tuning/consuming.js';
 import { ignore, sleep } from '../util/waiting.js';
 import type { Services } from './services.js';
 
@@ -49,7 +49,7 @@ function roundAfter(last: HandoverRound | undefined, now: number): HandoverRound
 export class Unclaimed {
   private readonly warnings: ThrottledLog;
   /** When each unmatched address was first and last seen. A long gap resets the first time. */
-  private readonly sightings = new RecentMap<string, { since: number; last: number }>(CONSUMING.remembered);
+  private readonly sightings = new RecentMap<string, { since: number; last: number }>(CONSUMING.messageCacheSize);
   /** By source. */
   private readonly rounds = new Map<string, HandoverRound>();
   private readonly reminders = new Map<string, Timer>();
@@ -98,7 +98,7 @@ export class Unclaimed {
     if (!isQuick && left <= 0) return this.deadLetter(event, error);
     const delay = isQuick
       ? 0
-      : Math.ceil(Math.min(left, Math.max(UNCLAIMED.leastWait, waited * UNCLAIMED.eventBackoff)));
+      : Math.ceil(Math.min(left, Math.max(UNCLAIMED.minEventWait, waited * UNCLAIMED.eventBackoff)));
     const isLastWait = !isQuick && delay >= left;
     const headers = { [Header.unclaimedFor]: waited + delay, [Header.unclaimedOffers]: isLastWait ? 0 : offers + 1 };
     if (event.claim('deferred')) await this.consumer.move(event, { kind: 'deferred', delay, headers });
@@ -169,7 +169,7 @@ export class Unclaimed {
     // The caller hears of it well before its deadline.
     if (isAlone || waited >= Math.min(UNCLAIMED.requestWait, left ?? Infinity))
       return refuseRequest(services, this.protocol, request, { kind: 'error', isUnserved: true }, error);
-    const pause = Math.min(UNCLAIMED.longestPause, Math.floor(waited * UNCLAIMED.backoff));
+    const pause = Math.min(UNCLAIMED.maxRequestPause, Math.floor(waited * UNCLAIMED.requestBackoff));
     if (pause > 0) await sleep(pause, consumer.clock);
     if (!request.claim('deferred')) return;
     const copy = republisher.copy(request, queueAddress(request.queue), {
@@ -182,7 +182,7 @@ export class Unclaimed {
   }
 
   /** How many consume the queue, this one included. Messages that come together share one question. */
-  private consumers(maxAge: number = UNCLAIMED.countAge): Promise<number> {
+  private consumers(maxAge: number = UNCLAIMED.consumerCountTtl): Promise<number> {
     const { queue, clock } = this.consumer;
     if (this.count && clock.now() - this.count.at < maxAge) return this.count.consumers;
     const count = {

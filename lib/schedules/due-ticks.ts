@@ -1,5 +1,5 @@
 import { isRecord } from '../util/checks.js';
-import { SCHEDULES } from '../util/defaults.js';
+import { SCHEDULES } from '../util/tuning/delays.js';
 import type { Timetable } from './timetable.js';
 
 export type Missed = 'latest' | 'all' | 'skip';
@@ -63,7 +63,7 @@ export function dueTicks(rule: ScheduleRule, earlier: ScheduleState | undefined,
   const oldest = timetable.after(through);
   if (oldest > now) return undefined;
   if (missed === 'all' || !isDowntime(oldest, now)) {
-    const ticks = timetable.between(through, now, SCHEDULES.ticksTogether);
+    const ticks = timetable.between(through, now, SCHEDULES.ticksPerTransaction);
     return upTo(ticks.at(-1) ?? oldest, ticks);
   }
   const latest = timetable.lastBetween(through, now) ?? oldest;

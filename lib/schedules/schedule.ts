@@ -1,10 +1,12 @@
 import { StateLock, type LockServices } from '../consuming/lock/state-lock.js';
 import type { Committer } from '../publishing/commit.js';
 import { detached } from '../util/async-context.js';
-import { CONSUMING, SCHEDULES, STATE_LOCK } from '../util/defaults.js';
 import { messageOf, printable, PublishError, quote, UnroutableError } from '../util/errors.js';
 import { ThrottledLog } from '../util/logger.js';
 import { RecentMap } from '../util/recent-map.js';
+import { CONSUMING } from '../util/tuning/consuming.js';
+import { SCHEDULES } from '../util/tuning/delays.js';
+import { STATE_LOCK } from '../util/tuning/state-lock.js';
 import { backoff, Condition } from '../util/waiting.js';
 import { dueTicks, isScheduleState, type DueTicks, type ScheduleRule, type ScheduleState } from './due-ticks.js';
 import { tickMessage } from './ticks.js';
@@ -28,7 +30,7 @@ export class Schedule {
   /** Each commit lists these, since RabbitMQ's transactions are not atomic when a node fails or a queue refuses. */
   private readonly unconfirmed = new Set<number>();
   /** A stored list may be older than what this instance knows. */
-  private readonly confirmed = new RecentMap<number, true>(SCHEDULES.ticksRemembered);
+  private readonly confirmed = new RecentMap<number, true>(SCHEDULES.tickCacheSize);
   /** Those of the unconfirmed ticks that it is sending again. */
   private readonly inDoubt = new Set<number>();
   private resendFailure?: Error;
@@ -97,7 +99,7 @@ export class Schedule {
   /** A tick that the state still lists as unconfirmed would be sent again by the next holder. */
   private async release(): Promise<void> {
     const isSettled = (): boolean => this.unconfirmed.size === 0 || !this.state;
-    if (!isSettled()) await this.services.connector.flush(this.changes, isSettled, STATE_LOCK.lastCommit);
+    if (!isSettled()) await this.services.connector.flush(this.changes, isSettled, STATE_LOCK.lastCommitTimeout);
     await this.lock.close();
   }
 
@@ -127,7 +129,7 @@ export class Schedule {
       const isUnchanged = state?.cron === this.rule.timetable.cron && state.timeZone === this.rule.timetable.timeZone;
       const wait = state && isUnchanged ? this.rule.timetable.after(state.through) - clock.now() : 0;
       if (wait > 0) {
-        await this.changes.until(isOver, Math.min(wait, SCHEDULES.longestSleep), clock);
+        await this.changes.until(isOver, Math.min(wait, SCHEDULES.maxSleep), clock);
       } else if (!maySend()) {
         await this.changes.until(() => isOver() || maySend());
       } else if ((await this.lock.whenMayWork()) && !isOver() && maySend()) {
@@ -197,7 +199,7 @@ export class Schedule {
           this.resendFailure = new Error(problem, { cause });
           this.warnings.report(problem);
           if (cause instanceof UnroutableError) await services.topology.repair(queue);
-          await this.changes.until(() => this.isClosed, backoff(failures, CONSUMING.longestCopyBackoff));
+          await this.changes.until(() => this.isClosed, backoff(failures, CONSUMING.maxCopyBackoff));
         }
       }
     }

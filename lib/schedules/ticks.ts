@@ -1,8 +1,8 @@
 import { PERSISTENT, type WireMessage } from '../message/message.js';
 import { Header } from '../message/stored-format.js';
 import type { ReceivedMessage } from '../receiving/received-message.js';
-import { SCHEDULES } from '../util/defaults.js';
 import { RecentMap } from '../util/recent-map.js';
+import { SCHEDULES } from '../util/tuning/delays.js';
 
 /** The payload of a `@CronConsumer`. */
 export interface CronTick {
@@ -31,7 +31,7 @@ export function tickMessage(queue: string, time: number, isResent = false): Wire
 /** Finds the second copy of a tick that was sent again because its transaction had an unknown outcome. */
 export class SeenTicks {
   /** By id, whether it came as a resent copy. */
-  private readonly seen = new RecentMap<string | undefined, boolean>(SCHEDULES.ticksRemembered);
+  private readonly seen = new RecentMap<string | undefined, boolean>(SCHEDULES.tickCacheSize);
 
   /** Only a first delivery can be one. A redelivery, retry or replay may be the very copy that was seen. */
   isDuplicate({ delivery, wireHeaders, death }: ReceivedMessage): boolean {

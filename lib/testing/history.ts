@@ -6,7 +6,7 @@ import type { Codecs } from '../message/codecs.js';
 import type { FieldTable, MessageProperties, WireMessage } from '../message/message.js';
 import { Header, isCounterQueue } from '../message/stored-format.js';
 import { readStreamDelivery } from '../message/stream-headers.js';
-import { TEST_KIT } from '../util/defaults.js';
+import { TEST_KIT } from '../util/tuning/test-kit.js';
 
 /** A message that the memory broker has seen. */
 export interface BrokerMessage<T = unknown> {

@@ -25,11 +25,11 @@ import {
 import type { Clock } from '../util/clock.js';
 import { Codecs, type Codec } from '../message/codecs.js';
 import { Composer, type PublishOptions } from '../message/compose.js';
-import { TEST_KIT } from '../util/defaults.js';
 import { DEFAULT_LIMITS } from '../util/limits.js';
 import { toMilliseconds, type Duration } from '../util/duration.js';
 import { quote, TopologyError } from '../util/errors.js';
 import { hideFields } from '../util/hidden-fields.js';
+import { TEST_KIT } from '../util/tuning/test-kit.js';
 import { isDelayQueue, logicalQueueOf } from '../message/stored-format.js';
 import { MemoryServer } from '../broker/memory/memory-server.js';
 import { MEMORY_USER } from '../broker/memory/server-channel.js';

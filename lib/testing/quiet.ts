@@ -1,9 +1,9 @@
 import type { Activity } from '../broker/port.js';
 import { systemClock } from '../util/clock.js';
 import { formatDuration } from '../util/duration.js';
-import { TEST_KIT } from '../util/defaults.js';
 import { IdleTimeoutError } from '../util/errors.js';
 import { realNow } from '../util/real-time.js';
+import { TEST_KIT } from '../util/tuning/test-kit.js';
 import type { MemoryServer } from '../broker/memory/memory-server.js';
 
 const nextTurn = (delay: number): Promise<void> => new Promise((resolve) => systemClock.defer(resolve, delay));

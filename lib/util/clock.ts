@@ -14,8 +14,8 @@ export interface Clock {
   after(delay: number): number;
   /** Calls `fire` once, after `delay` milliseconds. */
   setTimer(delay: number, fire: () => void): Timer;
-  /** Runs `task` after the current turn of the event loop; it may wait up to `patience` milliseconds more. */
-  defer(task: () => void, patience?: number): void;
+  /** Runs `task` after the current turn of the event loop; it may wait up to `maxDelay` milliseconds more. */
+  defer(task: () => void, maxDelay?: number): void;
 }
 
 /** After it fires or is cancelled, it drops its callback, which could keep a closed connection in memory. */
@@ -54,8 +54,8 @@ export const systemClock: Clock = {
   // The call may have come at the very end of this millisecond.
   after: (delay) => Date.now() + delay + 1,
   setTimer: (delay, fire) => new SystemTimer(delay, fire),
-  defer(task, patience) {
-    if (patience) setTimeout(task, patience);
+  defer(task, maxDelay) {
+    if (maxDelay) setTimeout(task, maxDelay);
     else setImmediate(task);
   },
 };

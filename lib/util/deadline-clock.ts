@@ -56,7 +56,7 @@ export function deadlineClock(): Clock {
     setTimeout(armAll, DEADLINES.armAfter).unref();
   };
   const setTimer = (delay: number, fire: () => void): Timer => {
-    if (delay < DEADLINES.shortest) return systemClock.setTimer(delay, fire);
+    if (delay < DEADLINES.minDelay) return systemClock.setTimer(delay, fire);
     if (!isWaiting) detached(wait);
     const deadline = new Deadline(realNow() + delay, fire);
     deadline.linkBefore(unarmed);

@@ -2,7 +2,7 @@ import type { Clock, Timer } from './clock.js';
 import { onAbort } from './waiting.js';
 
 /** How long to wait, and the error for each way of giving up. */
-export interface Patience {
+export interface WaitLimits {
   clock: Clock;
   timeout: number;
   signal: AbortSignal | undefined;
@@ -11,7 +11,7 @@ export interface Patience {
 }
 
 /** Settles as `work` does, unless the timeout or the signal comes first. The work is left running. */
-export function inTime<T>(work: Promise<T>, { clock, timeout, signal, timedOut, aborted }: Patience): Promise<T> {
+export function inTime<T>(work: Promise<T>, { clock, timeout, signal, timedOut, aborted }: WaitLimits): Promise<T> {
   let stopListening: (() => void) | undefined;
   let timer: Timer;
   return new Promise<T>((resolve, reject) => {

@@ -34,7 +34,7 @@ export class ThrottledLog {
     const isNewMinute = realNow() - this.since > LOGGING.repeatAfter;
     const tally = isNewMinute && this.skipped > 0 ? ` (${this.skipped} repeats were not logged.)` : '';
     if (isNewMinute) this.reset();
-    if (this.seen.has(message) || this.seen.size >= LOGGING.mostDistinct) return void this.skipped++;
+    if (this.seen.has(message) || this.seen.size >= LOGGING.maxDistinct) return void this.skipped++;
     this.seen.add(message);
     this.logger[this.level](message + tally);
   }

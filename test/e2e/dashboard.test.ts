@@ -6,7 +6,7 @@ import { RabbitDashboardModule } from 'nestjs-warren/dashboard';
 import { MemoryBroker } from 'nestjs-warren/testing';
 import { map } from 'rxjs';
 import { MemoryChannel } from '../../lib/broker/memory/memory-channel.js';
-import { DASHBOARD } from '../../lib/util/defaults.js';
+import { DASHBOARD } from '../../lib/util/tuning/admin.js';
 import { http, startDashboard } from '../support/dashboard.js';
 import { newest } from '../support/rabbit/suites.js';
 import { describeOnBrokers } from '../support/world.js';
@@ -21,7 +21,7 @@ describeOnBrokers(
   'the dashboard',
   (world) => {
     function shareNoCounts() {
-      const replaced = jest.replaceProperty(DASHBOARD, 'shareFor', 0 as never);
+      const replaced = jest.replaceProperty(DASHBOARD, 'countsTtl', 0 as never);
       world.onClose(() => replaced.restore());
     }
 
@@ -260,7 +260,7 @@ describeOnBrokers(
     });
 
     test('keeps its count of dead letters while another process holds them', async () => {
-      const replaced = jest.replaceProperty(DASHBOARD as { shareFor: number }, 'shareFor', 0);
+      const replaced = jest.replaceProperty(DASHBOARD as { countsTtl: number }, 'countsTtl', 0);
       world.onClose(() => replaced.restore());
       const { call, fail } = await startDashboard(world);
       const other = (await world.start()).client.deadLetters('payments');

@@ -1,7 +1,7 @@
 import { expect, jest, test } from '@jest/globals';
 import { QueueConsumer, RpcHandler, UnroutableError } from 'nestjs-warren';
 import { Consumer } from '../../lib/consuming/consumer.js';
-import { UNCLAIMED } from '../../lib/util/defaults.js';
+import { UNCLAIMED } from '../../lib/util/tuning/consuming.js';
 import { controllerOf, range, recorder } from '../support/handlers.js';
 import { describeOnBrokers } from '../support/world.js';
 

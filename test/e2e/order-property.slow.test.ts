@@ -2,7 +2,7 @@ import { expect, jest, test } from '@jest/globals';
 import fc from 'fast-check';
 import { DeadLetter, QueueConsumer } from 'nestjs-warren';
 import { MemoryBroker } from 'nestjs-warren/testing';
-import { BALANCING } from '../../lib/util/defaults.js';
+import { BALANCING } from '../../lib/util/tuning/dispatch.js';
 import { controllerWith, fail, range } from '../support/handlers.js';
 import { describeOnBrokers } from '../support/world.js';
 

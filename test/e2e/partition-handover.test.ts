@@ -7,7 +7,8 @@ import { MemoryChannel } from '../../lib/broker/memory/memory-channel.js';
 import type { MemoryConnection } from '../../lib/broker/memory/memory-connection.js';
 import { Consumer } from '../../lib/consuming/consumer.js';
 import { Subscription } from '../../lib/receiving/subscription.js';
-import { BALANCING, CONSUMING } from '../../lib/util/defaults.js';
+import { CONSUMING } from '../../lib/util/tuning/consuming.js';
+import { BALANCING } from '../../lib/util/tuning/dispatch.js';
 import { controllerWith, fail, range, recorder } from '../support/handlers.js';
 import { startProxy } from '../support/rabbit/proxy.js';
 import { deferred, sleep } from '../support/waiting.js';
@@ -44,7 +45,7 @@ function watchHandovers(world: World, before?: () => void) {
   });
   const replaced = [
     jest.replaceProperty(BALANCING, 'checkInterval', 2 as never),
-    jest.replaceProperty(BALANCING, 'longestPause', 2 as never),
+    jest.replaceProperty(BALANCING, 'maxHandoverPause', 2 as never),
   ];
   world.onClose(() => {
     spy.mockRestore();

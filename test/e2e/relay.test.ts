@@ -4,7 +4,7 @@ import { expect, jest, test } from '@jest/globals';
 import { DeadLetter, QueueConsumer, RabbitHealthIndicator } from 'nestjs-warren';
 import { AmqpChannel } from '../../lib/broker/amqp/amqp-channel.js';
 import { ConnectionPair } from '../../lib/connection/connection-pair.js';
-import { DELAYS } from '../../lib/util/defaults.js';
+import { DELAYS } from '../../lib/util/tuning/delays.js';
 import { controllerWith, fail, range, recorder } from '../support/handlers.js';
 import { describeOnBrokers } from '../support/world.js';
 
@@ -167,7 +167,7 @@ describeOnBrokers('the relay', (world) => {
   });
 
   test('large messages come a few at a time, and all arrive', async () => {
-    tune('mostUnsettledBytes', 100_000);
+    tune('maxUnsettledBytes', 100_000);
     // After a tick, health also counts the messages that are still in the due queue.
     tune('tick', 600_000);
     await world.declareQueue('q');

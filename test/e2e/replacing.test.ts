@@ -95,7 +95,7 @@ describeOnBrokers('a queue that replaces another', (world) => {
   });
 
   test('unbinds the old queue again when a message shows that it was bound anew', async () => {
-    world.shorten('unbindingLasts', 0);
+    world.shorten('unbindPeriod', 0);
     await world.declareQueue('old');
     const { client } = await version(successor, recorder());
     await world.pass(10);

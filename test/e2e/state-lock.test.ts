@@ -3,7 +3,7 @@ import { AmqpBroker } from '../../lib/broker/amqp/amqp-broker.js';
 import { StateLock } from '../../lib/consuming/lock/state-lock.js';
 import { planStateLock, readState } from '../../lib/consuming/lock/state-queues.js';
 import { createServices } from '../../lib/runtime/create-services.js';
-import { STATE_LOCK } from '../../lib/util/defaults.js';
+import { STATE_LOCK } from '../../lib/util/tuning/state-lock.js';
 import { MemoryBroker } from 'nestjs-warren/testing';
 import { describeOnBrokers, type World } from '../support/world.js';
 import { sleep } from '../support/waiting.js';

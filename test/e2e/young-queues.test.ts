@@ -4,7 +4,7 @@ import { afterEach, beforeEach, expect, jest, test } from '@jest/globals';
 import { DeadLetter, QueueConsumer } from 'nestjs-warren';
 import { MemoryConnection } from '../../lib/broker/memory/memory-connection.js';
 import { YoungQueues } from '../../lib/topology/reconcile/young-queues.js';
-import { DELAYS } from '../../lib/util/defaults.js';
+import { DELAYS } from '../../lib/util/tuning/delays.js';
 import { controllerWith, fail, range, recorder } from '../support/handlers.js';
 import { setSaveTime } from '../support/save-time.js';
 import { failureOf, sleep } from '../support/waiting.js';
@@ -112,7 +112,7 @@ describeOnBrokers('a young queue', (world) => {
 
   test('holds up no due message, however many are unsaved', async () => {
     // The relay would otherwise give up on the unsaved ones after some seconds, and so get past them.
-    const replaced = jest.replaceProperty(DELAYS, 'silentTicks', Infinity as never);
+    const replaced = jest.replaceProperty(DELAYS, 'confirmTimeoutTicks', Infinity as never);
     world.onClose(() => replaced.restore());
     const options = { queues: ['jobs'] };
     saveAfter(0);

@@ -11,7 +11,7 @@ import {
   RpcHandler,
   TopologyError,
 } from 'nestjs-warren';
-import { DELAYS } from '../../lib/util/defaults.js';
+import { DELAYS } from '../../lib/util/tuning/delays.js';
 import { callManagement, createUser } from '../support/rabbit/node.js';
 import { failureOf } from '../support/waiting.js';
 import { describeOnBrokers } from '../support/world.js';

@@ -4,7 +4,7 @@ import { beforeAll, expect, jest, test } from '@jest/globals';
 import { Test } from '@nestjs/testing';
 import { QueueConsumer } from 'nestjs-warren';
 import { Inbox } from 'nestjs-warren/postgres';
-import { OUTBOX } from '../../lib/util/defaults.js';
+import { OUTBOX } from '../../lib/util/tuning/postgres.js';
 import { warren } from '../cli/warren.js';
 import { controllerWith, range, recorder } from '../support/handlers.js';
 import { LIBRARIES } from '../support/postgres/libraries.js';
@@ -134,7 +134,7 @@ describeWithPostgres(
     });
 
     test('stay writable while a long transaction holds the migration up', async () => {
-      const waits = { migrationLockWait: 50, migrationPatience: 300 };
+      const waits = { migrationLockWait: 50, migrationTimeout: 300 };
       for (const [name, milliseconds] of Object.entries(waits)) {
         const replaced = jest.replaceProperty(OUTBOX, name as never, milliseconds as never);
         world.onClose(() => replaced.restore());

@@ -8,7 +8,7 @@ import { defineEvent } from 'nestjs-warren/contracts';
 import { fromKysely, fromPg, Inbox } from 'nestjs-warren/postgres';
 import pg from 'pg';
 import { z } from 'zod';
-import { OUTBOX } from '../../lib/util/defaults.js';
+import { OUTBOX } from '../../lib/util/tuning/postgres.js';
 import { warren } from '../cli/warren.js';
 import { controllerWith, range, recorder } from '../support/handlers.js';
 import { LIBRARIES } from '../support/postgres/libraries.js';

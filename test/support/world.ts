@@ -10,7 +10,8 @@ import { AmqpChannel } from '../../lib/broker/amqp/amqp-channel.js';
 import type { Broker, BrokerChannel, Delivery } from '../../lib/broker/port.js';
 import type { MessageProperties } from '../../lib/message/message.js';
 import { MemoryChannel } from '../../lib/broker/memory/memory-channel.js';
-import { CONNECTING, DEFAULTS } from '../../lib/util/defaults.js';
+import { DEFAULTS } from '../../lib/util/defaults.js';
+import { CONNECTING } from '../../lib/util/tuning/connection.js';
 import { createVhost } from './rabbit/node.js';
 import { startProxy } from './rabbit/proxy.js';
 import { sharedNodes, usesMemory } from './rabbit/shared.js';
@@ -93,7 +94,7 @@ export class World {
 
   /** For a test that drops the connection again and again. */
   reconnectAtOnce() {
-    const replaced = jest.replaceProperty(CONNECTING.longestBackoff, 'afterLoss', 10 as never);
+    const replaced = jest.replaceProperty(CONNECTING.maxBackoff, 'afterLoss', 10 as never);
     this.onClose(() => replaced.restore());
   }
 

@@ -11,9 +11,9 @@ test('a long timer fires once, not early and in no context, unless it is cancell
   const fired = [];
   const set = (name) =>
     context.run(name, () =>
-      clock.setTimer(DEADLINES.shortest, () =>
+      clock.setTimer(DEADLINES.minDelay, () =>
         // Node's timers count whole milliseconds.
-        fired.push([name, performance.now() - start >= DEADLINES.shortest - 2, context.getStore()]),
+        fired.push([name, performance.now() - start >= DEADLINES.minDelay - 2, context.getStore()]),
       ),
     );
   const [first, , middle, late, , last] = ['first', 'kept', 'middle', 'late', 'also kept', 'last'].map(set);

@@ -1,6 +1,6 @@
 import { expect, test } from '@jest/globals';
 import { Isolation } from '../../lib/consuming/crashes/isolation.js';
-import { CRASHES } from '../../lib/util/defaults.js';
+import { CRASHES } from '../../lib/util/tuning/consuming.js';
 import { manualClock, nextTurn } from '../support/manual-clock.js';
 
 function isolating() {

@@ -2,7 +2,7 @@ import { expect, test } from '@jest/globals';
 import fc from 'fast-check';
 import { KeyLimits } from '../../lib/consuming/dispatch/key-limits.js';
 import { StartLog } from '../../lib/consuming/dispatch/start-log.js';
-import { PER_KEY } from '../../lib/util/defaults.js';
+import { PER_KEY } from '../../lib/util/tuning/dispatch.js';
 import { range } from '../support/handlers.js';
 import { manualClock } from '../support/manual-clock.js';
 
@@ -68,6 +68,6 @@ test('idle keys are forgotten', () => {
     limits.hold(key, 50);
   }
   expect(limits.size).toBe(200);
-  clock.pass(PER_KEY.sweepEvery);
+  clock.pass(PER_KEY.sweepInterval);
   expect(limits.size).toBe(0);
 });

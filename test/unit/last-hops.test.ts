@@ -4,10 +4,10 @@ import type { Connector } from '../../lib/connection/connector.js';
 import { LastHops } from '../../lib/delay/last-hops.js';
 import type { WireMessage } from '../../lib/message/message.js';
 import type { Publisher, SendTerms } from '../../lib/publishing/publisher.js';
-import { DELAYS } from '../../lib/util/defaults.js';
+import { DELAYS } from '../../lib/util/tuning/delays.js';
 import { range } from '../support/handlers.js';
 
-const WINDOW = DELAYS.mostStragglers + DELAYS.mostPassing;
+const WINDOW = DELAYS.maxUnconfirmedAtQueue + DELAYS.maxSentPastUnconfirmed;
 const SILENT = expect.stringContaining('no answer');
 
 const turn = () => new Promise((resolve) => setImmediate(resolve));
@@ -34,7 +34,7 @@ function setUp() {
       );
       return result;
     });
-  const tick = (count: number = DELAYS.silentTicks) => range(count).forEach(() => hops.tick());
+  const tick = (count: number = DELAYS.confirmTimeoutTicks) => range(count).forEach(() => hops.tick());
   return { clock, events, sent, publisher, send, tick };
 }
 
@@ -62,9 +62,9 @@ test('last hops stop at the window, and go on with each confirm', async () => {
 
 test('a few that get no answer hold up no others', async () => {
   const { sent, send } = setUp();
-  send('silent', DELAYS.mostStragglers - 1);
+  send('silent', DELAYS.maxUnconfirmedAtQueue - 1);
   const results = send('q', 1000);
-  for (let index = DELAYS.mostStragglers - 1; index < sent.length; index++) {
+  for (let index = DELAYS.maxUnconfirmedAtQueue - 1; index < sent.length; index++) {
     sent[index]!.confirm();
     await turn();
   }
@@ -75,7 +75,7 @@ test('a hop is given up by ticks, not by time, and is then not sent again', asyn
   const { clock, sent, send, tick, publisher } = setUp();
   const results = send('silent');
   clock.time += 3_600_000;
-  tick(DELAYS.silentTicks - 1);
+  tick(DELAYS.confirmTimeoutTicks - 1);
   expect(await outcomes(results)).toEqual(['pending']);
   expect(sent[0]!.terms.isWanted!()).toBe(true);
 
@@ -89,7 +89,7 @@ test('a channel that a silent queue has filled is replaced, and only other desti
   const { sent, send, tick, publisher } = setUp();
   const silent = send('silent', 1000);
   const healthy = send('q');
-  tick(DELAYS.silentTicks - 1);
+  tick(DELAYS.confirmTimeoutTicks - 1);
   expect(publisher.replacements).toBe(0);
 
   tick(1);

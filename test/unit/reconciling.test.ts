@@ -3,8 +3,8 @@ import { BrokerError } from '../../lib/broker/broker-error.js';
 import { GeneratedNames } from '../../lib/message/stored-format.js';
 import { generatedQueue } from '../../lib/topology/plan/topology.js';
 import { Reconciler } from '../../lib/topology/reconcile/reconciler.js';
-import { DEFAULTS } from '../../lib/util/defaults.js';
 import { systemClock } from '../../lib/util/clock.js';
+import { DEFAULTS } from '../../lib/util/defaults.js';
 import { range } from '../support/handlers.js';
 import { deferred, until } from '../support/waiting.js';
 
@@ -145,7 +145,7 @@ test('start-up goes past a classic queue that is not answered for, and binds it 
   const answer = deferred();
   const connecting = connect(true, { 'queue rpc': () => answer.promise });
 
-  await fire(DEFAULTS.startupPatience);
+  await fire(DEFAULTS.startupDeclareWait);
   const { calls } = await connecting;
   await topology.update();
   expect(calls.filter((call) => call.startsWith('bind'))).toEqual(['bind e b']);

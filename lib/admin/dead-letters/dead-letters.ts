@@ -2,9 +2,10 @@ import type { RelayServices } from '../../delay/relay.js';
 import type { Codecs } from '../../message/codecs.js';
 import { deadLetterQueueOf } from '../../message/stored-format.js';
 import { aBoolean, aFunction, aName, anInteger, listOf, oneOf, options, when } from '../../util/checks.js';
-import { DEAD_LETTERS, DEFAULTS } from '../../util/defaults.js';
+import { DEFAULTS } from '../../util/defaults.js';
 import { TopologyError, UnroutableError } from '../../util/errors.js';
 import { hideFields } from '../../util/hidden-fields.js';
+import { DEAD_LETTERS } from '../../util/tuning/consuming.js';
 import { Browser, type Letter, type Visitor } from './browser.js';
 import { DeadLetterMessage } from './dead-letter-message.js';
 import { causeOf, errorOf, Groups, type DeadLetterGroup } from './groups.js';
@@ -94,7 +95,7 @@ export class DeadLetters<T = unknown> {
   }
 
   /** The oldest ones, 10 by default. They stay where they are. */
-  async peek(limit: number = DEAD_LETTERS.peek): Promise<DeadLetterMessage<T>[]> {
+  async peek(limit: number = DEAD_LETTERS.peekLimit): Promise<DeadLetterMessage<T>[]> {
     const found: DeadLetterMessage<T>[] = [];
     await this.each({ limit }, (letter) => found.push(letter));
     return found;

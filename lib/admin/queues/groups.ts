@@ -4,7 +4,7 @@ import { readState } from '../../consuming/lock/state-queues.js';
 import { isPosition, lagOf, type Position, type StreamGap } from '../../consuming/stream/position.js';
 import { endOf } from '../../consuming/stream/probe.js';
 import type { GeneratedNames } from '../../message/stored-format.js';
-import { STREAMS } from '../../util/defaults.js';
+import { STREAMS } from '../../util/tuning/streams.js';
 
 export interface GroupProgress {
   stream: string;

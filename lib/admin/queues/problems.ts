@@ -1,9 +1,9 @@
 // What needs a person, judged from counts alone.
 import { describeGap } from '../../consuming/stream/position.js';
 import { formatDuration } from '../../util/duration.js';
-import { SURVEY } from '../../util/defaults.js';
 import { quote } from '../../util/errors.js';
 import { counted } from '../../util/counted.js';
+import { SURVEY } from '../../util/tuning/admin.js';
 import type { NamespaceOverview, Overview, QueueOverview } from './overview.js';
 
 export interface Problem {

@@ -6,9 +6,9 @@ import { ALL_RUNGS, queuesFor } from '../../delay/ladder.js';
 import { GeneratedNames } from '../../message/stored-format.js';
 import { isGroupQueue } from '../../topology/plan/topology.js';
 import { isMissing, isOutage } from '../../topology/reconcile/declarer.js';
-import { SURVEY } from '../../util/defaults.js';
 import { TopologyError } from '../../util/errors.js';
 import { realNow } from '../../util/real-time.js';
+import { SURVEY } from '../../util/tuning/admin.js';
 import { lastingQueuesOf, type Application } from './application.js';
 import { progressOf, type GroupProgress } from './groups.js';
 import type { ListedQueue, Management } from './management.js';
@@ -64,7 +64,7 @@ export class Survey {
     await this.count(asked);
     await this.followStreams(asked, census);
     for (const { name, isMissing } of asked)
-      if (isMissing && planned.has(name)) this.missingUntil.set(name, realNow() + SURVEY.askAgainAfter);
+      if (isMissing && planned.has(name)) this.missingUntil.set(name, realNow() + SURVEY.missingQueueTtl);
 
     const found = census.filter(({ isMissing }) => !isMissing).map(({ name }) => name);
     this.lastSearch = { found, until: known?.until ?? realNow() + SURVEY.searchEvery };
@@ -113,7 +113,7 @@ export class Survey {
         }
         await channel?.close();
       },
-      SURVEY.patience,
+      SURVEY.timeout,
     );
   }
 

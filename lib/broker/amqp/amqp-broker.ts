@@ -10,9 +10,9 @@ import type {
 } from '../port.js';
 import { systemClock } from '../../util/clock.js';
 import { deadlineClock } from '../../util/deadline-clock.js';
-import { CONNECTING } from '../../util/defaults.js';
 import { ignore } from '../../util/waiting.js';
 import { hideFields } from '../../util/hidden-fields.js';
+import { CONNECTING } from '../../util/tuning/connection.js';
 import { AmqpChannel } from './amqp-channel.js';
 import { parseAmqpUrl, type AmqpEndpoint } from './amqp-url.js';
 import { innerConnection, translateError, wasRefusedAtOpen } from './internals.js';

@@ -1,6 +1,6 @@
 import type { Readable, Writable } from 'node:stream';
 import type { Channel, ChannelModel } from 'amqplib';
-import { CONNECTING } from '../../util/defaults.js';
+import { CONNECTING } from '../../util/tuning/connection.js';
 import { innerConnection, pendingFrames } from './internals.js';
 
 /**
@@ -22,7 +22,7 @@ export class WriteBatcher {
 
   /** Call it after handing amqplib a message with a body of this size, or a method. */
   written(size = 0): void {
-    if (++this.count >= CONNECTING.writesTogether || (this.bytes += size) >= CONNECTING.bytesTogether) this.flush();
+    if (++this.count >= CONNECTING.messagesPerWrite || (this.bytes += size) >= CONNECTING.bytesPerWrite) this.flush();
     else if (!this.isScheduled) {
       this.isScheduled = true;
       process.nextTick(this.afterTick);

@@ -52,7 +52,7 @@ export class MemoryClock implements Clock {
     return timer;
   }
 
-  defer(task: () => void, _patience?: number): void {
+  defer(task: () => void, _maxDelay?: number): void {
     this.deferred++;
     setImmediate(() => {
       this.deferred--;

@@ -4,7 +4,7 @@ import { describeMessage } from '../../message/describe.js';
 import { Header } from '../../message/stored-format.js';
 import type { MessageChannel, ReceivedMessage } from '../../receiving/received-message.js';
 import type { Timer } from '../../util/clock.js';
-import { CONSUMING, CRASHES } from '../../util/defaults.js';
+import { CONSUMING, CRASHES } from '../../util/tuning/consuming.js';
 import { ignore } from '../../util/waiting.js';
 import { precautionFor } from './crash-score.js';
 import { Isolation } from './isolation.js';

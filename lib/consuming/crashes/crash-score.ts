@@ -1,7 +1,7 @@
 // A message's crash score adds up the crashes that happened while it ran. A crash weighs more when the message is its
 // likely cause.
 import type { ReceivedMessage } from '../../receiving/received-message.js';
-import { CRASHES } from '../../util/defaults.js';
+import { CRASHES } from '../../util/tuning/consuming.js';
 
 /** How a suspect runs. */
 export type Precaution =

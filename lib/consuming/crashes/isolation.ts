@@ -1,5 +1,5 @@
 import type { Clock } from '../../util/clock.js';
-import { CRASHES } from '../../util/defaults.js';
+import { CRASHES } from '../../util/tuning/consuming.js';
 import { Condition } from '../../util/waiting.js';
 
 export interface TurnRequest {

@@ -3,7 +3,7 @@ import { EMPTY_BODY } from '../../message/codecs.js';
 import { asCount, asText } from '../../message/headers.js';
 import { Header } from '../../message/stored-format.js';
 import { generatedQueue } from '../../topology/plan/topology.js';
-import { JOURNAL } from '../../util/defaults.js';
+import { JOURNAL } from '../../util/tuning/consuming.js';
 import { settlesWithin } from '../../util/waiting.js';
 import { Journal, type Entries } from '../journal.js';
 
@@ -36,7 +36,7 @@ export class ScoreBoard {
   async write(name: string, score: number, weightIfDead = 0): Promise<void> {
     await (this.presence ??= this.announcePresence());
     if (score + weightIfDead === 0) await this.journal.delete(name);
-    else await this.journal.write(name, { score, weightIfDead, writer: this.presenceQueue }, JOURNAL.kept);
+    else await this.journal.write(name, { score, weightIfDead, writer: this.presenceQueue }, JOURNAL.retention);
   }
 
   private async addUp(entries: Entries): Promise<Scores> {
@@ -60,7 +60,7 @@ export class ScoreBoard {
     const declared = topology.ensure({ queues: [{ ...queue, arguments: { 'x-queue-type': 'classic' } }] }).catch(() => {
       if (!connector.pair) this.presence = undefined;
     });
-    return settlesWithin(JOURNAL.patience, declared, connector.clock);
+    return settlesWithin(JOURNAL.timeout, declared, connector.clock);
   }
 
   private async hasDied(writer: string): Promise<boolean> {
@@ -70,7 +70,7 @@ export class ScoreBoard {
     const probe = { exchange: '', routingKey: writer, content: EMPTY_BODY, properties };
     let isGone = false;
     const answered = publisher.send(probe, { mandatory: true, isExpendable: true }).catch(() => (isGone = true));
-    await settlesWithin(JOURNAL.patience, answered, connector.clock);
+    await settlesWithin(JOURNAL.timeout, answered, connector.clock);
     return isGone;
   }
 }

@@ -1,5 +1,5 @@
 import type { Clock, Timer } from '../../util/clock.js';
-import { CONSUMING } from '../../util/defaults.js';
+import { CONSUMING } from '../../util/tuning/consuming.js';
 import type { ReceivedMessage } from '../../receiving/received-message.js';
 
 export interface BatchRule {

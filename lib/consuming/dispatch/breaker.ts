@@ -1,7 +1,8 @@
 import type { ReceivedMessage } from '../../receiving/received-message.js';
 import type { Clock, Timer } from '../../util/clock.js';
-import { CONSUMING, DEFAULTS } from '../../util/defaults.js';
+import { DEFAULTS } from '../../util/defaults.js';
 import { RecentMap } from '../../util/recent-map.js';
+import { CONSUMING } from '../../util/tuning/consuming.js';
 import type { Gate } from './dispatcher.js';
 
 export interface BreakerRule {
@@ -66,7 +67,7 @@ export class Breaker implements Gate<Run> {
   private readonly starts = new WeakMap<Run, number>();
   private readonly verdicts = new WeakMap<Run, boolean>();
   /** Each message's latest failure, by its identity. */
-  private readonly failures = new RecentMap<string, Failure>(CONSUMING.remembered);
+  private readonly failures = new RecentMap<string, Failure>(CONSUMING.messageCacheSize);
   private streak = new Streak();
   private newestSuccess: Span = { start: 0, end: 0 };
   /** The only message that has failed since the last success. */

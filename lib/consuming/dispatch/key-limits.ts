@@ -1,5 +1,5 @@
 import type { Clock, Timer } from '../../util/clock.js';
-import { PER_KEY } from '../../util/defaults.js';
+import { PER_KEY } from '../../util/tuning/dispatch.js';
 import type { Gate } from './dispatcher.js';
 import type { RateRule } from './rate-limit.js';
 import { StartLog, type StartGroup } from './start-log.js';
@@ -178,7 +178,7 @@ export class KeyLimits implements Gate<KeyedJob> {
   }
 
   /** Each sweep that leaves keys waits twice as long, so that long windows cost few sweeps. */
-  private sweepLater(wait: number = PER_KEY.sweepEvery): void {
+  private sweepLater(wait: number = PER_KEY.sweepInterval): void {
     if (this.sweep || this.isClosed) return;
     this.sweep = this.clock.setTimer(wait, () => {
       const now = this.clock.now();
@@ -186,7 +186,7 @@ export class KeyLimits implements Gate<KeyedJob> {
       for (const [key, log] of this.logs) if (log.isEmpty(now)) this.logs.delete(key);
       for (const [key, until] of this.heldUntil) if (until <= now) this.heldUntil.delete(key);
       this.sweep = undefined;
-      if (this.size > 0) this.sweepLater(this.size < before ? undefined : Math.min(2 * wait, PER_KEY.longestSweep));
+      if (this.size > 0) this.sweepLater(this.size < before ? undefined : Math.min(2 * wait, PER_KEY.maxSweepInterval));
     });
   }
 }

@@ -1,5 +1,5 @@
 import type { Clock, Timer } from '../../util/clock.js';
-import { RATE_LIMIT } from '../../util/defaults.js';
+import { RATE_LIMIT } from '../../util/tuning/dispatch.js';
 import type { Gate } from './dispatcher.js';
 
 export interface RateRule {
@@ -126,20 +126,20 @@ export class RateLimit implements Gate<{ permit?: Permit }> {
   private async askFor(count: number): Promise<void> {
     const { clock, counter } = this;
     const { per } = this.rule;
-    const { margin: share, leastMargin, usualMargin, usableMargin, poll, longestPoll, afterProblem } = RATE_LIMIT;
+    const { margin: share, minMargin, usualMargin, usableMargin, poll, maxPollInterval, errorPause } = RATE_LIMIT;
     this.isAsking = true;
     this.permits = 0;
     const latency = this.roundTrip.value + (this.renewals.size > 0 ? 0 : this.leadTime.value);
-    const margin = Math.ceil(Math.max(leastMargin, Math.min(usualMargin, per * share), 2 * latency));
+    const margin = Math.ceil(Math.max(minMargin, Math.min(usualMargin, per * share), 2 * latency));
     const sentAt = clock.now();
     const answers = await Promise.all(Array.from({ length: count }, () => counter.add(per + margin)));
-    this.roundTrip.measured(Math.min(clock.now() - sentAt, RATE_LIMIT.longestRoundTrip));
+    this.roundTrip.measured(Math.min(clock.now() - sentAt, RATE_LIMIT.maxRoundTrip));
     this.validUntil = sentAt + margin * usableMargin;
     this.permits = this.granted = answers.filter(Boolean).length;
     this.isAsking = this.wasRefused = this.permits < count;
     if (this.isClosed) return;
     // The wait is random, so that no instance always comes first.
-    const wait = counter.problem ? afterProblem : Math.ceil(Math.min(longestPoll, per * poll) * Math.random());
+    const wait = counter.problem ? errorPause : Math.ceil(Math.min(maxPollInterval, per * poll) * Math.random());
     if (this.wasRefused) this.timer = clock.setTimer(wait, this.resume);
     this.serve();
   }

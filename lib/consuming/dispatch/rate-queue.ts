@@ -3,10 +3,10 @@ import { EMPTY_BODY } from '../../message/codecs.js';
 import { PERSISTENT, TRANSIENT } from '../../message/message.js';
 import { Header } from '../../message/stored-format.js';
 import { generatedQueue, type PlannedQueue } from '../../topology/plan/topology.js';
-import { RATE_LIMIT } from '../../util/defaults.js';
 import { formatDuration } from '../../util/duration.js';
 import { messageOf, printable, PublishError, quote } from '../../util/errors.js';
 import { ThrottledLog } from '../../util/logger.js';
+import { RATE_LIMIT } from '../../util/tuning/dispatch.js';
 import type { RateRule, StartCounter } from './rate-limit.js';
 
 export interface SharedRateRule extends RateRule {

@@ -1,4 +1,4 @@
-import { PER_KEY } from '../../util/defaults.js';
+import { PER_KEY } from '../../util/tuning/dispatch.js';
 
 /** Starts that all count as having happened at the time of the latest. */
 export interface StartGroup {

@@ -5,11 +5,13 @@ import type { ReceivedMessage } from '../../receiving/received-message.js';
 import { ConsumerCancelled, Subscription } from '../../receiving/subscription.js';
 import { generatedQueue } from '../../topology/plan/topology.js';
 import { systemClock, type Timer } from '../../util/clock.js';
-import { CONSUMING, DEFAULTS, STATE_LOCK } from '../../util/defaults.js';
+import { DEFAULTS } from '../../util/defaults.js';
 import { formatDuration } from '../../util/duration.js';
 import { messageOf, printable, quote } from '../../util/errors.js';
 import { ThrottledLog } from '../../util/logger.js';
 import { realNow } from '../../util/real-time.js';
+import { CONSUMING } from '../../util/tuning/consuming.js';
+import { STATE_LOCK } from '../../util/tuning/state-lock.js';
 import { backoff, Condition } from '../../util/waiting.js';
 import { AckTimeout } from '../source/ack-timeout.js';
 import { messageFor, PROBE } from './state-queues.js';
@@ -152,7 +154,7 @@ export class StateLock<State> {
       isFlushed = true;
       progress.changed();
     });
-    return this.services.connector.flush(progress, () => isFlushed, STATE_LOCK.lastCommit);
+    return this.services.connector.flush(progress, () => isFlushed, STATE_LOCK.lastCommitTimeout);
   }
 
   private receive(message: ReceivedMessage<ConsumerChannel>): void {
@@ -220,7 +222,7 @@ export class StateLock<State> {
     this.failure = new Error(problem, { cause });
     if (this.services.connector.pair) this.warnings.report(problem);
     if (this.tenure && realNow() - this.tenure.startedAt >= CONSUMING.stableAfter) this.failures = 0;
-    this.lineUpAgain(backoff(this.failures++, CONSUMING.longestCopyBackoff));
+    this.lineUpAgain(backoff(this.failures++, CONSUMING.maxCopyBackoff));
   }
 
   private lineUpAgain(pause: number): void {

@@ -4,8 +4,8 @@ import type { Connector } from '../../connection/connector.js';
 import { PERSISTENT, type WireMessage } from '../../message/message.js';
 import type { GeneratedNames } from '../../message/stored-format.js';
 import { generatedQueue, type PlannedQueue } from '../../topology/plan/topology.js';
-import { STATE_LOCK } from '../../util/defaults.js';
 import { quote } from '../../util/errors.js';
+import { STATE_LOCK } from '../../util/tuning/state-lock.js';
 import { sleep } from '../../util/waiting.js';
 
 /** A message in a lock's queue. The one with the highest epoch, and then sequence, has the state. */
@@ -60,7 +60,7 @@ export const planStateLock = (names: GeneratedNames, name: string): PlannedQueue
 /** The newest stays unacked, so that it goes back when the channel closes. */
 async function newestIn(channel: BrokerChannel, queue: string): Promise<StateRecord | undefined> {
   let newest: { tag: number; record: StateRecord } | undefined;
-  for (let count = 0; count < STATE_LOCK.mostCopies; count++) {
+  for (let count = 0; count < STATE_LOCK.maxCopies; count++) {
     const delivery = await channel.get(queue);
     if (!delivery) break;
     const next = { tag: delivery.tag, record: recordIn(delivery) };

@@ -6,10 +6,10 @@ import type { ConsumerChannel } from '../../receiving/consumer-channel.js';
 import type { ReceivedMessage } from '../../receiving/received-message.js';
 import type { SubscriptionServices } from '../../receiving/subscription.js';
 import { systemClock } from '../../util/clock.js';
-import { STATE_LOCK } from '../../util/defaults.js';
 import { PublishError, UnroutableError } from '../../util/errors.js';
 import { Mutex } from '../../util/mutex.js';
 import { realNow } from '../../util/real-time.js';
+import { STATE_LOCK } from '../../util/tuning/state-lock.js';
 import { Condition, ignore } from '../../util/waiting.js';
 import { messageFor, outranks, PROBE, recordIn, type StateRecord } from './state-queues.js';
 
@@ -65,7 +65,7 @@ export class Tenure {
 
   /** Whether the broker answers too slowly for any lease to begin. */
   get isStalled(): boolean {
-    return this.lateProbes >= STATE_LOCK.lateProbes;
+    return this.lateProbes >= STATE_LOCK.lateRenewalsUntilWarning;
   }
 
   get mayWork(): boolean {
@@ -220,7 +220,9 @@ export class Tenure {
     // A cluster can make another consumer the active one without telling this one.
     const expectArrival = (): void => {
       if (!this.awaited.has(id)) return;
-      const timer = systemClock.setTimer(STATE_LOCK.arrival, () => fail(new Error('Its record did not come back.')));
+      const timer = systemClock.setTimer(STATE_LOCK.recordTimeout, () =>
+        fail(new Error('Its record did not come back.')),
+      );
       void arrived.then(() => timer.cancel());
     };
     confirmed.then(expectArrival, fail);

@@ -1,9 +1,9 @@
 import { describeError, describeMessage } from '../../message/describe.js';
 import type { ReceivedMessage } from '../../receiving/received-message.js';
-import { CONSUMING, JOURNAL } from '../../util/defaults.js';
 import { formatDuration } from '../../util/duration.js';
 import { HandlerTimeoutError } from '../../util/errors.js';
 import { framesOf } from '../../util/logger.js';
+import { CONSUMING, JOURNAL } from '../../util/tuning/consuming.js';
 import type { RabbitContext, Settlement } from '../context.js';
 import type { BatchRule } from '../dispatch/batches.js';
 import type { FailurePolicy } from '../outcome/failure-policy.js';
@@ -188,7 +188,7 @@ export class EventJob extends Job {
     else this.repeats.push({ outcome, notBefore, messages: [again] });
     message.savedWait = undefined;
     if (holdsKey && key !== undefined) host.keyLimits?.hold(key, notBefore);
-    if (this.handler.keepsOrder && (kind === 'retried' || (holdsKey && delay >= JOURNAL.shortestSavedDefer)))
+    if (this.handler.keepsOrder && (kind === 'retried' || (holdsKey && delay >= JOURNAL.minSavedDefer)))
       host.savedWaits?.saveRetry(again, key, { attempt: again.attempt, dueAt: notBefore, holdsKey });
     if (!this.holdsSlot) this.scheduleRepeats();
   }

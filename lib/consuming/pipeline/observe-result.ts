@@ -1,6 +1,6 @@
 import { isObservable, Observable } from 'rxjs';
 import { systemClock } from '../../util/clock.js';
-import { CONSUMING } from '../../util/defaults.js';
+import { CONSUMING } from '../../util/tuning/consuming.js';
 import { ignore } from '../../util/waiting.js';
 import type { Job } from './job.js';
 import { failureOfNack, isNack } from './returned-nack.js';

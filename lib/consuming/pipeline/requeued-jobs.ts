@@ -1,6 +1,6 @@
 import type { Wait } from '../../receiving/received-message.js';
-import { CONSUMING } from '../../util/defaults.js';
 import { RecentMap } from '../../util/recent-map.js';
+import { CONSUMING } from '../../util/tuning/consuming.js';
 import type { EventJob } from './event-job.js';
 import type { Job } from './job.js';
 
@@ -16,7 +16,7 @@ const isFurther = (a: Wait, b?: Wait): boolean => !b || (a.attempt - b.attempt |
 
 /** Remembers the attempt and due time of requeued messages, for when they are redelivered. */
 export class RequeuedJobs {
-  private readonly notes = new RecentMap<string, Note>(CONSUMING.remembered);
+  private readonly notes = new RecentMap<string, Note>(CONSUMING.messageCacheSize);
 
   /** A retry in place keeps its attempt and its time this way. */
   remember({ messages, key, notBefore: dueAt, holdsKey }: Job, fail?: Note['fail']): void {

@@ -3,7 +3,7 @@ import { KeyMatcher } from '../../topology/plan/key-matcher.js';
 import { routingTypeOf } from '../../topology/plan/plan-exchange.js';
 import { downstreamOf, type KnownTopology } from '../../topology/plan/routing.js';
 import type { ReceivedMessage } from '../../receiving/received-message.js';
-import { CONSUMING } from '../../util/defaults.js';
+import { CONSUMING } from '../../util/tuning/consuming.js';
 
 /** The bindings that select a method's messages. A route with no bindings gets whatever the others do not match. */
 export interface Route<T> {
@@ -61,7 +61,7 @@ export class Router<T> {
     if (matchers) return matchers;
     const downstream = downstreamOf(this.topology, exchange);
     matchers = [...[...downstream].flatMap((name) => this.matchers.get(name) ?? []), ...this.selectors];
-    if (this.reachable.size >= CONSUMING.exchangesKept) this.reachable.clear();
+    if (this.reachable.size >= CONSUMING.exchangeCacheSize) this.reachable.clear();
     this.reachable.set(exchange, matchers);
     return matchers;
   }

@@ -2,9 +2,9 @@ import { hasReplyCode, ReplyCode } from '../../broker/broker-error.js';
 import { asCount } from '../../message/headers.js';
 import type { ReceivedMessage } from '../../receiving/received-message.js';
 import type { PlannedQueue } from '../../topology/plan/topology.js';
-import { CONSUMING } from '../../util/defaults.js';
 import { formatDuration } from '../../util/duration.js';
 import { HandlerTimeoutError } from '../../util/errors.js';
+import { CONSUMING } from '../../util/tuning/consuming.js';
 import { ConsumerCancelled } from '../../receiving/subscription.js';
 
 /**
@@ -43,7 +43,7 @@ export class AckTimeout {
     const { suspected } = this;
     if (suspected === undefined) return false;
     this.suspected = undefined;
-    if (delivery.redelivered) this.learned = Math.max(suspected, CONSUMING.shortestAckTimeout);
+    if (delivery.redelivered) this.learned = Math.max(suspected, CONSUMING.minAckTimeout);
     return delivery.redelivered;
   }
 

@@ -1,7 +1,7 @@
 import { Subscription, type SubscriptionServices } from '../../receiving/subscription.js';
 import { systemClock, type Timer } from '../../util/clock.js';
-import { BALANCING } from '../../util/defaults.js';
 import { realNow } from '../../util/real-time.js';
+import { BALANCING } from '../../util/tuning/dispatch.js';
 import { ignore } from '../../util/waiting.js';
 import type { Workload } from '../workload.js';
 import type { Source } from './source.js';
@@ -101,6 +101,6 @@ export class Balancer {
       .slice(0, excess);
     if (spare.length === 0) return;
     for (const { source } of spare) host.handOver(source);
-    this.notBefore = realNow() + Math.min(BALANCING.checkInterval * 2 ** this.handovers++, BALANCING.longestPause);
+    this.notBefore = realNow() + Math.min(BALANCING.checkInterval * 2 ** this.handovers++, BALANCING.maxHandoverPause);
   }
 }

@@ -2,9 +2,9 @@ import { asCount } from '../../message/headers.js';
 import type { ReceivedMessage } from '../../receiving/received-message.js';
 import type { SubscriptionServices } from '../../receiving/subscription.js';
 import type { PlannedQueue } from '../../topology/plan/topology.js';
-import { CONSUMING } from '../../util/defaults.js';
 import { quote } from '../../util/errors.js';
 import { ThrottledLog } from '../../util/logger.js';
+import { CONSUMING } from '../../util/tuning/consuming.js';
 
 /** How often RabbitMQ lets a message of this queue be requeued, as far as its arguments show. */
 export function deliveryLimitOf(queue: PlannedQueue | undefined, brokerVersion = '4'): number {
@@ -12,7 +12,7 @@ export function deliveryLimitOf(queue: PlannedQueue | undefined, brokerVersion =
   const stated = queue.arguments['x-delivery-limit'];
   if (stated === undefined) return brokerVersion.startsWith('3.') ? Infinity : CONSUMING.brokerDeliveryLimit;
   const limit = asCount(stated) ?? Infinity;
-  return limit > CONSUMING.unreachableDeliveries ? Infinity : limit;
+  return limit > CONSUMING.unlimitedDeliveries ? Infinity : limit;
 }
 
 export const deliveryLimitAdvice = (queue: string, limit: number): string =>

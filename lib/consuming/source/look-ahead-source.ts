@@ -2,10 +2,11 @@ import type { BrokerChannel } from '../../broker/port.js';
 import type { MessageChannel, ReceivedMessage } from '../../receiving/received-message.js';
 import { hasSingleActiveConsumer } from '../../topology/plan/topology.js';
 import type { Timer } from '../../util/clock.js';
-import { DEFAULTS, LOOK_AHEAD } from '../../util/defaults.js';
+import { DEFAULTS } from '../../util/defaults.js';
 import { LARGEST_PREFETCH } from '../../util/limits.js';
 import { messageOf, printable, quote } from '../../util/errors.js';
 import { ThrottledLog } from '../../util/logger.js';
+import { LOOK_AHEAD } from '../../util/tuning/dispatch.js';
 import { OrderedSource } from './ordered-source.js';
 import { SourceLock } from './source-lock.js';
 import type { SourceHost, SourceServices, SourceSettings } from './source.js';
@@ -224,17 +225,13 @@ export class LookAheadSource extends OrderedSource {
       host.workload.reader.budget * LOOK_AHEAD.commonShare - others,
     );
     const most = Math.min(LARGEST_PREFETCH, Math.floor(bytes / this.bytesForEach));
-    const isWorthIt =
-      most > prefetchSize && (most === LARGEST_PREFETCH || most >= prefetchSize * LOOK_AHEAD.leastGrowth);
+    const isWorthIt = most > prefetchSize && (most === LARGEST_PREFETCH || most >= prefetchSize * LOOK_AHEAD.minGrowth);
     // Nothing is known of the delivery limit of a queue that is being replaced.
     const isPlanned = this.services.topology.queue(this.name) !== undefined;
     if (!lock || !isPlanned || !isWorthIt || host.workload.reader.isFullFor(this.name)) return this.reportFull();
     this.isResizing = true;
     const backlog = prefetchSize + ((await this.subscription.status())?.messages ?? 0);
-    const size = Math.min(
-      most,
-      Math.ceil(Math.max(prefetchSize * LOOK_AHEAD.growth, backlog * LOOK_AHEAD.leastGrowth)),
-    );
+    const size = Math.min(most, Math.ceil(Math.max(prefetchSize * LOOK_AHEAD.growth, backlog * LOOK_AHEAD.minGrowth)));
     if (await lock.record(size)) {
       this.prefetch.lookAheadTo(size);
       if (!(await this.reconsume())) await this.restart();

@@ -1,6 +1,7 @@
 import type { ConsumerChannel } from '../../receiving/consumer-channel.js';
 import type { MessageChannel, ReceivedMessage } from '../../receiving/received-message.js';
-import { CONSUMING, DEFAULTS } from '../../util/defaults.js';
+import { DEFAULTS } from '../../util/defaults.js';
+import { CONSUMING } from '../../util/tuning/consuming.js';
 import { settlesWithin } from '../../util/waiting.js';
 import { Source } from './source.js';
 

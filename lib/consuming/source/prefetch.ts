@@ -1,4 +1,4 @@
-import { CONSUMING } from '../../util/defaults.js';
+import { CONSUMING } from '../../util/tuning/consuming.js';
 
 export interface PrefetchRange {
   /** Just enough to fill every slot. */
@@ -36,8 +36,8 @@ export class Prefetch {
   /** Records how long a handler took. */
   handled(time: number): void {
     const { least, most } = this.range;
-    this.averageTime += (time - this.averageTime) / Math.min(++this.samples, CONSUMING.paceSamples);
-    if (this.samples < Math.max(CONSUMING.paceSamples, least)) return;
+    this.averageTime += (time - this.averageTime) / Math.min(++this.samples, CONSUMING.durationSamples);
+    if (this.samples < Math.max(CONSUMING.durationSamples, least)) return;
     const isFast = this.averageTime <= CONSUMING.fastHandler;
     const wanted = Math.min(most, Math.floor(least * (1 + CONSUMING.workAhead / this.averageTime)));
     // Each change replaces the consumer, so small ones are not worth it.
@@ -53,7 +53,7 @@ export class Prefetch {
 
   /** Goes past the range, to reach messages that lie behind those that cannot run. */
   lookFurther(): void {
-    this.lookAhead = Math.min(CONSUMING.longestLookAhead, Math.max(CONSUMING.fastPrefetch, this.size * 4));
+    this.lookAhead = Math.min(CONSUMING.maxBreakerLookAhead, Math.max(CONSUMING.fastPrefetch, this.size * 4));
   }
 
   /** 0 ends the look-ahead. */

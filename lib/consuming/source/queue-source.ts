@@ -1,6 +1,6 @@
 import { forwarded } from '../../forwarding/forwarder.js';
 import type { MessageChannel, ReceivedMessage } from '../../receiving/received-message.js';
-import { CONSUMING } from '../../util/defaults.js';
+import { CONSUMING } from '../../util/tuning/consuming.js';
 import { Source } from './source.js';
 
 /** A queue that promises no order. Its consumer can be replaced at any time, and messages go back with a nack. */
@@ -65,7 +65,7 @@ export class QueueSource extends Source {
     const averageSize = waiting.reduce((bytes, each) => bytes + each.size, size) / (waiting.length + 1);
     this.prefetch.limit(
       Math.min(this.host.workload.reader.share / averageSize, this.prefetchSize - 1),
-      receivedAt + CONSUMING.byteLimitHolds,
+      receivedAt + CONSUMING.byteLimitTtl,
     );
     void this.restart();
     return false;

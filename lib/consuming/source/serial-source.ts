@@ -1,6 +1,7 @@
 import type { ConsumerChannel } from '../../receiving/consumer-channel.js';
 import type { ReceivedMessage } from '../../receiving/received-message.js';
-import { CONSUMING, DEFAULTS } from '../../util/defaults.js';
+import { DEFAULTS } from '../../util/defaults.js';
+import { CONSUMING } from '../../util/tuning/consuming.js';
 import { ignore, settlesWithin } from '../../util/waiting.js';
 import { OrderedSource } from './ordered-source.js';
 

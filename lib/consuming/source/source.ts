@@ -4,7 +4,7 @@ import type { MessageChannel, ReceivedMessage } from '../../receiving/received-m
 import { Subscription } from '../../receiving/subscription.js';
 import type { Telemetry } from '../../telemetry/telemetry.js';
 import type { Timer } from '../../util/clock.js';
-import { CONSUMING } from '../../util/defaults.js';
+import { CONSUMING } from '../../util/tuning/consuming.js';
 import { Condition } from '../../util/waiting.js';
 import type { CrashGuard } from '../crashes/crash-guard.js';
 import { isSuspect } from '../crashes/crash-score.js';

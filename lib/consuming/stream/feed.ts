@@ -5,8 +5,8 @@ import type { ReceivedMessage } from '../../receiving/received-message.js';
 import type { Subscription } from '../../receiving/subscription.js';
 import { notAStream } from '../../topology/reconcile/checks.js';
 import type { Timer } from '../../util/clock.js';
-import { STREAMS } from '../../util/defaults.js';
 import { Fifo } from '../../util/fifo.js';
+import { STREAMS } from '../../util/tuning/streams.js';
 import { ignore } from '../../util/waiting.js';
 import { anchorAt, offsetOf, type Anchor, type Position } from './position.js';
 import { endsBefore, probe } from './probe.js';
@@ -114,7 +114,7 @@ export class Feed {
 
   /** AMQP bounds a prefetch by count alone, so it starts small and follows the size of the bodies. */
   private get fittingPrefetch(): number {
-    return Math.max(1, Math.min(STREAMS.prefetch, Math.floor(this.budget / (this.averageSize + 1))));
+    return Math.max(1, Math.min(STREAMS.maxPrefetch, Math.floor(this.budget / (this.averageSize + 1))));
   }
 
   private resize(): void {
@@ -148,7 +148,7 @@ export class Feed {
   /** RabbitMQ would end a consumer that leaves a delivery unacked for long. */
   private restLater(): Timer {
     const { lastOffset } = this;
-    return this.connector.clock.setTimer(STREAMS.longestUnacked, () => {
+    return this.connector.clock.setTimer(STREAMS.maxAckDelay, () => {
       const { first } = this;
       this.restTimer = undefined;
       if (first && (offsetOf(first.delivery) ?? 0) <= lastOffset) this.rest();
@@ -169,7 +169,7 @@ export class Feed {
       this.deletedUntil = anchor.offset;
       return this.consume();
     }
-    this.silenceTimer = connector.clock.setTimer(STREAMS.silence, () => void this.consume());
+    this.silenceTimer = connector.clock.setTimer(STREAMS.probeInterval, () => void this.consume());
   }
 
   /** A later offset means that retention has deleted the anchor, which the reader deals with. */
@@ -191,7 +191,7 @@ export class Feed {
       if (isShort && wasShort) this.recreated();
       else this.watchSilence(isShort);
     };
-    this.silenceTimer = connector.clock.setTimer(STREAMS.silence, () => void look());
+    this.silenceTimer = connector.clock.setTimer(STREAMS.probeInterval, () => void look());
   }
 
   private recreated(): void {

@@ -4,9 +4,9 @@ import type { Connector } from '../../connection/connector.js';
 import type { FieldValue } from '../../message/message.js';
 import { STREAM_OFFSET } from '../../message/stored-format.js';
 import { notAStream } from '../../topology/reconcile/checks.js';
-import { STREAMS } from '../../util/defaults.js';
 import { LARGEST_PREFETCH } from '../../util/limits.js';
 import { quote } from '../../util/errors.js';
+import { STREAMS } from '../../util/tuning/streams.js';
 import { Condition } from '../../util/waiting.js';
 import { anchorAt, offsetOf, type Anchor, type Position } from './position.js';
 
@@ -33,7 +33,7 @@ export function probe(connector: Connector, stream: string, from: FieldValue): P
     });
     const { messages: count } = await channel.checkQueue(stream);
     if (count > 0 && typeof from === 'string')
-      await arrival.until(() => found !== undefined, STREAMS.probePatience, connector.clock);
+      await arrival.until(() => found !== undefined, STREAMS.probeTimeout, connector.clock);
     for (let rounds = 0, before; rounds === 0 || (found !== before && rounds < STREAMS.probeRounds); rounds++) {
       before = found;
       await channel.checkQueue(stream);

@@ -2,7 +2,7 @@ import { randomUUID } from 'node:crypto';
 import type { Delivery } from '../../broker/port.js';
 import type { MessageChannel } from '../../receiving/received-message.js';
 import type { Clock } from '../../util/clock.js';
-import { STREAMS } from '../../util/defaults.js';
+import { STREAMS } from '../../util/tuning/streams.js';
 import { Condition } from '../../util/waiting.js';
 import { anchorAt, type OffsetRange, type Position, type StreamGap } from './position.js';
 
@@ -168,9 +168,9 @@ export class Reading implements MessageChannel {
 
   /** It follows the reader's speed. Where a reader has died it is short, so that a second death points to few messages. */
   private get stride(): number {
-    const { shortestStride, longestStride } = STREAMS;
-    if (this.next < (this.start.repeatUntil ?? 0)) return shortestStride;
-    return Math.min(longestStride, Math.max(shortestStride, 4 * this.takenSinceSave));
+    const { minAheadOfSaved, maxAheadOfSaved } = STREAMS;
+    if (this.next < (this.start.repeatUntil ?? 0)) return minAheadOfSaved;
+    return Math.min(maxAheadOfSaved, Math.max(minAheadOfSaved, 4 * this.takenSinceSave));
   }
 
   private readonly saveChanges = (): void => {

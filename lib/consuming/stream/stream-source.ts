@@ -4,9 +4,11 @@ import { ReceivedMessage } from '../../receiving/received-message.js';
 import { awaitedStream, missingReplica } from '../../topology/reconcile/checks.js';
 import { detached } from '../../util/async-context.js';
 import { systemClock, type Timer } from '../../util/clock.js';
-import { CONSUMING, DEFAULTS, STREAMS } from '../../util/defaults.js';
+import { DEFAULTS } from '../../util/defaults.js';
 import { messageOf, quote } from '../../util/errors.js';
 import { ThrottledLog } from '../../util/logger.js';
+import { CONSUMING } from '../../util/tuning/consuming.js';
+import { STREAMS } from '../../util/tuning/streams.js';
 import { backoff, settlesWithin, sleep } from '../../util/waiting.js';
 import { StateLock, type StateHolder } from '../lock/state-lock.js';
 import { Source, type SourceHost, type SourceServices, type SourceSettings } from '../source/source.js';
@@ -124,7 +126,7 @@ export class StreamSource extends Source {
   override async drained(): Promise<void> {
     this.abandonJobs(this.reading);
     this.replays?.abandonJobs();
-    await settlesWithin(CONSUMING.moveWait + STREAMS.lastSave, this.restart());
+    await settlesWithin(CONSUMING.moveWait + STREAMS.lastSaveTimeout, this.restart());
   }
 
   override async close(): Promise<void> {

@@ -4,7 +4,7 @@ import { call, messageOf } from './client.js';
 
 export const POLL_EVERY = 2000;
 export const SAMPLES = 60;
-const PATIENCE = 10_000;
+const REQUEST_TIMEOUT = 10_000;
 
 export interface Loading<T> {
   /** While a new value loads, this is still the one before. */
@@ -55,7 +55,11 @@ export function useLive(connection: string): Live {
     let timer: ReturnType<typeof setTimeout>;
     const look = async (): Promise<(last: Live) => Live> => {
       try {
-        const { figures, outage } = await call('overview', { connection }, { signal: AbortSignal.timeout(PATIENCE) });
+        const { figures, outage } = await call(
+          'overview',
+          { connection },
+          { signal: AbortSignal.timeout(REQUEST_TIMEOUT) },
+        );
         if (!figures)
           return (last) => ({ ...last, trouble: { title: 'The broker cannot be reached', detail: outage } });
         return ({ history }) => ({ figures, history: [...history.slice(1 - SAMPLES), figures] });

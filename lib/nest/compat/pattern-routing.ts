@@ -1,8 +1,8 @@
 import { RmqRecord, type MessageHandler } from '@nestjs/microservices';
 import { catchError, isObservable, throwError } from 'rxjs';
 import type { Invoke, Job } from '../../consuming/pipeline/job.js';
-import { DEFAULTS } from '../../util/defaults.js';
 import { isRecord } from '../../util/checks.js';
+import { DEFAULTS } from '../../util/defaults.js';
 import { DecodeError, messageOf, quote, UnroutableError } from '../../util/errors.js';
 import { decodeEnvelope, NEST_PROTOCOL } from '../../rpc/nest-protocol.js';
 import type { RpcProtocol } from '../../rpc/protocol.js';

@@ -99,9 +99,9 @@ export class Pass {
    * is down, RabbitMQ takes a minute to say so.
    */
   private timeoutFor(item: Item): number {
-    if (!this.options.required) return DEFAULTS.topologyPatience;
+    if (!this.options.required) return DEFAULTS.declareWait;
     if (!isQueue(item) || !livesOnOneNode(item)) return Infinity;
-    return this.progress.stalled.size > 0 ? DEFAULTS.topologyPatience : DEFAULTS.startupPatience;
+    return this.progress.stalled.size > 0 ? DEFAULTS.declareWait : DEFAULTS.startupDeclareWait;
   }
 
   private async attempt(id: string, item: Item, declarer: Declarer, mustSucceed: () => boolean): Promise<void> {

@@ -18,10 +18,10 @@ import type { Declarer } from './declarer.js';
  */
 export class Probes {
   private readonly answers = new RecentMap<string, { found: Promise<QueueOrExchange | undefined>; at: number }>(
-    DEFAULTS.probesKept,
+    DEFAULTS.probeCacheSize,
   );
 
-  private readonly streams = new RecentMap<string, { isStream: boolean; at: number }>(DEFAULTS.probesKept);
+  private readonly streams = new RecentMap<string, { isStream: boolean; at: number }>(DEFAULTS.probeCacheSize);
 
   constructor(private readonly newDeclarer: () => Declarer) {}
 

@@ -1,10 +1,11 @@
 import type { BrokerConnection } from '../../broker/port.js';
 import { asTexts } from '../../message/headers.js';
 import type { WireMessage } from '../../message/message.js';
-import { DEFAULTS, SENDING } from '../../util/defaults.js';
+import { DEFAULTS } from '../../util/defaults.js';
 import { TopologyError } from '../../util/errors.js';
 import { realNow } from '../../util/real-time.js';
 import { RecentMap } from '../../util/recent-map.js';
+import { SENDING } from '../../util/tuning/publishing.js';
 import { backoff, Condition, ignore } from '../../util/waiting.js';
 import { routeOf, type KnownTopology } from '../plan/routing.js';
 import { queueId, type PlannedQueue } from '../plan/topology.js';
@@ -44,7 +45,7 @@ export class YoungQueues {
   private boundCount = 0;
   /** For addresses whose messages were returned. When they are taken again, the queue that takes them may be new. */
   private readonly byAddress = new RecentMap<string, { isUnroutable: boolean; since: number; saving?: Saving }>(
-    SENDING.unroutableKept,
+    SENDING.unroutableCacheSize,
   );
   /** The ids of the queues that this connection has declared. */
   private readonly declared = new Set<string>();

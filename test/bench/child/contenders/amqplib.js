@@ -4,7 +4,7 @@ import { connect } from 'amqplib';
 import { eventProperties, QUEUE } from '../messages.js';
 
 const fromLibrary = (path) => import(new URL(`../modules/${path}`, import.meta.resolve('nestjs-warren')));
-const { CONNECTING } = await fromLibrary('util/defaults.js');
+const { CONNECTING } = await fromLibrary('util/tuning/connection.js');
 const { WriteBatcher } = await fromLibrary('broker/amqp/write-batcher.js');
 const { MessageIds } = await fromLibrary('message/message-ids.js');
 
