@@ -95,8 +95,9 @@ export class ChannelBudget {
 
   /** Call it with the reason for which a connection ended, before it leaves. */
   learnFrom(error: unknown): void {
-    if (!isChannelLimit(error)) return;
-    this.stated = Number(SHARED_LIMIT.exec(error.message)![1]);
+    const match = error instanceof BrokerError && SHARED_LIMIT.exec(error.message);
+    if (!match) return;
+    this.stated = Number(match[1]);
     this.limit = Math.max(1, Math.min(this.stated, this.channels - 1));
     this.peak = 0;
     this.mayRaiseAt = realNow() + Math.min(CONNECTING.channelLimitTtl, 1000 * 2 ** this.refusals++);

@@ -54,20 +54,21 @@ export class Inbound implements MessageReader {
 
   readonly read: Read = (message) => {
     let match: Match | undefined;
+    let handler: PlannedHandler | undefined;
     let payload: unknown;
     if (this.ticks?.isDuplicate(message)) return void message.ack();
     if (message.delivery.redelivered && this.screenRedelivery(message)) return undefined;
     try {
       match = this.routing.match(message);
-      if (!match.handler)
-        return void this.unclaimed.add(message, match.isRequest, () => this.routing.unmatched(message));
-      payload = this.open(message, match);
+      handler = match.handler;
+      if (!handler) return void this.unclaimed.add(message, match.isRequest, () => this.routing.unmatched(message));
+      payload = this.open(message, handler, match.body);
     } catch (error) {
       return void this.refuse(message, match, error);
     }
-    if (!(payload instanceof Promise)) return void this.schedule(message, match, payload);
+    if (!(payload instanceof Promise)) return void this.schedule(message, handler, match, payload);
     return payload.then(
-      (value) => (this.requeueIfSourceStopped(message) ? undefined : this.schedule(message, match, value)),
+      (value) => (this.requeueIfSourceStopped(message) ? undefined : this.schedule(message, handler, match, value)),
       (error: unknown) => this.refuse(message, match, error),
     );
   };
@@ -77,8 +78,7 @@ export class Inbound implements MessageReader {
   }
 
   /** The checked payload, or a promise of it. */
-  private open(message: ReceivedMessage, { handler, body }: Match): unknown {
-    const { check, options } = handler!;
+  private open(message: ReceivedMessage, { check, options }: PlannedHandler, body?: object): unknown {
     if (message.lostHeaders)
       throw new NonRetryableError(
         `Its stream dropped or changed these headers, which were too large to carry: ${message.lostHeaders.map(quote).join(', ')}.`,
@@ -104,9 +104,9 @@ export class Inbound implements MessageReader {
     return holdsDeadLetters ? decoded.catch(() => delivery.content) : decoded;
   }
 
-  private schedule(message: ReceivedMessage, match: Match, payload: unknown): void {
+  private schedule(message: ReceivedMessage, handler: PlannedHandler, match: Match, payload: unknown): void {
     const { consumer } = this;
-    const { event, request } = this.targetOf(match.handler!);
+    const { event, request } = this.targetOf(handler);
     try {
       if (!match.isRequest) return scheduleEvent(consumer, event, message, payload);
     } catch (error) {
@@ -206,7 +206,7 @@ export class Inbound implements MessageReader {
       orderBy: options.orderBy?.bind(options),
       keepsOrder: rules.keepsOrder,
       failures: new FailurePolicy(rules, services.logger),
-      reload: (message) => new Promise((resolve) => resolve(this.open(message, routing.match(message)))),
+      reload: (message) => new Promise((resolve) => resolve(this.open(message, planned, routing.match(message).body))),
     };
     return {
       event,

@@ -173,7 +173,7 @@ export class MemoryBroker implements Broker {
     else aName(to, 'The routing key');
     aFunction(answer, 'The answer');
     checkRouteOptions(given, '');
-    const { exchange = '', routingKey } = contract ?? { ...given, routingKey: to as string };
+    const { exchange = '', routingKey } = isContract(to) ? to : { ...given, routingKey: to };
     return this.standIns.add({
       exchange,
       routingKey,

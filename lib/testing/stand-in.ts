@@ -29,7 +29,7 @@ async function serve(broker: Broker, settings: StandInSettings): Promise<Runtime
     Promise.resolve({ delayedPublishes: [], handlers: [] }),
   );
   const invoke: Invoke = (payload, _context, job) =>
-    void observePromise(Promise.resolve(answer(payload, job.messages[0]!.delivery)), job);
+    void observePromise(Promise.resolve(answer(payload, job.first.delivery)), job);
   const options = exchange === '' ? { queue: routingKey } : { queue: routingKey, exchange, routingKey };
   const spec = { name: `reply(${quote(routingKey)})`, kind: 'requests', options, contract, invoke, disclose } as const;
   const queues = runtime.consumers.add([runtime.contracts.addHandler(spec)]);

@@ -91,7 +91,8 @@ export class Management {
   async unbind({ source, destinationType, destination, id }: ListedBinding): Promise<void> {
     // In a path, "." and ".." are steps. The broker decodes an id once more than the path, so its dots can be escaped.
     const escaped = id.replaceAll('.', '%2E');
-    await this.call('DELETE', ['bindings', this.vhost, 'e', source, destinationType[0]!, destination, escaped]);
+    const kind = destinationType === 'queue' ? 'q' : 'e';
+    await this.call('DELETE', ['bindings', this.vhost, 'e', source, kind, destination, escaped]);
   }
 
   async get<Item>(...path: string[]): Promise<Item[]> {

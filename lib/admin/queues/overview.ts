@@ -102,7 +102,7 @@ function queuesOf(census: Census[], application?: Application): QueueOverview[] 
     if (isDeadLetterQueue(name) || allTargets.has(name)) {
       return ready ? [{ name, missing, ...unknown, deadLetters: ready, deadLetterQueue: name }] : [];
     }
-    const target = byName.get(targets.get(name)!)?.filter(({ isMissing }) => !isMissing) ?? [];
+    const target = byName.get(deadLetterQueueFor(parts[0], application))?.filter(({ isMissing }) => !isMissing) ?? [];
     // Dead letters that go to the queue's own dead-letter exchange are not counted here, so a count of zero is unknown.
     const hasOwnRoute = Boolean(parts[0].listed?.arguments['x-dead-letter-exchange']);
     const letters = total(target, 'ready');

@@ -170,8 +170,8 @@ function parseStart({ type, value }: Argument, queue: string, traits: Traits): S
   if (type === 'timestamp') return { time: ((value as TypedField).value as number) * 1000 };
   const age = parseInterval(value);
   if (age) return { age };
-  if (type !== 'longstr' || traits.stream.hasOldTexts) throw crash();
-  const complaint = `{invalid_stream_offset_arg,{longstr,<<"${value as string}">>}}`;
+  if (typeof value !== 'string' || traits.stream.hasOldTexts) throw crash();
+  const complaint = `{invalid_stream_offset_arg,{longstr,<<"${value}">>}}`;
   throw preconditionFailed(`invalid arg '${OFFSET}' for ${queue}: ${complaint}`);
 }
 

@@ -196,14 +196,18 @@ export function encodeArguments(source: FieldTable = {}): Arguments {
   return new Map(entries.map(([name, value]) => [name, { type: typeName(source[name]), value }]));
 }
 
+/** Encoding always gives a message a table of headers, as amqplib does. */
+export type EncodedProperties = MessageProperties & { headers: FieldTable };
+
 export interface EncodedMessage extends WireMessage {
+  readonly properties: EncodedProperties;
   readonly propertyBytes: number;
 }
 
 export function encodeMessage({ exchange, routingKey, content, properties: given }: WireMessage): EncodedMessage {
   if (!Buffer.isBuffer(content)) throw new TypeError('content is not a buffer');
   const headers = encodeTable(given.headers);
-  const properties: MessageProperties = {
+  const properties: EncodedProperties = {
     contentType: optionalName('contentType', given.contentType),
     contentEncoding: optionalName('contentEncoding', given.contentEncoding),
     headers,

@@ -1,7 +1,7 @@
 import type { Delivery } from '../port.js';
-import type { FieldTable, MessageProperties } from '../../message/message.js';
+import type { FieldTable } from '../../message/message.js';
 import { LONGEST_TTL } from '../../util/limits.js';
-import { copyTable, encodeMessage, typeName, type EncodedMessage } from './encoding.js';
+import { copyTable, encodeMessage, typeName, type EncodedMessage, type EncodedProperties } from './encoding.js';
 import { preconditionFailed } from './refusals.js';
 
 const NONE: readonly never[] = [];
@@ -13,7 +13,7 @@ export interface QueuedMessage {
   readonly routingKeys: readonly [string, ...string[]];
   readonly blindKeys: readonly string[];
   readonly content: Buffer;
-  readonly properties: MessageProperties;
+  readonly properties: EncodedProperties;
   readonly propertyBytes: number;
   /** Infinity without an `expiration`. */
   readonly ttl: number;
@@ -67,7 +67,7 @@ type DeliveryWithHeaders = Delivery & { properties: { headers: FieldTable } };
 
 /** A client's own copy, which it is free to change. */
 export function toDelivery(message: QueuedMessage, tag: number, redelivered: boolean): DeliveryWithHeaders {
-  const properties = { ...message.properties, headers: copyTable(message.properties.headers!) };
+  const properties = { ...message.properties, headers: copyTable(message.properties.headers) };
   const { exchange, routingKeys, content } = message;
   return { tag, redelivered, exchange, routingKey: routingKeys[0], content: Buffer.from(content), properties };
 }

@@ -11,12 +11,12 @@ const ANNOTATIONS = /^x-(exchange|routing-key|cc|death|basic-.*)$/;
 /** RabbitMQ's answer when its own code crashes. It closes the connection. */
 export const crash = (): BrokerError => new BrokerError(ReplyCode.internalError, 'INTERNAL_ERROR');
 
-function bytesToText(value: FieldValue | undefined): FieldValue | undefined {
+function bytesToText(value: FieldValue): FieldValue {
   if (Buffer.isBuffer(value)) return value.toString();
-  if (Array.isArray(value)) return value.map((item) => bytesToText(item)!);
+  if (Array.isArray(value)) return value.map(bytesToText);
   if (!isTable(value)) return value;
   if (typeName(value) === 'decimal') throw crash();
-  return Object.fromEntries(Object.entries(value).map(([name, item]) => [name, bytesToText(item)]));
+  return Object.fromEntries(Object.entries(value).map(([name, item]) => [name, item && bytesToText(item)]));
 }
 
 export function asStoredInStream(message: QueuedMessage, { hasAnnotations }: Traits['stream']): QueuedMessage {
@@ -28,7 +28,7 @@ export function asStoredInStream(message: QueuedMessage, { hasAnnotations }: Tra
     if (!hasAnnotations) {
       if (!isNested) kept.push([name, value]);
     } else if (!ANNOTATIONS.test(name) && (!isNested || name.startsWith('x-') || name === 'CC')) {
-      kept.push([name, bytesToText(value)]);
+      kept.push([name, value && bytesToText(value)]);
     }
   }
   const headers: FieldTable = Object.fromEntries(kept);

@@ -44,8 +44,8 @@ export class PatternTable {
   private readonly routes = new Map<MessageHandler, PatternRoute>();
   private readonly wildcards = new TopicIndex<{ route: PatternRoute; order: number }>();
   private readonly exchange?: ExchangeOptions;
-  /** If true, a message from the exchange may only run the handler that its routing key matches. */
-  private readonly checksRoutingKey: boolean;
+  /** A message from this exchange may only run the handler that its routing key matches. */
+  private readonly checkedExchange?: string;
 
   constructor(
     private readonly server: PatternServer,
@@ -57,7 +57,7 @@ export class PatternTable {
     const isImplied = bindings.length === 0 && methods.some(({ patterns }) => patterns.some(isWildcard));
     const exchange = options.exchange ?? (isImplied ? name : undefined);
     this.exchange = exchange === undefined ? undefined : optionsOf(exchange);
-    this.checksRoutingKey = this.bindsKeys && bindings.length === 0;
+    this.checkedExchange = this.bindsKeys && bindings.length === 0 ? this.exchange?.name : undefined;
   }
 
   private get bindsKeys(): boolean {
@@ -82,14 +82,14 @@ export class PatternTable {
   /** The broker's topic permissions see only the key, so the body must not choose another handler. */
   find(pattern: string, message: { exchange: string; routingKey: string }): PatternRoute | undefined {
     const route = this.match(pattern);
-    const isChecked =
-      this.checksRoutingKey && message.exchange === this.exchange!.name && message.routingKey !== pattern;
+    const isChecked = message.exchange === this.checkedExchange && message.routingKey !== pattern;
     return isChecked && route !== (this.match(message.routingKey) ?? route) ? undefined : route;
   }
 
   /** As in Nest, an exact pattern wins, and then the wildcard that was declared first. */
   private match(pattern: string): PatternRoute | undefined {
-    const exact = this.routes.get(this.server.handlerOf(pattern)!);
+    const handler = this.server.handlerOf(pattern);
+    const exact = handler ? this.routes.get(handler) : undefined;
     if (exact || pattern.length > MAX_KEY_LENGTH) return exact;
     return [...this.wildcards.match(pattern)].sort((a, b) => a.order - b.order)[0]?.route;
   }

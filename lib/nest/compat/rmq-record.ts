@@ -8,7 +8,7 @@ const checkOptions = options(PUBLISH_CHECKS);
 const keys = (value?: string | string[]): string[] | undefined => (value === undefined ? undefined : [value].flat());
 
 /** Converts the options of an `RmqRecord`, which are amqplib's, to this library's. */
-export function publishOptionsOf(record: RmqRecordOptions): PublishOptions & { ttl?: number } {
+export function publishOptionsOf(record: RmqRecordOptions): PublishOptions & { ttl?: number; headers: object } {
   const { expiration, deliveryMode, persistent, CC, BCC, headers, ...same } = record;
   return {
     ...same,
@@ -27,7 +27,7 @@ export function replyPropertiesOf(record: RmqRecordOptions): MessageProperties {
   checkOptions(chosen, "The RmqRecord's options");
   const { headers, ttl, persistent, priority, contentType, contentEncoding, messageId, type, appId } = chosen;
   return {
-    headers: toFieldTable(headers!),
+    headers: toFieldTable(headers),
     expiration: ttl === undefined ? undefined : String(Math.ceil(ttl)),
     deliveryMode: persistent === undefined ? undefined : persistent ? PERSISTENT : TRANSIENT,
     timestamp: record.timestamp === undefined ? undefined : Math.floor(record.timestamp),

@@ -32,7 +32,7 @@ function checkParameters({ name, type, key, method }: FoundMethod): void {
   const parameters = parametersOf(type, key);
   const filled = Math.max(0, ...parameters.map(({ index }) => index)) + 1;
   const empty = parameters.find(({ isForHttp }) => isForHttp)?.index ?? filled;
-  if (empty < Math.max(filled, (method as () => unknown).length)) {
+  if (empty < Math.max(filled, method.length)) {
     refuse(
       `${name}: its parameter ${empty + 1} would get no value. Mark the payload with Nest's @Payload(), and take headers and properties from @Ctx(). For a parameter that only direct calls pass, give it a default value.`,
     );

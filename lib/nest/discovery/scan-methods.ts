@@ -12,7 +12,7 @@ export interface FoundMethod {
   name: string;
   type: Type;
   key: string;
-  method: object;
+  method: (...args: never[]) => unknown;
   host: Host;
   declarations: Declaration[];
   /** Its `@MessagePattern` or `@EventPattern` patterns, if RabbitMQ may serve them. */
@@ -26,7 +26,7 @@ export function scanMethods(modules: ModulesContainer): FoundMethod[] {
   for (const host of hostsOf(modules)) {
     const { prototype } = host;
     for (const key of scanner.getAllMethodNames(prototype)) {
-      const method = (prototype as Record<string, object>)[key]!;
+      const method = (prototype as Record<string, FoundMethod['method']>)[key]!;
       const declarations = declarationsOf(method);
       const marked = patternsOn(method);
       if (declarations.length === 0 && !marked) continue;

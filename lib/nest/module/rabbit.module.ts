@@ -94,11 +94,13 @@ function optionsProvider({
     aFunction(factory.createRabbitOptions, 'RabbitModule.forRootAsync: createRabbitOptions');
     return factory.createRabbitOptions();
   };
+  const create: NonNullable<typeof useFactory> = useFactory ?? fromProvider;
+  const factoryClass = useClass ?? useExisting;
   return {
     provide: tokenOf('Options', name),
-    inject: useFactory ? inject : [(useClass ?? useExisting)!],
+    inject: factoryClass ? [factoryClass] : inject,
     useFactory: async (...providers: never[]): Promise<RabbitModuleOptions> => {
-      const given = await (useFactory ? useFactory(...providers) : fromProvider(providers[0]!));
+      const given = await create(...providers);
       within('RabbitModule', () => {
         checkModuleOptions(given, '');
         if (given.name !== undefined && given.name !== name)

@@ -1,6 +1,6 @@
 import { hasReplyCode, ReplyCode } from '../../broker/broker-error.js';
 import { formatInterval } from '../../broker/stream-interval.js';
-import type { FieldTable, FieldValue } from '../../message/message.js';
+import type { FieldValue } from '../../message/message.js';
 import type { QueueOrExchange } from '../plan/topology.js';
 
 /** One way in which what exists differs from a declaration. `undefined` means that the argument is absent. */
@@ -11,7 +11,9 @@ export interface Mismatch {
   current: { value: FieldValue | undefined } | 'unknown';
 }
 
-const FLAGS: Record<string, string | undefined> = {
+type Flag = 'durable' | 'autoDelete' | 'internal' | 'type';
+
+const FLAGS: Record<string, Flag | undefined> = {
   durable: 'durable',
   auto_delete: 'autoDelete',
   internal: 'internal',
@@ -33,7 +35,8 @@ export function mismatchIn(error: unknown, item: QueueOrExchange): Mismatch | un
   const argument = /inequivalent arg '([^']+)'/.exec(error.message)?.[1];
   if (argument === undefined) return undefined;
   const flag = FLAGS[argument];
-  const wanted = flag ? (item as unknown as FieldTable)[flag] : item.arguments[argument];
+  const flags: Partial<Record<Flag, FieldValue>> = item;
+  const wanted = flag ? flags[flag] : item.arguments[argument];
   const found = /but current is (?:none|(?:the value )?'(.*?)'(?: of type '\w+')?)$/s.exec(error.message);
   if (!found) return { argument, wanted, current: 'unknown' };
   return { argument, wanted, current: { value: found[1] === undefined ? undefined : parseValue(argument, found[1]) } };

@@ -176,9 +176,13 @@ export class Reconciler {
 
   /** Whether what `use` made under this key is in place, as far as is known. */
   has(key: string): boolean {
+    const onDemand = this.onDemand.get(key);
+    return onDemand !== undefined && this.areInPlace(onDemand.ids);
+  }
+
+  private areInPlace(ids: readonly string[]): boolean {
     const { brokenRoutes, unconfirmed } = this.progress;
-    const ids = this.onDemand.get(key)?.ids;
-    if (!ids || brokenRoutes.size + unconfirmed.size === 0) return ids !== undefined;
+    if (brokenRoutes.size + unconfirmed.size === 0) return true;
     return !ids.some((id) => brokenRoutes.has(id) || unconfirmed.has(id));
   }
 
@@ -187,8 +191,8 @@ export class Reconciler {
    * is already in place.
    */
   use(key: string, describe: () => Partial<Topology>): Promise<void> | undefined {
-    if (!this.has(key)) return this.createOnDemand(key, describe);
-    const onDemand = this.onDemand.get(key)!;
+    const onDemand = this.onDemand.get(key);
+    if (!onDemand || !this.areInPlace(onDemand.ids)) return this.createOnDemand(key, describe);
     // Nothing announces that a queue with no consumer was deleted.
     if (realNow() - onDemand.declaredAt > DEFAULTS.topologyRefresh) {
       onDemand.declaredAt = realNow();
