@@ -4,7 +4,7 @@ import { refuse, within } from '../util/checks.js';
 import { DEFAULTS } from '../util/defaults.js';
 import { toMilliseconds } from '../util/duration.js';
 import type { Log } from '../util/logger.js';
-import { realNow, setTimeout } from '../util/real-time.js';
+import { realNow, setImmediate, setTimeout } from '../util/real-time.js';
 import { settlesWithin } from '../util/waiting.js';
 import { DeadLetters } from '../admin/dead-letters/dead-letters.js';
 import { DeadLetterLocks } from '../admin/dead-letters/lock.js';
@@ -136,8 +136,10 @@ export class Runtime {
       this.database?.startRelay();
       void this.services.delayer.relay.start();
       await this.startConsumers(this.consumers.queues.filter((queue) => !handlers?.includes(queue)));
-      await this.consume();
+      if (this.isListening) await this.consume();
       await this.consumers.replaceUnconsumed();
+      // A standalone microservice boots inside listen(), and listens straight afterwards. It must not be told to call it.
+      setImmediate(() => this.noteWait());
     });
   }
 

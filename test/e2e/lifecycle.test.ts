@@ -210,6 +210,14 @@ describeOnBrokers('starting and stopping', (world) => {
     await world.until(() => expect([handle.payloads(), health().status]).toEqual([[1], 'up']));
   });
 
+  test('a standalone microservice is not told to call the listen() that is starting it', async () => {
+    const { client } = await world.start({ controllers: [controllerWith(QueueConsumer('q'))] });
+    await client.publish('q', 1);
+
+    expect(world.logger.text).toContain('Mapped Handlers.handle to queue "q"');
+    expect(world.logger.text).not.toContain('Consumers start');
+  });
+
   test('the log names the handlers that no transport serves', async () => {
     await world.start({ controllers: [controllerWith(QueueConsumer('q'))], transport: false });
 
