@@ -1,17 +1,15 @@
 // The main tasks, in a real browser.
 import { randomBytes } from 'node:crypto';
-import { existsSync } from 'node:fs';
 import { createServer, request } from 'node:http';
-import { afterAll, beforeAll, expect, test } from '@jest/globals';
-import { chromium, type Browser, type Page } from 'playwright-core';
+import { expect, jest, test } from '@jest/globals';
+import type { Page } from 'playwright-core';
+import { INDEX } from '../../lib/admin/dead-letters/letter-index.js';
+import { open, withBrowser } from '../support/browser.js';
 import { startDashboard } from '../support/dashboard.js';
 import { newest } from '../support/rabbit/suites.js';
 import { describeOnBrokers, type World } from '../support/world.js';
 
-const CHROMIUM = '/usr/bin/chromium';
 const HOSTILE = '<img src=x onerror="alert(1)"></script><b id="injected">';
-
-let browser: Browser;
 
 /** A load balancer with a path prefix of its own, which never sends two requests in a row to one instance. */
 async function balance(world: World, urls: string[]) {
@@ -27,18 +25,6 @@ async function balance(world: World, urls: string[]) {
   await new Promise<void>((resolve) => server.listen(0, '127.0.0.1', resolve));
   world.onClose(() => server.close().closeAllConnections());
   return `http://127.0.0.1:${(server.address() as any).port}/ops/rabbit/`;
-}
-
-async function open(world: World, url: string, options = {}) {
-  const page = await browser.newPage(options);
-  const faults: string[] = [];
-  page.setDefaultTimeout(25_000);
-  page.on('pageerror', (error) => faults.push(error.message));
-  page.on('console', (message) => /Content Security|Trusted/i.test(message.text()) && faults.push(message.text()));
-  page.on('request', (sent) => !/^(http:\/\/127\.0\.0\.1|data):/.test(sent.url()) && faults.push(sent.url()));
-  world.onClose(() => page.close());
-  await page.goto(url);
-  return { page, faults };
 }
 
 const press = (scope, name: string | RegExp) => scope.getByRole('button', { name, exact: true }).click();
@@ -126,6 +112,26 @@ function tasks(world: World) {
     await page.getByText('The broker cannot be reached').waitFor({ state: 'detached' });
   }, 90_000);
 
+  test('a queue with more dead letters than an index holds says so, until the oldest have been dealt with', async () => {
+    const replaced = jest.replaceProperty(INDEX, 'mostLetters', 3 as never);
+    world.onClose(() => replaced.restore());
+    const { url, fail } = await startDashboard(world);
+    await fail(['one', 'two', 'three', 'four', 'five'].map((name) => ({ error: `Order ${name} failed` })));
+    const { page, faults } = await open(world, `${url}#/dead-letters?queue=payments`);
+    const shown = async () => (await rowsOf(page).allInnerTexts()).map((text) => /Order (\w+) failed/.exec(text)?.[1]);
+
+    await see(page, 'Only the oldest 3 of 5 are shown, searched and acted on.');
+    expect(await shown()).toEqual(['one', 'two', 'three']);
+
+    await press(page, 'Discard all 3');
+    await confirm(page, 'Discard', 'Discarded 3 dead letters');
+    await press(page, 'Refresh');
+
+    await see(page, '1–2 of 2');
+    expect(await shown()).toEqual(['four', 'five']);
+    expect([await page.getByText('Only the oldest').count(), faults]).toEqual([0, []]);
+  }, 90_000);
+
   if (world.node) return;
 
   test('on a phone, a reader sees hostile, huge and binary letters as text, and has no actions', async () => {
@@ -153,13 +159,6 @@ function tasks(world: World) {
   }, 90_000);
 }
 
-if (existsSync(CHROMIUM)) {
-  beforeAll(async () => void (browser = await chromium.launch({ executablePath: CHROMIUM })), 120_000);
-  afterAll(() => browser.close(), 60_000);
-  describeOnBrokers("the dashboard's page", tasks, { only: ({ node }) => !node || newest(node.version) });
-} else {
-  const complaint = `There is no browser at ${CHROMIUM}. To get one, run: apt-get install chromium.`;
-  if (process.env.CI) throw new Error(complaint);
-  process.stderr.write(`Not tested: ${complaint}\n`);
-  test.skip("the dashboard's page (there is no browser)", () => {});
-}
+withBrowser("the dashboard's page", (title) =>
+  describeOnBrokers(title, tasks, { only: ({ node }) => !node || newest(node.version) }),
+);

@@ -9,7 +9,7 @@ export const EXTENDED = [
   'e2e/{deploys,healthy-messages,look-ahead,ordered-retries,partition-handover,per-key-limits,recovery}',
   'e2e/{refused-topology,relay,replacing,slow-handlers,young-queues}',
   'interop/tenant',
-  'postgres/{adapters,operation,setups}',
+  'postgres/{adapters,dashboard,operation,setups,streams}',
 ].map((suites) => `**/test/${suites}.test.ts`);
 
 export default {

@@ -17,7 +17,7 @@ import {
 
 export type { IndexedLetter, LetterRow, Redact };
 
-const INDEX = {
+export const INDEX = {
   /** Past either cap, the oldest are kept. */
   mostLetters: 100_000,
   mostBytes: 90e6,
