@@ -6,7 +6,7 @@ import { refuse } from '../util/checks.js';
 import type { Duration } from '../util/duration.js';
 import type { FieldTable, MessageProperties } from '../message/message.js';
 import type { DeadLetterInfo } from '../receiving/death-record.js';
-import type { ReceivedMessage } from '../receiving/received-message.js';
+import type { Messages, ReceivedMessage } from '../receiving/received-message.js';
 import type { StoredMessage } from '../receiving/stored-message.js';
 
 /** How a handler asks to settle one of its messages. */
@@ -66,8 +66,7 @@ export type AroundHandler = (context: RabbitContext, next: () => Promise<void>, 
 
 // A context is made for every message, and `hideFields` is too slow for that. A function under a symbol hides its state
 // from logs and JSON just as well.
-const VIEW = Symbol('view');
-const RUN = Symbol('run');
+const STATE = Symbol('state');
 
 // These are classes because V8 may allocate an object literal in the old generation, where it keeps its whole job alive
 // until a full collection.
@@ -78,39 +77,40 @@ class ViewState {
   constructor(readonly message: StoredMessage) {}
 }
 
-class RunState {
+class RunState extends ViewState {
   contexts?: RabbitContext[];
   shared?: MessageProperties & { headers: FieldTable };
 
   constructor(
     readonly job: ContextJob,
-    readonly messages: readonly ReceivedMessage[],
-  ) {}
+    readonly messages: Messages,
+  ) {
+    super(messages[0]);
+  }
 }
 
 /** A message as its publisher sent it, whatever retries, delays and dead-letter queues it has been through. */
 export class MessageView {
-  private readonly [VIEW]: () => ViewState;
+  protected readonly [STATE]: () => ViewState;
 
   /** @internal */
-  constructor(message: StoredMessage) {
-    const state = new ViewState(message);
-    this[VIEW] = () => state;
+  constructor(message: StoredMessage, state = new ViewState(message)) {
+    this[STATE] = () => state;
   }
 
   /** The queue that it came from. */
   get queue(): string {
-    return this[VIEW]().message.queue;
+    return this[STATE]().message.queue;
   }
 
   /** The exchange that it was published to; empty for the default exchange. */
   get exchange(): string {
-    return (this[VIEW]().message.death ?? this[VIEW]().message).exchange;
+    return (this[STATE]().message.death ?? this[STATE]().message).exchange;
   }
 
   /** The key that it was published with. */
   get routingKey(): string {
-    return (this[VIEW]().message.death ?? this[VIEW]().message).routingKey;
+    return (this[STATE]().message.death ?? this[STATE]().message).routingKey;
   }
 
   /** Its headers, without the library's own. */
@@ -120,7 +120,7 @@ export class MessageView {
 
   /** Its AMQP properties. */
   get properties(): MessageProperties & { headers: FieldTable } {
-    const view = this[VIEW]();
+    const view = this[STATE]();
     if (view.properties) return view.properties;
     // Like the bytes, they are copied: what a handler writes into them must not change the message that is held.
     const properties = view.message.originalProperties();
@@ -129,67 +129,65 @@ export class MessageView {
 
   /** The `partitionKey` that it was published with. */
   get partitionKey(): string | undefined {
-    return this[VIEW]().message.partitionKey;
+    return this[STATE]().message.partitionKey;
   }
 
   /** Its offset in the stream, if it came from one. A dead letter and its replay keep it. */
   get offset(): number | undefined {
-    return this[VIEW]().message.offset;
+    return this[STATE]().message.offset;
   }
 
   /** The body's bytes. */
   get content(): Buffer {
-    return (this[VIEW]().content ??= Buffer.from(this[VIEW]().message.delivery.content));
+    return (this[STATE]().content ??= Buffer.from(this[STATE]().message.delivery.content));
   }
 
   /** 1 at first, and one more with each retry. */
   get attempt(): number {
-    return this[VIEW]().message.attempt;
+    return this[STATE]().message.attempt;
   }
 
   /** The broker delivered it before and got no ack, so it may have been handled already. */
   get redelivered(): boolean {
-    return this[VIEW]().message.delivery.redelivered;
+    return this[STATE]().message.delivery.redelivered;
   }
 
   /** Why it is a dead letter, if it is one. */
   get deadLetter(): DeadLetterInfo | undefined {
-    return this[VIEW]().message.death;
+    return this[STATE]().message.death;
   }
 }
 
 /** @internal */
 export const jobOf = (context: unknown): ContextJob | undefined =>
-  context instanceof RabbitContext ? context[RUN]().job : undefined;
+  context instanceof RabbitContext ? context[STATE]().job : undefined;
 
 /** What `@Ctx()` gives a handler. The first settlement of a message wins; later ones do nothing. */
 export class RabbitContext<Transaction = unknown> extends MessageView {
-  private readonly [RUN]: () => RunState;
+  declare protected readonly [STATE]: () => RunState;
 
   /** @internal */
-  constructor(job: ContextJob, messages: readonly ReceivedMessage[]) {
-    super(messages[0]!);
-    const state = new RunState(job, messages);
-    this[RUN] = () => state;
+  constructor(job: ContextJob, messages: Messages) {
+    super(messages[0], new RunState(job, messages));
   }
 
   /** Its AMQP properties. Those of a batch are its first message's, with only the headers that all its messages share. */
   override get properties(): MessageProperties & { headers: FieldTable } {
     const first = super.properties;
-    if (this[RUN]().messages.length === 1) return first;
+    if (this[STATE]().messages.length === 1) return first;
     const differs = (name: string): boolean =>
       this.messages.some(({ headers }) => !isDeepStrictEqual(headers[name], first.headers[name]));
-    return (this[RUN]().shared ??= { ...first, headers: omitHeaders(first.headers, differs) });
+    return (this[STATE]().shared ??= { ...first, headers: omitHeaders(first.headers, differs) });
   }
 
   /** The tag of the AMQP consumer that received the message: the `consumerTag` option, or one that the broker chose. */
   get consumerTag(): string {
-    return this[RUN]().messages[0]!.consumerTag;
+    return this[STATE]().messages[0].consumerTag;
   }
 
   /** Aborts at the `timeout` or the request's deadline, when the channel is lost, and when shutdown stops waiting. */
   get signal(): AbortSignal {
-    return this[RUN]().job.signal;
+    return this[STATE]().job.signal;
   }
 
   /**
@@ -197,20 +195,20 @@ export class RabbitContext<Transaction = unknown> extends MessageView {
    * then calls `throwIfAborted()` has its message requeued, with no attempt used. One that returns has it acked.
    */
   get stopping(): AbortSignal {
-    return this[RUN]().job.stopping;
+    return this[STATE]().job.stopping;
   }
 
   /** The database transaction of an `@Inbox` handler, as its library gives it. Throws anywhere else. */
   get transaction(): Transaction {
-    const { scope } = this[RUN]().job;
+    const { scope } = this[STATE]().job;
     return (scope ?? refuse('context.transaction is there only while an @Inbox handler runs.'))
       .transaction as Transaction;
   }
 
   /** In a batch, one context per payload, to settle it alone. The batch's own context describes the first and settles all. */
   get messages(): readonly RabbitContext[] {
-    return (this[RUN]().contexts ??= this[RUN]().messages.map(
-      (message) => new RabbitContext(this[RUN]().job, [message]),
+    return (this[STATE]().contexts ??= this[STATE]().messages.map(
+      (message) => new RabbitContext(this[STATE]().job, [message]),
     ));
   }
 
@@ -226,7 +224,7 @@ export class RabbitContext<Transaction = unknown> extends MessageView {
    */
   publish(routingKey: string, payload: unknown, options?: PublishOptions): Promise<void>;
   publish(to: string | EventContract, payload: unknown, options?: PublishOptions): Promise<void> {
-    return this[RUN]().job.outbound.publishFor(this[RUN]().job, to, payload, options);
+    return this[STATE]().job.outbound.publishFor(this[STATE]().job, to, payload, options);
   }
 
   /** The message is handled. */
@@ -250,8 +248,8 @@ export class RabbitContext<Transaction = unknown> extends MessageView {
   }
 
   private settle(settlement: Settlement): void {
-    const job = this[RUN]().job;
-    const settle = (): void => this[RUN]().messages.forEach((message) => job.settle(message, settlement));
+    const job = this[STATE]().job;
+    const settle = (): void => this[STATE]().messages.forEach((message) => job.settle(message, settlement));
     if (job.scope) job.scope.hold(settlement.kind, settle);
     else settle();
   }

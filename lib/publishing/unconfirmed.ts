@@ -2,7 +2,7 @@ import { crc32 } from 'node:zlib';
 import { asCount } from '../message/headers.js';
 import type { WireMessage } from '../message/message.js';
 import { Header } from '../message/stored-format.js';
-import { SequenceWindow } from '../util/sequence-window.js';
+import { SequenceMap } from '../util/sequence-map.js';
 import { SENDING } from '../util/tuning/publishing.js';
 
 export interface Sent {
@@ -39,7 +39,8 @@ function numbered(message: WireMessage, sequence: number): WireMessage {
  * if it has no id) and its address, and one that would be confused with another gets its sequence number in a header.
  */
 export class Unconfirmed<Publish extends Sent> {
-  private readonly window = new SequenceWindow<Publish>();
+  private readonly window = new SequenceMap<Publish>();
+  private lastSequence = 0;
   /** The sequence numbers of the mandatory publishes that were sent without the header. */
   private readonly byKey = new Map<string | number, number[]>();
 
@@ -47,7 +48,7 @@ export class Unconfirmed<Publish extends Sent> {
     return this.window.size;
   }
 
-  /** The lowest sequence number that may still be present. */
+  /** The lowest sequence number that is present, or `Infinity`. */
   get first(): number {
     return this.window.first;
   }
@@ -59,13 +60,13 @@ export class Unconfirmed<Publish extends Sent> {
   /** Gives `channel` the message to send. If that throws, nothing is recorded. */
   send(publish: Publish, mandatory: boolean, channel: { publish(message: WireMessage, mandatory: boolean): void }) {
     const { message } = publish;
-    const sequence = this.window.last + 1;
+    const sequence = this.lastSequence + 1;
     const key = mandatory ? keyOf(message) : undefined;
     const others = key === undefined ? undefined : this.byKey.get(key);
     // A number left over from an earlier hop would point at the wrong publish.
     const needsNumber = mandatory && (numberOf(message) !== undefined || this.isAmbiguous(message, others));
     channel.publish(needsNumber ? numbered(message, sequence) : message, mandatory);
-    this.window.add(publish);
+    this.window.add((this.lastSequence = sequence), publish);
     publish.returnKey = needsNumber ? undefined : key;
     if (publish.returnKey === undefined) return;
     if (others) others.push(sequence);

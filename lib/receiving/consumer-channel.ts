@@ -1,5 +1,6 @@
 import type { BrokerChannel, Delivery } from '../broker/port.js';
 import type { Clock } from '../util/clock.js';
+import { SequenceMap } from '../util/sequence-map.js';
 import { CONSUMING } from '../util/tuning/consuming.js';
 import { Condition, ignore } from '../util/waiting.js';
 import { Redeliveries } from './redeliveries.js';
@@ -13,14 +14,6 @@ export interface RenewalSteps {
   consume(): Promise<unknown>;
 }
 
-/**
- * A `Map` with a high turnover keeps its old tables in memory until a full garbage collection. Emptying the slot stops
- * them from retaining the message.
- */
-class Slot {
-  constructor(public delivery?: Delivery) {}
-}
-
 /** The deliveries of one channel. A tag means nothing on another, so each is settled here or not at all. */
 export class ConsumerChannel {
   /** Changes whenever `unsettledCount` falls. */
@@ -28,7 +21,7 @@ export class ConsumerChannel {
   /** Set while `renew` is at work. It never rejects. */
   renewal?: Promise<unknown>;
   /** In delivery order, which is tag order. */
-  private readonly unsettled = new Map<number, Slot>();
+  private unsettled = new SequenceMap<Delivery>();
   /** The unsettled deliveries that will not be settled here. The broker requeues them when the channel closes. */
   private readonly abandoned = new Set<number>();
   private awaited?: Redeliveries;
@@ -84,7 +77,7 @@ export class ConsumerChannel {
   /** Returns false if the delivery repeats one that was held through `renew`. */
   received(delivery: Delivery): boolean {
     const repeated = this.awaited?.match(delivery);
-    this.unsettled.set(delivery.tag, new Slot(repeated?.held ?? delivery));
+    this.unsettled.add(delivery.tag, repeated?.held ?? delivery);
     if (this.flush === 'delayed') this.scheduleFlush();
     if (!repeated) return true;
     repeated.settle?.(delivery.tag);
@@ -111,7 +104,7 @@ export class ConsumerChannel {
     if (this.awaited) for (const tag of tags) this.settleOnArrival(tag, (next) => this.requeue([next]));
     const held = tags.filter((tag) => this.remove(tag)).sort((a, b) => a - b);
     const highest = held.at(-1);
-    if (highest !== undefined && highest < this.oldestUnsettled) this.port.nack(highest, true, true);
+    if (highest !== undefined && highest < this.unsettled.first) this.port.nack(highest, true, true);
     else for (const tag of held) this.port.nack(tag, false, true);
     this.settled.changed();
     return held.length;
@@ -126,7 +119,7 @@ export class ConsumerChannel {
 
   /** Leaves it unacked until the channel closes, which is the only way to requeue in order. */
   abandon(tag: number): void {
-    if (this.unsettled.has(tag)) this.abandoned.add(tag);
+    if (this.unsettled.get(tag)) this.abandoned.add(tag);
     else this.settleOnArrival(tag, (next) => this.abandon(next));
   }
 
@@ -169,15 +162,13 @@ export class ConsumerChannel {
   private forgetDeliveries(): void {
     this.isHolding = false;
     this.flushAcks();
-    this.unsettled.clear();
+    this.unsettled = new SequenceMap();
     this.abandoned.clear();
   }
 
   /** An ack that is sent just before a close can be lost, so from the start each waits for its delivery to come again. */
   private async replacePort(steps: RenewalSteps): Promise<void> {
-    const held = [...this.unsettled].flatMap(([tag, { delivery }]) =>
-      delivery && !this.abandoned.has(tag) ? [delivery] : [],
-    );
+    const held = this.unsettled.values().filter(({ tag }) => !this.abandoned.has(tag));
     this.forgetDeliveries();
     this.awaited = held.length > 0 ? new Redeliveries(held) : undefined;
     this.isBetweenPorts = true;
@@ -198,18 +189,12 @@ export class ConsumerChannel {
 
   /** Returns whether it was unsettled. */
   private remove(tag: number): boolean {
-    const slot = this.unsettled.get(tag);
-    if (slot) slot.delivery = undefined;
-    return this.unsettled.delete(tag);
+    return this.unsettled.take(tag) !== undefined;
   }
 
   private settleOnArrival(tag: number, settle: (tag: number) => void): void {
     this.awaited?.settleOnArrival(tag, settle);
     this.settled.changed();
-  }
-
-  private get oldestUnsettled(): number {
-    return this.unsettled.keys().next().value ?? Infinity;
   }
 
   private scheduleFlush(): void {
@@ -235,7 +220,7 @@ export class ConsumerChannel {
     this.flush = 'none';
     if (acks.length === 0 || this.isHolding) return;
     this.acks = [];
-    const { oldestUnsettled } = this;
+    const oldestUnsettled = this.unsettled.first;
     let covered = 0;
     for (const tag of acks) if (tag < oldestUnsettled && tag > covered) covered = tag;
     if (covered > 0) this.port.ack(covered, true);

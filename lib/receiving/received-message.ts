@@ -1,5 +1,6 @@
 import { createHash } from 'node:crypto';
 import type { Delivery } from '../broker/port.js';
+import type { NonEmpty } from '../util/non-empty.js';
 import type { ConsumerChannel } from './consumer-channel.js';
 import { StoredMessage } from './stored-message.js';
 
@@ -19,6 +20,9 @@ export type MessageChannel = Pick<
   ConsumerChannel,
   'isOpen' | 'ack' | 'reject' | 'abandon' | 'confirmSettlements' | 'unsettledCount'
 > & { requeue(tags: readonly number[]): unknown };
+
+/** The one message of a job, or those of its batch. */
+export type Messages = Readonly<NonEmpty<ReceivedMessage>>;
 
 /** A message that this process holds, and its one settlement. */
 export class ReceivedMessage<Channel extends MessageChannel = MessageChannel> extends StoredMessage {

@@ -9,6 +9,7 @@ import { DEFAULTS } from '../util/defaults.js';
 import { ConfigurationError, RpcTimeoutError } from '../util/errors.js';
 import { asCount } from '../message/headers.js';
 import { framesOf } from '../util/logger.js';
+import { listOf } from '../util/non-empty.js';
 import { CONSUMING } from '../util/tuning/consuming.js';
 import { Header } from '../message/stored-format.js';
 import { describeError, describeMessage } from '../message/describe.js';
@@ -51,7 +52,7 @@ export class RequestJob extends Job {
     request: ReceivedMessage,
     payload: unknown,
   ) {
-    super(host, handler, [request], payload);
+    super(host, handler, listOf(request), payload);
     const left = timeLeft(request, request.receivedAt);
     if (left !== undefined) this.deadline = request.receivedAt + left;
   }

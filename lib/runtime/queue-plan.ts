@@ -18,8 +18,7 @@ import type { QueueConsumerOptions } from './handler-options.js';
 import { streamNeeds, streamSettingsOf } from './plan-stream-reader.js';
 import { withDefaults, type HandlerSpec, type PlanDefaults, type PlannedHandler } from './planned-handler.js';
 import { QUEUE_KINDS, type QueueKind } from './queue-kinds.js';
-
-type NonEmpty<T> = [T, ...T[]];
+import type { NonEmpty } from '../util/non-empty.js';
 
 /** All that an application does with one queue, checked for agreement between its methods. It touches no broker. */
 export class QueuePlan {

@@ -5,6 +5,7 @@ import type { MessageKind } from '../message/compose.js';
 import { asText } from '../message/headers.js';
 import type { FieldTable, WireMessage } from '../message/message.js';
 import { registeredSdk, ROOT_CONTEXT, SPAN_FAILED, spanIn, SpanKind, withSpan, type Sdk } from './sdk.js';
+import type { NonEmpty } from '../util/non-empty.js';
 
 /** One traced and measured publish, request or handler run. */
 export interface Operation {
@@ -109,7 +110,7 @@ export class Telemetry {
   }
 
   /** One span for one run of a handler, linked to where each message was sent. End it once for each message. */
-  processAll(messages: readonly Processed[]): Operation | undefined {
+  processAll(messages: Readonly<NonEmpty<Processed>>): Operation | undefined {
     const sdk = registeredSdk();
     if (!sdk) return undefined;
     const origins = messages.map(
@@ -117,7 +118,7 @@ export class Telemetry {
         sdk.propagation?.extract(ROOT_CONTEXT, delivery.properties.headers ?? {}, HEADER_READER) ?? ROOT_CONTEXT,
     );
     const links = origins.flatMap((origin) => spanIn(origin) ?? []).map((span) => ({ context: span.spanContext() }));
-    const { queue, delivery, attempt } = messages[0]!;
+    const { queue, delivery, attempt } = messages[0];
     // A batch has several messages, so its span cannot be the child of any one of them.
     const [parent, attributes] =
       messages.length > 1

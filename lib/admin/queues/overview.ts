@@ -12,6 +12,7 @@ import { DEFAULTS } from '../../util/defaults.js';
 import { lastingQueuesOf, type Application } from './application.js';
 import type { GroupProgress } from './groups.js';
 import type { Census } from './survey.js';
+import type { NonEmpty } from '../../util/non-empty.js';
 
 /** `null` is a count that could not be had. */
 type Count = number | null;
@@ -53,8 +54,8 @@ function total(queues: Census[], field: 'ready' | 'unacked' | 'consumers'): Coun
   return counts.every((count) => count !== undefined) ? counts.reduce((sum, count) => sum + count, 0) : null;
 }
 
-export function groupBy<T, Key>(items: T[], keyOf: (item: T) => Key): Map<Key, [T, ...T[]]> {
-  const groups = new Map<Key, [T, ...T[]]>();
+export function groupBy<T, Key>(items: T[], keyOf: (item: T) => Key): Map<Key, NonEmpty<T>> {
+  const groups = new Map<Key, NonEmpty<T>>();
   for (const item of items) {
     const key = keyOf(item);
     if (!groups.get(key)?.push(item)) groups.set(key, [item]);

@@ -32,7 +32,8 @@ class AmqpDelivery implements Delivery {
     this.exchange = fields.exchange;
     this.routingKey = fields.routingKey;
     this.content = content;
-    this.properties = properties;
+    // amqplib's own object is such a literal. It must not outlive this call.
+    this.properties = { ...properties };
   }
 }
 

@@ -1,6 +1,7 @@
 import type { Clock, Timer } from '../../util/clock.js';
+import type { NonEmpty } from '../../util/non-empty.js';
 import { CONSUMING } from '../../util/tuning/consuming.js';
-import type { ReceivedMessage } from '../../receiving/received-message.js';
+import type { Messages, ReceivedMessage } from '../../receiving/received-message.js';
 
 export interface BatchRule {
   size: number;
@@ -8,13 +9,13 @@ export interface BatchRule {
   wait: number;
 }
 
-type BatchRunner = (messages: ReceivedMessage[], payloads: unknown[]) => void;
+type BatchRunner = (messages: Messages, payloads: unknown[]) => void;
 
 interface Batch {
   id: string;
   rule: BatchRule;
   source: string;
-  messages: ReceivedMessage[];
+  messages: NonEmpty<ReceivedMessage>;
   payloads: unknown[];
   timer: Timer;
   run: BatchRunner;
@@ -42,13 +43,13 @@ export class Batches {
     if (!this.rules.includes(rule)) this.rules.push(rule);
     const id = `${this.rules.indexOf(rule)}\n${message.source}${key === undefined ? '' : `\n${key}`}`;
     let batch = this.open.get(id);
-    if (!batch) {
+    if (batch) batch.messages.push(message);
+    else {
       const timer = this.clock.setTimer(rule.wait, () => this.run(created));
-      const created: Batch = { id, rule, source: message.source, messages: [], payloads: [], run, timer };
+      const created: Batch = { id, rule, source: message.source, messages: [message], payloads: [], run, timer };
       this.open.set(id, (batch = created));
     }
-    batch.payloads.push(payload);
-    if (batch.messages.push(message) >= rule.size) this.run(batch);
+    if (batch.payloads.push(payload) >= rule.size) this.run(batch);
   }
 
   /**
@@ -56,6 +57,7 @@ export class Batches {
    * rule.
    */
   flush(source?: string, except?: BatchRule): void {
+    if (this.open.size === 0) return;
     for (const batch of this.open.values())
       if (batch.rule !== except && (source === undefined || batch.source === source)) this.run(batch);
   }

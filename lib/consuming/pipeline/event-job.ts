@@ -1,8 +1,9 @@
 import { describeError, describeMessage } from '../../message/describe.js';
-import type { ReceivedMessage } from '../../receiving/received-message.js';
+import type { Messages, ReceivedMessage } from '../../receiving/received-message.js';
 import { formatDuration } from '../../util/duration.js';
 import { HandlerTimeoutError } from '../../util/errors.js';
 import { framesOf } from '../../util/logger.js';
+import type { NonEmpty } from '../../util/non-empty.js';
 import { CONSUMING, JOURNAL } from '../../util/tuning/consuming.js';
 import type { RabbitContext, Settlement } from '../context.js';
 import type { BatchRule } from '../dispatch/batches.js';
@@ -42,12 +43,12 @@ export class EventJob extends Job {
    */
   load?: () => Promise<unknown>;
   /** The messages that run again in place, once this job has given up its slot. */
-  private repeats?: { outcome: RunAgain; notBefore: number; messages: ReceivedMessage[] }[];
+  private repeats?: { outcome: RunAgain; notBefore: number; messages: NonEmpty<ReceivedMessage> }[];
   private moves?: Promise<void>[];
   private released?: Promise<void>;
   private onRelease?: () => void;
 
-  constructor(host: JobHost, handler: EventHandler, messages: readonly ReceivedMessage[], payload: unknown) {
+  constructor(host: JobHost, handler: EventHandler, messages: Messages, payload: unknown) {
     super(host, handler, messages, payload);
   }
 

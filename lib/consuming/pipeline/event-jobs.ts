@@ -1,5 +1,6 @@
 import type { ReceivedMessage } from '../../receiving/received-message.js';
 import { isRecord } from '../../util/checks.js';
+import { listOf } from '../../util/non-empty.js';
 import type { Consumer } from '../consumer.js';
 import { mustLeaveBatch } from '../crashes/crash-score.js';
 import { EventJob, type EventHandler, type KeyOf } from './event-job.js';
@@ -23,8 +24,7 @@ export function scheduleEvent(
 ): void {
   const { batches, reader, requeued } = consumer.workload;
   const { batch } = handler;
-  // V8 may allocate an array literal in the old generation, where it would keep the message alive.
-  const job = new EventJob(consumer, handler, Array.of(message), batch ? [payload] : payload);
+  const job = new EventJob(consumer, handler, listOf(message), batch ? [payload] : payload);
   const key = (job.key = keyBy(handler.orderBy, payload, job) ?? consumer.settings.keyOf?.(message));
   let batchKey = keyBy(batch?.by, payload, job);
   // A breaker needs batches that hold no message that has failed, to tell whether the provider is up.

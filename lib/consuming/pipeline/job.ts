@@ -12,7 +12,7 @@ import {
   type TransactionScope,
 } from '../context.js';
 import { failure, MiddlewareRun, type Ending, type Layered, type Next } from './middleware-run.js';
-import type { ReceivedMessage } from '../../receiving/received-message.js';
+import type { Messages, ReceivedMessage } from '../../receiving/received-message.js';
 import type { Log } from '../../util/logger.js';
 import { ignore } from '../../util/waiting.js';
 import type { CrashGuard } from '../crashes/crash-guard.js';
@@ -125,10 +125,10 @@ export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, Conte
   constructor(
     protected readonly host: JobHost,
     readonly handler: Callable,
-    readonly messages: readonly ReceivedMessage[],
+    readonly messages: Messages,
     public payload: unknown,
   ) {
-    this.first = messages[0]!;
+    this.first = messages[0];
     this.source = host.sourceOf(this.first);
     this.context = new RabbitContext(this, messages);
   }
