@@ -88,6 +88,13 @@ const schedule = record({
   keepOrder: sometimes(30, fc.constant(true)),
 });
 
+const operator = record({
+  browsesEvery: sometimes(60, oneOf('300ms', '20s')),
+  replays: oneOf('all', 'ids', 'group', 'filter', 'limit'),
+  transform: sometimes(60, fc.constant(true)),
+  killsAfter: sometimes(40, oneOf('1ms', '60ms', '120ms')),
+});
+
 const instance = oneOf(0, 1, 2);
 const keys = oneOf(1, 2, 5, 20);
 const repeats = { times: oneOf(1, 1, 1, 1, 1, 1, 1, 2, 2, 2, 3, 6), every: oneOf('100ms', '2s', '30s') };
@@ -220,6 +227,7 @@ export const scenarios = record({
   limits: sometimes(10, record({ consumerBytes: oneOf(2000, 300, 60) })),
   longJob: sometimes(15, longJob),
   schedule: sometimes(20, schedule),
+  operator: sometimes(35, operator),
 }).map(({ events, backlog, longJob = [], place, ...options }) =>
   applyRules({ ...options, events: events.toSpliced(place, 0, ...longJob, ...(backlog ? [backlog] : [])) }),
 );

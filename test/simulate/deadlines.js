@@ -22,6 +22,9 @@ export function timePerTurn({ consumer = {}, handler }) {
 export const timePerCall = (scenario) =>
   timePerTurn(scenario) + Math.max(0, ...keyRateLimits(scenario).map(intervalOf));
 
+/** The simulation's late polls can double each wait for a rate limit. */
+export const timeForGoodMessages = (scenario, count) => 2 * count * timePerCall(scenario);
+
 export function timeToFinish(scenario, messages) {
   const { consumer = {}, handler } = scenario;
   const retries = retryDelays(scenario);

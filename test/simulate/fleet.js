@@ -4,7 +4,6 @@ import { NestFactory } from '@nestjs/core';
 import { NestMicroservice } from '@nestjs/microservices';
 import { DeadLetter, QueueConsumer, RabbitClient, RabbitModule, RabbitServer, rabbitTransport } from 'nestjs-warren';
 import { controllerWith } from '../support/handlers.js';
-import { handle } from './handler.js';
 import { scheduleControllers } from './schedules.js';
 import { Network } from './network.js';
 import { EXCHANGE, isStream, limitOfKey, QUEUE } from './scenario.js';
@@ -75,6 +74,10 @@ class Instance {
     await this.#app.get(RabbitServer).resume(QUEUE);
   }
 
+  get deadLetters() {
+    return this.#app.get(RabbitClient).deadLetters(QUEUE);
+  }
+
   disconnect() {
     this.#note('loses its connections');
     this.#world.history.interrupt(this, 'disconnect');
@@ -129,7 +132,7 @@ class Instance {
     const settings = { ...world.scenario, ...world.scenario.sabotage };
     if (settings.deletesLibraryQueues) deleteLibraryQueues(world.broker);
     const controller = controllerWith(decoratorsFor(settings), (payload, context) =>
-      this.state === 'dead' ? undefined : handle(world, this, payload, context),
+      this.state === 'dead' ? undefined : world.handle(world, this, payload, context),
     );
     class Application {}
     const rabbit = RabbitModule.forRoot({ broker: this.#network, limits: settings.limits });

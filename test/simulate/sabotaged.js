@@ -60,6 +60,12 @@ export const SABOTAGED = {
     { ...backlog, after: '1s' },
     { ...backlog, after: '10m' },
   ]),
+  'not-replayed': sabotaged({ operator: { replays: 'all', transform: true } }, { operator: { replays: 'all' } }, [
+    { ...backlog, fault: 'isRefused' },
+  ]),
+  'replayed-twice': sabotaged({ operator: { replays: 'ids', transform: true } }, { consumer: { ack: 'manual' } }, [
+    { ...backlog, fault: 'isRefused' },
+  ]),
   'breaker-lets-calls-through': sabotaged(
     { consumer: { breaker } },
     { consumer: { breaker: { ...breaker, coolDown: '1s' } } },

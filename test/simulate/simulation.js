@@ -2,10 +2,12 @@
 import { randomStringGenerator } from '@nestjs/common/utils/random-string-generator.util.js';
 import { MemoryBroker } from 'nestjs-warren/testing';
 import { judge } from './checks/index.js';
-import { timePerCall, timeToFinish } from './deadlines.js';
+import { timeForGoodMessages, timeToFinish } from './deadlines.js';
 import { EVENTS, publish } from './events.js';
 import { Fleet } from './fleet.js';
+import { handle } from './handler.js';
 import { History } from './history.js';
+import { browse, replayDeadLetters } from './operator.js';
 import { looksLikeOutage, ms, QUEUE } from './scenario.js';
 import { waitForTicks } from './schedules.js';
 import { BusyLoopError, time } from './virtual-time.js';
@@ -13,6 +15,8 @@ import { BusyLoopError, time } from './virtual-time.js';
 class World {
   history;
   fleet = new Fleet(this);
+  /** What the application's method does. It is replaced before dead letters are replayed. */
+  handle = handle;
   /** Set while the provider is down. */
   outage;
   /** How many events of each kind are under way. */
@@ -52,7 +56,7 @@ async function playEvents(world) {
 async function supplyGoodMessages(world) {
   const { scenario, history } = world;
   const count = 2 * Math.max(scenario.queue?.partitions ?? 1, world.fleet.slots.length);
-  const pause = Math.max(ms(scenario.consumer.breaker.coolDown), 2 * count * timePerCall(scenario));
+  const pause = Math.max(ms(scenario.consumer.breaker.coolDown), timeForGoodMessages(scenario, count));
   const isSupplied = ({ key }) => key?.startsWith('new');
   // A crash can lose the ack of a dead-lettered message, which then fails again.
   const isBadOneBack = () => history.calls.at(-1)?.messages.some((each) => each.deadLetter && looksLikeOutage(each));
@@ -82,18 +86,26 @@ async function waitUntilFinished(world) {
   // The good messages take time too. They stop at the first deadline, so the second cannot move for ever.
   for (let last = deadline; isBusy() && time.now < last;) {
     await time.sleep(Math.max(100, Math.min((time.now - world.calm.since) / 2, last - time.now)));
-    if (time.now >= deadline && last === deadline) last += laterMessages(known).length * timePerCall(scenario);
+    if (time.now >= deadline && last === deadline) last += timeForGoodMessages(scenario, laterMessages(known).length);
   }
   world.overdue = history.unfinished();
 }
 
 async function play(world) {
   await world.fleet.scale(world.scenario.instances ?? 1);
+  void browse(world);
   await playEvents(world);
   await waitUntilFinished(world);
   await waitForTicks(world);
   await world.fleet.scale(0);
   world.leftInQueue = world.broker.messages(QUEUE).map(({ properties }) => properties.messageId);
+}
+
+function runUntilAborted(work, history) {
+  return time.run(Promise.race([work, history.aborted])).catch((error) => {
+    if (!(error instanceof BusyLoopError)) throw error;
+    history.abort('busy-loop', error.message);
+  });
 }
 
 /** Resolves to a list of `{ check, text }`, which is empty if all is well. `print` gets the lines of the trace. */
@@ -105,13 +117,14 @@ export async function simulate(scenario, print) {
   const onException = (error) => history.abort('exception', error?.stack ?? String(error));
   process.on('uncaughtException', onException);
   try {
-    await time.run(Promise.race([play(world), history.aborted])).catch((error) => {
-      if (!(error instanceof BusyLoopError)) throw error;
-      history.abort('busy-loop', error.message);
-    });
+    await runUntilAborted(play(world), history);
     history.readDeadLetters();
-    history.stopTracing();
     const violations = judge(world);
+    if (violations.length === 0 && scenario.operator) {
+      await runUntilAborted(replayDeadLetters(world), history);
+      if (history.abortedBy) violations.push(history.abortedBy);
+    }
+    history.stopTracing();
     await time.run(Promise.race([fleet.discard(), time.sleep(ms('2m'))]));
     return violations;
   } finally {
