@@ -64,6 +64,14 @@ async function expectBackoffOfThreeDays(world: World, queue: KeyedQueue) {
 }
 
 describeKeyedQueues('a retry in place', (world, open) => {
+  test('is logged with the key that waits for it', async () => {
+    const queue = open();
+    await queue.start(failFirstOfDead, { retry: [MINUTE] });
+    await queue.publish('dead');
+
+    await world.until(() => expect(world.logger.text).toMatch(/attempt 1, key "dead": .* — retrying in 1m/));
+  });
+
   test.each(['deploy', 'handover', 'crash'])('keeps its attempt and its due time through a %s', async (succession) => {
     const queue = open();
     const start = () => queue.start(failFirstOfDead, { retry: [10, MINUTE] });

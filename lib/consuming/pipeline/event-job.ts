@@ -1,7 +1,7 @@
 import { describeError, describeMessage } from '../../message/describe.js';
 import type { Messages, ReceivedMessage } from '../../receiving/received-message.js';
 import { formatDuration } from '../../util/duration.js';
-import { HandlerTimeoutError } from '../../util/errors.js';
+import { HandlerTimeoutError, quote } from '../../util/errors.js';
 import { framesOf } from '../../util/logger.js';
 import type { NonEmpty } from '../../util/non-empty.js';
 import { CONSUMING, JOURNAL } from '../../util/tuning/consuming.js';
@@ -152,7 +152,9 @@ export class EventJob extends Job {
       if (hasStopped && !message.isAckedEarly) return RUN_LATER;
       return isRetryable ? failures.afterFailure(this, message, thrown) : { kind: 'dead-lettered', error: thrown };
     };
-    const failedOn = (message: ReceivedMessage): string => `${name} failed on ${describeMessage(message)}`;
+    // The key of a batch is its partition, which is not a key that the user chose.
+    const key = this.key && !handler.batch ? `, key ${quote(this.key)}` : '';
+    const failedOn = (message: ReceivedMessage): string => `${name} failed on ${describeMessage(message)}${key}`;
     const others = new Map<ReceivedMessage, string>();
     for (const message of messages) {
       const outcome = message.isUnsettled ? outcomeOf(message) : undefined;
