@@ -138,8 +138,7 @@ export class Runtime {
       await this.startConsumers(this.consumers.queues.filter((queue) => !handlers?.includes(queue)));
       if (this.isListening) await this.consume();
       await this.consumers.replaceUnconsumed();
-      // A standalone microservice boots inside listen(), and listens straight afterwards. It must not be told to call it.
-      setImmediate(() => this.noteWait());
+      this.noteWait();
     });
   }
 
@@ -212,16 +211,13 @@ export class Runtime {
     return undefined;
   }
 
-  /** Nothing tells whether the other call will come, so it is a warning only after a while. */
+  /** The other call usually follows at once, so it warns only after a while. */
   private noteWait(): void {
-    const step = this.awaitedStep();
-    if (!step || this.hasNotedWait) return;
+    if (!this.awaitedStep() || this.hasNotedWait) return;
     this.hasNotedWait = true;
-    const { logger } = this.services;
-    logger.log(step);
     const warn = (): void => {
-      const still = this.awaitedStep();
-      if (still) logger.warn(`Nothing is consumed yet. ${still}`);
+      const step = this.awaitedStep();
+      if (step) this.services.logger.warn(`The handlers have not started yet. ${step}`);
     };
     setTimeout(warn, DEFAULTS.idleWarning).unref();
   }

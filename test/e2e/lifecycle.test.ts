@@ -202,7 +202,6 @@ describeOnBrokers('starting and stopping', (world) => {
     world.shorten('idleWarning', 20);
     await app[first]();
     await app.get(RabbitClient).publish('q', 1);
-    expect(world.logger.text).toContain(cure);
     await world.until(() => expect(world.logger.problems).toEqual([expect.stringContaining(cure)]));
     expect(health()).toMatchObject({ status: 'down', message: expect.stringContaining(cure) });
 
@@ -213,6 +212,18 @@ describeOnBrokers('starting and stopping', (world) => {
   test('a standalone microservice is not told to call the listen() that is starting it', async () => {
     const { client } = await world.start({ controllers: [controllerWith(QueueConsumer('q'))] });
     await client.publish('q', 1);
+
+    expect(world.logger.text).toContain('Mapped Handlers.handle to queue "q"');
+    expect(world.logger.text).not.toContain('Consumers start');
+  });
+
+  test('a hybrid application that makes both calls is not told to make the second', async () => {
+    const moduleRef = await world.compile({ controllers: [controllerWith(QueueConsumer('q'))] });
+    const app = moduleRef.createNestApplication({ logger: world.logger });
+    world.onClose(() => app.close());
+    app.connectMicroservice(rabbitTransport());
+    await app.startAllMicroservices();
+    await app.init();
 
     expect(world.logger.text).toContain('Mapped Handlers.handle to queue "q"');
     expect(world.logger.text).not.toContain('Consumers start');
