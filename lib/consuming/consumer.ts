@@ -99,6 +99,8 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
   private readonly balancer?: Balancer;
   private readonly slotFreed = new Condition();
   private readonly cleanUps: (() => unknown)[];
+  /** When it was started, if there was no connection then. */
+  offlineStartAt?: number;
   private phase: 'new' | 'started' | 'draining' | 'drained' = 'new';
   private sequence = 0;
 
@@ -188,6 +190,7 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
 
   start(): Promise<void> {
     if (this.phase === 'new') this.phase = 'started';
+    if (!this.services.connector.pair) this.offlineStartAt ??= this.clock.now();
     return this.startSources();
   }
 

@@ -34,6 +34,8 @@ export interface SubscriptionSettings {
   receive(message: ReceivedMessage<ConsumerChannel>): void;
   /** The broker has taken back every unsettled message. */
   lost?(cause: Error, channel: ConsumerChannel): void;
+  /** An attempt to consume has failed with this error. Another follows, unless it is stopped. */
+  refused?(error: unknown): void;
   options?(): ConsumeOptions;
   /** The name in its events, if that is not `queue`. */
   name?: string;
@@ -287,6 +289,7 @@ export class Subscription {
     this.needsRepair ||= hasReplyCode(error, ReplyCode.notFound);
     this.warnings.report(this.problem.message);
     this.tryAgain();
+    this.settings.refused?.(error);
   }
 
   private tryAgain(): void {

@@ -208,6 +208,25 @@ describeOnBrokers(
     });
 
     it.each([
+      ['next', ['meanwhile']],
+      ['1h', ['recent', 'meanwhile']],
+    ])('counts %j from its start, though it can connect only later', async (from, expected) => {
+      const { write } = await writer();
+      await write('old');
+      await world.pass(7_200_000);
+      await write('recent');
+      await world.pass(60_000);
+      const seen = recorder();
+      const controllers = [controllerWith(StreamConsumer({ ...GROUP, from } as never), seen)];
+      world.goAway();
+      await world.start({ controllers, options: { startup: { wait: false } } });
+      await world.pass(7_200_000);
+      world.comeBack();
+      await world.memory!.publish('history', 'meanwhile');
+      await expectSeen(seen, expected);
+    });
+
+    it.each([
       ['next', ['new']],
       [{ offset: 1 }, ['recent', 'new']],
       ['1h', ['recent', 'new']],

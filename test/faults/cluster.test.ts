@@ -19,38 +19,70 @@ describeOnVersions(
     afterEach(() => world.close());
     afterAll(() => cluster?.dispose());
 
-    test.each([
-      ['a group', 'reporting'],
-      ['a lone reader', undefined],
-    ])(
-      'starts %s on a node that has no replica of its stream yet, and reads once it has',
-      async (_, group) => {
-        const [home, , other] = cluster.nodes;
-        const stream = `history.${group}`;
-        const connection = await connect(home.url);
-        const channel = await connection.createConfirmChannel();
-        await channel.assertQueue(stream, { arguments: { 'x-queue-type': 'stream', 'x-initial-cluster-size': 1 } });
-        channel.sendToQueue(stream, Buffer.from('"before"'), { contentType: 'application/json' });
-        await channel.waitForConfirms();
-        await connection.close();
-
+    /** A stream with one message, and a replica on the first node alone. */
+    async function streamOnOneNode(stream: string) {
+      const [home, , other] = cluster.nodes;
+      const connection = await connect(home.url);
+      world.onClose(() => connection.close());
+      const channel = await connection.createConfirmChannel();
+      await channel.assertQueue(stream, { arguments: { 'x-queue-type': 'stream', 'x-initial-cluster-size': 1 } });
+      const write = (text: string) => {
+        channel.sendToQueue(stream, Buffer.from(JSON.stringify(text)), { contentType: 'application/json' });
+        return channel.waitForConfirms();
+      };
+      await write('before');
+      const change = (action: string) => () =>
+        ctl(home, 'eval', `rabbit_stream_queue:${action}(<<"/">>, <<"${stream}">>, '${other.name}').`);
+      const readOn = async ({ url }, options) => {
         const reader = recorder();
-        const { app } = await world.start({
-          controllers: [controllerWith(StreamConsumer({ stream, group, from: 'first' }), reader)],
-          options: { url: other.url },
-        });
-        const health = () => app.get(RabbitHealthIndicator).check().rabbitmq;
-        expect(health()).toMatchObject({
-          status: 'down',
-          message: expect.stringMatching(/no running replica.*add_replica/),
-        });
+        const controllers = [controllerWith(StreamConsumer({ stream, ...options }), reader)];
+        const { app, close } = await world.start({ controllers, options: { url } });
+        return {
+          close,
+          payloads: () => reader.payloads(),
+          health: () => app.get(RabbitHealthIndicator).check().rabbitmq,
+        };
+      };
+      return { home, other, write, readOn, addReplica: change('add_replica'), deleteReplica: change('delete_replica') };
+    }
 
-        await ctl(home, 'eval', `rabbit_stream_queue:add_replica(<<"/">>, <<"${stream}">>, '${other.name}').`);
-        await world.until(() => expect(reader.payloads()).toEqual(['before']), 60_000);
-        await world.until(() => expect(health().status).toBe('up'));
-      },
-      120_000,
-    );
+    const LACKS_REPLICA = { status: 'down', message: expect.stringMatching(/no running replica.*add_replica/) };
+
+    test('starts readers on a node that has no replica of their stream yet, and they skip nothing once it has', async () => {
+      const { other, write, readOn, addReplica } = await streamOnOneNode('late');
+      const [all, ...news] = [
+        await readOn(other, { group: 'reporting' }),
+        await readOn(other, { group: 'alerts', from: 'next' }),
+        await readOn(other, {}),
+      ];
+      for (const reader of [all, ...news]) expect(reader.health()).toMatchObject(LACKS_REPLICA);
+      await write('meanwhile');
+
+      await addReplica();
+      await world.until(() => expect(all.payloads()).toEqual(['before', 'meanwhile']), 60_000);
+      for (const reader of news) await world.until(() => expect(reader.payloads()).toContain('meanwhile'), 60_000);
+      await world.until(() => expect([all, ...news].map(({ health }) => health().status)).toEqual(['up', 'up', 'up']));
+    }, 180_000);
+
+    test('lets a group read on a node that has a replica, when its reader loses its own or never had one', async () => {
+      const { home, other, write, readOn, addReplica, deleteReplica } = await streamOnOneNode('moving');
+      const options = { group: 'billing', from: { offset: 0 } };
+      const away = await readOn(other, options);
+      await world.until(() => expect(away.health()).toMatchObject(LACKS_REPLICA), PATIENCE);
+      const first = await readOn(home, options);
+      await world.until(() => expect(first.payloads()).toEqual(['before']), PATIENCE);
+
+      await addReplica();
+      await first.close();
+      await write('on the replica');
+      await world.until(() => expect(away.payloads()).toEqual(['on the replica']), 60_000);
+
+      const second = await readOn(home, options);
+      await deleteReplica();
+      await world.until(() => expect(away.health()).toMatchObject(LACKS_REPLICA), PATIENCE);
+      await write('after');
+      await world.until(() => expect(second.payloads()).toEqual(['after']), PATIENCE);
+    }, 180_000);
 
     // RabbitMQ 4 takes over a minute to refuse the declaration of a classic queue whose node is gone.
     test('keeps its quorum queues served, and new instances booting, while the classic queue of an RPC handler is away with that node', async () => {

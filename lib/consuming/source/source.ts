@@ -55,6 +55,7 @@ export interface SourceHost {
   readonly sources: ReadonlyMap<string, Source>;
   readonly workload: HeldMessages;
   readonly savedWaits?: { flushed(): Promise<unknown> };
+  readonly offlineStartAt?: number;
   receive(message: ReceivedMessage): void;
   /** Tells the consumer that jobs which the source held back may start now. */
   wake(): void;
@@ -114,6 +115,7 @@ export abstract class Source {
       options: () => this.consumeOptions(),
       receive: (message) => this.arrived(message),
       lost: (cause, channel) => this.lost(cause, channel),
+      refused: (error) => this.refused(error),
     });
   }
 
@@ -294,6 +296,9 @@ export abstract class Source {
   protected renew(): Promise<void> {
     return this.restart();
   }
+
+  /** Called when the broker turns its consumer down. The subscription tries again by itself. */
+  protected refused(_error: unknown): void {}
 
   /** Called for the first delivery on each channel. */
   protected firstArrived(time: number): void {

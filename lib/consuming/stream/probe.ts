@@ -13,6 +13,12 @@ import { anchorAt, offsetOf, type Anchor, type Position } from './position.js';
 /** Where a reader without a position begins. `time` is in milliseconds since 1970, and `ago` in milliseconds. */
 export type StreamStart = 'first' | 'next' | { offset: number } | { time: number } | { ago: number };
 
+/** The same start, in a form that no longer depends on when it is looked up. */
+export function pinnedTo(now: number, start: StreamStart): StreamStart {
+  if (start === 'next') return { time: now };
+  return typeof start === 'object' && 'ago' in start ? { time: now - start.ago } : start;
+}
+
 interface Sighting {
   /** Absent if nothing was delivered. */
   message?: Anchor;

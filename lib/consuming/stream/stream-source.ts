@@ -15,7 +15,7 @@ import { Source, type SourceHost, type SourceServices, type SourceSettings } fro
 import { Feed } from './feed.js';
 import { OwnPosition, type PositionStore } from './position-store.js';
 import { describeGap, isPosition, offsetOf, takenOver, type Position, type StreamGap } from './position.js';
-import { locate, probe, type StreamStart } from './probe.js';
+import { locate, pinnedTo, probe, type StreamStart } from './probe.js';
 import { Reading } from './reading.js';
 
 export interface StreamSettings {
@@ -40,6 +40,8 @@ export class StreamSource extends Source {
   private reading?: Reading;
   /** Where it begins if no position is stored. */
   private beginning?: Position;
+  /** When the application started, if the beginning could not be found then. */
+  private missedStartAt?: number;
   /** The turn that it lost. It knows more than it could store. */
   private interrupted?: Position;
   /** Where the stream began, at some time after it had delivered the offset `until`. */
@@ -67,6 +69,7 @@ export class StreamSource extends Source {
     this.store = rules.group === undefined ? new OwnPosition(holder) : new StateLock(services, rules.group, holder);
     this.feed = new Feed(services.connector, this.subscription, rules.stream, budget, this.pump);
     this.warnings = new ThrottledLog(services.logger);
+    this.missedStartAt = host.offlineStartAt;
   }
 
   /** While it is this instance's turn. */
@@ -176,14 +179,26 @@ export class StreamSource extends Source {
   /** The messages that it holds do not depend on the feed's channel. */
   protected override lost(): void {}
 
+  /** Another instance of the group may be connected to a node that has a replica. */
+  protected override refused(error: unknown): void {
+    const missing = missingReplica(this.rules.stream, error);
+    if (!missing || this.rules.group === undefined) return;
+    this.failure = missing;
+    this.handOver();
+  }
+
   /** The beginning is found before the turn comes, so that `'next'` includes all that is published once the application has started. */
   private async join(): Promise<void> {
     const { connector, topology } = this.services;
-    const { stream, from } = this.rules;
+    const { stream } = this.rules;
+    const startedAt = connector.clock.now();
     try {
       if (this.failures > 0 && !this.hasAwaitedStream) await topology.repair();
-      this.beginning ??= await locate(connector, stream, from === 'next' && this.hasAwaitedStream ? 'first' : from);
+      // After a failure, it lines up only once it can read.
+      if (this.beginning && this.failure) await probe(connector, stream, 'first');
+      this.beginning ??= await locate(connector, stream, this.from);
     } catch (error) {
+      this.missedStartAt ??= startedAt;
       if (this.state !== 'consuming' || connector.isClosed) return;
       const awaited = awaitedStream(topology, stream, error);
       if (awaited) this.hasAwaitedStream = true;
@@ -196,6 +211,13 @@ export class StreamSource extends Source {
     this.failures = 0;
     if (this.state === 'consuming') await this.store.join();
     await this.begun;
+  }
+
+  /** The `from` option, with the meaning that it had when the application started. */
+  private get from(): StreamStart {
+    const { from } = this.rules;
+    if (from === 'next' && this.hasAwaitedStream) return 'first';
+    return this.missedStartAt === undefined ? from : pinnedTo(this.missedStartAt, from);
   }
 
   private acquired(state: unknown): void {
