@@ -4,7 +4,7 @@ import { refuse, within } from '../util/checks.js';
 import { DEFAULTS } from '../util/defaults.js';
 import { toMilliseconds } from '../util/duration.js';
 import type { Log } from '../util/logger.js';
-import { realNow, setImmediate, setTimeout } from '../util/real-time.js';
+import { realNow, setTimeout } from '../util/real-time.js';
 import { settlesWithin } from '../util/waiting.js';
 import { DeadLetters } from '../admin/dead-letters/dead-letters.js';
 import { DeadLetterLocks } from '../admin/dead-letters/lock.js';
