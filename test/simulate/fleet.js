@@ -16,7 +16,7 @@ export const RESTART_DELAY = 1000;
 const BACK_OFF = { afterStarts: 100, delay: 60_000 };
 
 /** The default `drainTimeout`, and time to close. */
-const LONGEST_SHUTDOWN = 60_000;
+const LONGEST_SHUTDOWN = 35_000;
 
 // At each start Nest looks on disk for its WebSocket package. That takes real time, in which virtual time would run on.
 NestMicroservice.prototype.loadSocketModule = async () => {};
@@ -92,6 +92,7 @@ class Instance {
     this.#note('begins to shut down');
     const { history } = this.#world;
     const limit = time.after(LONGEST_SHUTDOWN, () => history.abort('shutdown-hangs', `${this.name} never closed.`));
+    void this.#keepTimersExact();
     await this.#close();
     limit.cancel();
     if (this.state === 'dead') return;
@@ -112,6 +113,14 @@ class Instance {
     this.state = 'dead';
     this.#network.unplug();
     return this.started.then(() => this.#close());
+  }
+
+  /** Shutdown has short timeouts, which the simulation would take for polls and fire late. */
+  async #keepTimersExact() {
+    while (this.state === 'stopping') {
+      time.noteActivity();
+      await time.sleep(2000);
+    }
   }
 
   #end(how) {

@@ -7,7 +7,7 @@ const ROUND_TRIPS = 3;
 const LEAST_TIME_TO_RECORD = 10;
 
 /** Whether the instance had the chance to tell the broker how this call ended. */
-function couldBeRecorded({ instance, endedAt, interruptedBy }, history) {
+function couldBeRecorded({ instance, startedAt, endedAt, interruptedBy }, history) {
   const isUnderWay = ({ from, to }) => from <= endedAt + LEAST_TIME_TO_RECORD && endedAt <= to;
   if (interruptedBy || history.spellsOf('memoryAlarm', 'stopBroker').some(isUnderWay)) return false;
   const confirmDelays = history
@@ -15,7 +15,8 @@ function couldBeRecorded({ instance, endedAt, interruptedBy }, history) {
     .filter(isUnderWay)
     .map(({ event }) => ms(event.by));
   const recordedAt = endedAt + LEAST_TIME_TO_RECORD + ROUND_TRIPS * Math.max(0, ...confirmDelays);
-  return !history.cuts.some((cut) => cut.instance === instance && cut.at >= endedAt && cut.at <= recordedAt);
+  // A call can start at the very moment of a cut, before its channel has heard of it.
+  return !history.cuts.some((cut) => cut.instance === instance && cut.at >= startedAt && cut.at <= recordedAt);
 }
 
 /** Each call of each message, with what its earlier calls demand of it: a due time, and a range for its attempt. */
