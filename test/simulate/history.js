@@ -190,8 +190,8 @@ export class History {
 
   #log(level, line) {
     this.logLines.push(String(line));
-    // A takeover follows, and late timers would make its reads of the journals miss their deadline.
-    if (/RabbitMQ ended the consumer/.test(line)) time.noteActivity();
+    // A takeover may follow, and late timers would make its reads of the journals miss their deadline.
+    if (/RabbitMQ (ended the consumer|blocks publishes)/.test(line)) time.noteActivity();
     this.#trace(`    ${level}: ${line}`);
   }
 
