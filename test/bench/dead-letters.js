@@ -10,7 +10,8 @@ import { startNode } from '../support/rabbit/node.js';
 import { measureDashboard } from './dashboard.js';
 
 const FRAMES = Array.from({ length: 8 }, (_, depth) => `\n    at Shop.step${depth} (/app/dist/shop.js:${depth}:1)`);
-const SOURCES = { short: [1000, 250], long: [100_000, 250], large: [300, 1e6] };
+const IS_MILLION = process.argv.includes('--million');
+const SOURCES = { short: [1000, 250], long: [IS_MILLION ? 1e6 : 100_000, 250], large: [300, 1e6] };
 
 function deadLetter(queue, number, size) {
   const message = number % 10 ? `GET https://shop.test/orders/${number} failed` : `card ${number} was declined`;
@@ -82,6 +83,21 @@ async function measure(client) {
   console.log(`most memory in a replay of 300 of 1 MB: ${most} MB`);
 }
 
+/** Ten times as many as the dashboard indexes. */
+async function measureMillion(client) {
+  const long = client.deadLetters('long');
+  await client.deadLetters('short').peek(1);
+  assert.equal((await timed('peek(10) on 1,000,000', () => long.peek(10)))[9].payload.number, 9);
+
+  const before = megabytesInUse();
+  const index = await timed('first scan of 1,000,000', () => DeadLetterIndex.build(long));
+  console.log(`index: ${megabytesInUse() - before} MB`);
+  assert.equal(index.status.indexed, 100_000);
+  assert.equal((await timed('summary of 1,000,000', () => long.summary())).count, 1e6);
+  assert.equal(await timed('replay of 1,000,000', () => long.replay()), 1e6);
+  console.log(`peak resident memory: ${Math.round(process.resourceUsage().maxRSS / 1000)} MB`);
+}
+
 const node = await startNode({ version: '4.3' });
 try {
   const rabbit = RabbitModule.forRoot({ url: node.url, queues: Object.keys(SOURCES) });
@@ -95,7 +111,7 @@ try {
     await fill(node.url);
     if (process.argv.includes('--dashboard'))
       await measureDashboard(`${await app.getUrl()}/queues`, { timed, megabytesInUse });
-    else await measure(app.get(RabbitClient));
+    else await (IS_MILLION ? measureMillion : measure)(app.get(RabbitClient));
   } finally {
     await app.close();
   }
