@@ -7,6 +7,7 @@ import { controllerWith, range, recorder } from '../support/handlers.js';
 import { startCluster } from '../support/rabbit/cluster.js';
 import { ctl } from '../support/rabbit/ctl.js';
 import { describeOnVersions, newest } from '../support/rabbit/suites.js';
+import { deferred } from '../support/waiting.js';
 import { World } from '../support/world.js';
 import { NODE_START, PATIENCE } from './support.js';
 
@@ -33,8 +34,7 @@ describeOnVersions(
       await write('before');
       const change = (action: string) => () =>
         ctl(home, 'eval', `rabbit_stream_queue:${action}(<<"/">>, <<"${stream}">>, '${other.name}').`);
-      const readOn = async ({ url }, options) => {
-        const reader = recorder();
+      const readOn = async ({ url }, options, reader = recorder()) => {
         const controllers = [controllerWith(StreamConsumer({ stream, ...options }), reader)];
         const { app, close } = await world.start({ controllers, options: { url } });
         return {
@@ -82,6 +82,22 @@ describeOnVersions(
       await world.until(() => expect(away.health()).toMatchObject(LACKS_REPLICA), PATIENCE);
       await write('after');
       await world.until(() => expect(second.payloads()).toEqual(['after']), PATIENCE);
+    }, 180_000);
+
+    test('reads on beside a long handler when its replica comes back', async () => {
+      const { other, write, readOn, addReplica, deleteReplica } = await streamOnOneNode('flapping');
+      await addReplica();
+      const longJob = deferred();
+      const handler = recorder((text) => (text === 'before' ? longJob.promise : undefined));
+      const reader = await readOn(other, { group: 'exports', concurrency: 2 }, handler);
+      await world.until(() => expect(reader.payloads()).toEqual(['before']), 60_000);
+
+      await deleteReplica();
+      await world.until(() => expect(reader.health()).toMatchObject(LACKS_REPLICA), PATIENCE);
+      await addReplica();
+      await write('after');
+      await world.until(() => expect(reader.payloads()).toEqual(['before', 'after']), 60_000);
+      longJob.resolve();
     }, 180_000);
 
     // RabbitMQ 4 takes over a minute to refuse the declaration of a classic queue whose node is gone.

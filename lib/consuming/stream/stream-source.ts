@@ -122,7 +122,7 @@ export class StreamSource extends Source {
   /** It does not wait for running handlers, so that one of them may await it. */
   override async stop(): Promise<void> {
     const released = super.stop();
-    if (this.runningJobs === 0 && !this.replays?.hasRunningJobs) await released;
+    if (this.isIdle) await released;
   }
 
   /** The position must be stored while the application can still publish. */
@@ -179,10 +179,13 @@ export class StreamSource extends Source {
   /** The messages that it holds do not depend on the feed's channel. */
   protected override lost(): void {}
 
-  /** Another instance of the group may be connected to a node that has a replica. */
+  /**
+   * Another instance of the group may be connected to a node that has a replica. While a handler runs, the turn cannot
+   * pass anyway, so the feed goes on trying.
+   */
   protected override refused(error: unknown): void {
     const missing = missingReplica(this.rules.stream, error);
-    if (!missing || this.rules.group === undefined) return;
+    if (!missing || this.rules.group === undefined || !this.isIdle) return;
     this.failure = missing;
     this.handOver();
   }
@@ -258,6 +261,10 @@ export class StreamSource extends Source {
     this.endTurn();
     super.lost(new Error('another instance may have taken over its group'), reading);
     void this.replays?.restart();
+  }
+
+  private get isIdle(): boolean {
+    return !this.hasRunningJobs && !this.replays?.hasRunningJobs;
   }
 
   private get title(): string {
