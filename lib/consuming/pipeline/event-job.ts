@@ -88,7 +88,7 @@ export class EventJob extends Job {
     this.setDeadline(timeout, () => void this.timeOut(new HandlerTimeoutError(reason)));
   }
 
-  /** Fails the job now. Resolves when its handler has ended, or after `CONSUMING.eventOvertime`. */
+  /** Fails the job now, and resolves when it is released. Its handler gets `CONSUMING.eventOvertime` to end. */
   timeOut(error: HandlerTimeoutError): Promise<void> {
     this.released = new Promise((resolve) => (this.onRelease = resolve));
     this.inHandlerContext(() => this.fail(failure(error)));
@@ -111,10 +111,15 @@ export class EventJob extends Job {
       if (handler.ack !== 'manual' || ending.kind === 'skipped') for (const message of messages) message.ack();
       this.hasSucceeded = ending.kind !== 'skipped' && (this.first.outcome ?? 'acked') === 'acked';
     }
-    if (!this.moves || !handler.keepsOrder) return this.finish(undefined, error);
-    // The key stays blocked until the dead letter is confirmed. Otherwise, after a crash, the message would run again
-    // behind later ones.
-    this.conclude(undefined, error);
+    this.finish(undefined, error);
+  }
+
+  /**
+   * The key stays blocked until the dead letter is confirmed. Otherwise, after a crash, the message would run again
+   * behind later ones.
+   */
+  protected override releaseWhenSafe(): void {
+    if (!this.moves || !this.handler.keepsOrder) return this.release();
     void Promise.all(this.moves).then(() => this.release());
   }
 

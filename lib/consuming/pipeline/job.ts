@@ -281,13 +281,18 @@ export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, Conte
 
   /** Frees its slot and key, and waits no longer for a handler that runs on past its end. */
   release(): void {
-    if (this.isDone) this.middleware?.handlerEnded(failure(this.abortReason));
+    if (this.isDone) this.stopWaitingForHandler();
     if (!this.holdsSlot) return;
     this.holdsSlot = false;
     this.overtime?.cancel();
     this.endWatch?.(true);
     this.host.keyLimits?.ended(this);
     this.host.release(this);
+  }
+
+  /** Like `release`, but the job may first wait for what it has sent to the broker. */
+  protected releaseWhenSafe(): void {
+    this.release();
   }
 
   /** Whether an exception filter's value stands in for the failure. */
@@ -343,12 +348,15 @@ export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, Conte
 
   protected finish(outcome?: string, error?: unknown): void {
     this.conclude(outcome, error);
-    this.release();
+    this.releaseWhenSafe();
   }
 
   /** Ends it at a deadline. A promise cannot be stopped, so the handler keeps its slot until it ends, or for `overtime`. */
   protected overrun(outcome: string | undefined, error: Error, overtime: number): void {
-    this.overtime = this.host.clock.setTimer(overtime, () => this.release());
+    this.overtime = this.host.clock.setTimer(overtime, () => {
+      this.stopWaitingForHandler();
+      this.releaseWhenSafe();
+    });
     this.conclude(outcome, error);
     this.abortSignal(error);
     if (this.subscriptions) this.stopFollowing();
@@ -358,7 +366,7 @@ export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, Conte
    * Marks the job as done, and reports that to telemetry and the breaker. Unlike `finish`, it does not free the job's
    * slot.
    */
-  protected conclude(outcome?: string, error?: unknown): void {
+  private conclude(outcome?: string, error?: unknown): void {
     if (this.isDone) return;
     this.isDone = true;
     this.timer?.cancel();
@@ -367,6 +375,11 @@ export abstract class Job implements Dispatchable<Job>, KeyedJob, Layered, Conte
     this.unfollow();
     if (this.onEnd) ignoringErrors(this.onEnd);
     this.host.breaker?.ended(this, this.hasSucceeded);
+  }
+
+  /** Lets the middleware unwind, so that an `@Inbox` transaction does not stay open under a handler that hangs. */
+  private stopWaitingForHandler(): void {
+    this.middleware?.handlerEnded(failure(this.abortReason));
   }
 
   private async renewPermit(rateLimit: Pick<RateLimit, 'renew'>): Promise<void> {
