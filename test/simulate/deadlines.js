@@ -1,6 +1,14 @@
 // How soon after the trouble everything must be done. The bounds assume the worst: that all work runs one by one.
-import { RESTART_DELAY } from './fleet.js';
-import { keyRateLimits, longestWindow, longJobTime, looksLikeOutage, ms, retryDelays, sum } from './scenario.js';
+import {
+  keyRateLimits,
+  longestWindow,
+  longJobTime,
+  looksLikeOutage,
+  ms,
+  retryDelays,
+  sum,
+  RESTART_DELAY,
+} from './scenario.js';
 
 /** For reconnects, handovers and late polls. It is well below an ack timeout, which must not be what ends a stall. */
 const GRACE = ms('5m');

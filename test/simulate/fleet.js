@@ -6,11 +6,9 @@ import { DeadLetter, QueueConsumer, RabbitClient, RabbitModule, RabbitServer, ra
 import { controllerWith } from '../support/handlers.js';
 import { scheduleControllers } from './schedules.js';
 import { Network } from './network.js';
-import { EXCHANGE, isStream, limitOfKey, QUEUE } from './scenario.js';
+import { EXCHANGE, isStream, limitOfKey, QUEUE, RESTART_DELAY } from './scenario.js';
 import { streamConsumer } from './streams.js';
 import { time } from './virtual-time.js';
-
-export const RESTART_DELAY = 1000;
 
 /** Nothing can end a crash loop during a memory alarm, and thousands of starts would take long to simulate. */
 const BACK_OFF = { afterStarts: 100, delay: 60_000 };

@@ -295,6 +295,26 @@ export const REGRESSIONS = {
     ],
   },
 
+  'hung-handler-keeps-its-key-until-its-dead-letter-is-confirmed': {
+    queue: { partitions: 1 },
+    consumer: { timeout: '1s' },
+    handler: { takes: '2ms', inOutage: 'hangs' },
+    events: [
+      { do: 'publish', count: 3, keys: 1 },
+      { do: 'memoryAlarm', for: '40m' },
+      { do: 'outage', for: '1s' },
+    ],
+  },
+
+  'downtime-begins-with-a-kill-at-the-moment-of-a-tick': {
+    handler: {},
+    schedule: { cron: '*/5 0-2 0 1 1 *', takes: '2ms' },
+    events: [
+      { after: '5s', do: 'kill' },
+      { after: '1ms', do: 'stopBroker', for: '1m' },
+    ],
+  },
+
   'expression-changes-at-the-moment-of-a-tick': {
     handler: {},
     schedule: { cron: '0-29 0 0 1 1 *', changesTo: '*/5 0-2 0 1 1 *', takes: '2ms' },

@@ -4,6 +4,9 @@ import { toMilliseconds } from '../../lib/util/duration.js';
 export const QUEUE = 'jobs';
 export const EXCHANGE = 'work';
 
+/** How long the supervisor takes to replace an instance that has died. */
+export const RESTART_DELAY = 1000;
+
 export const ms = (duration = 0) => toMilliseconds(duration, 'A duration of the scenario');
 export const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
 

@@ -2,7 +2,7 @@
 import { CronConsumer, DeadLetter } from 'nestjs-warren';
 import { loadCron } from '../../lib/schedules/timetable.js';
 import { controllerWith } from '../support/handlers.js';
-import { ms } from './scenario.js';
+import { ms, RESTART_DELAY } from './scenario.js';
 import { time } from './virtual-time.js';
 
 // An import takes real time, in which virtual time would run on.
@@ -91,12 +91,14 @@ function namedBy(cron) {
   return { after, has: (tick) => after(tick - 1) === tick };
 }
 
-/** Whether the broker took no publishes around that time. */
+/** Whether the broker took no publishes around that time, or stopped before a sender that was cut off could be back. */
 function isInBrokerTrouble({ history, ticks }, tick) {
   const moment = tick - ticks.startedAt;
+  const lastCut = history.cuts.findLast(({ at }) => at <= moment)?.at ?? -Infinity;
+  const sendableAt = Math.max(moment, lastCut + RESTART_DELAY);
   return history
     .spellsOf('stopBroker', 'memoryAlarm')
-    .some(({ from, to }) => from <= moment && moment <= to + RECOVERY);
+    .some(({ from, to }) => from <= sendableAt && moment <= to + RECOVERY);
 }
 
 const firstCopies = ({ ticks }) => ticks.sent.filter(({ isResent }) => !isResent);
