@@ -143,7 +143,6 @@ export class Inbound implements MessageReader {
           message:
             'Its process died or lost its connection each time that it ran, also when it ran alone. Fix the cause, and replay it.',
         };
-    this.services.crashGuard.forget(message);
     const { servesRequests, routesByPattern } = this.plan.kind;
     if (servesRequests ?? routesByPattern) this.refuse(message, undefined, error, 'delivery_limit');
     else this.deadLetter(message, error, 'delivery_limit');
@@ -157,9 +156,10 @@ export class Inbound implements MessageReader {
     reason?: DeadLetterInfo['reason'],
   ): void {
     const { protocol, detailsOf } = this.routing;
-    if (match ? match.isRequest : message.delivery.properties.replyTo)
-      refuseRequest(this.services, protocol, message, { kind: 'error', details: detailsOf(error) }, error);
-    else this.deadLetter(message, error, reason, match?.handler?.name);
+    const isRequest = match ? match.isRequest : message.delivery.properties.replyTo;
+    if (!isRequest) return this.deadLetter(message, error, reason, match?.handler?.name);
+    this.services.crashGuard.forget(message);
+    refuseRequest(this.services, protocol, message, { kind: 'error', details: detailsOf(error) }, error);
   }
 
   /** For a message that no handler could be run for. */
@@ -170,9 +170,10 @@ export class Inbound implements MessageReader {
     name = 'The consumer',
   ): void {
     const { consumer } = this;
-    const { logger, telemetry } = this.services;
+    const { crashGuard, logger, telemetry } = this.services;
     if (!message.claim('dead-lettered')) return;
-    void consumer.move(message, { kind: 'dead-lettered', error, reason });
+    // Until its dead letter is confirmed, the message can come again. Its crash score must then keep it from running.
+    void consumer.move(message, { kind: 'dead-lettered', error, reason }).then(() => crashGuard.forget(message));
     logger.error(
       `${name} cannot take ${describeMessage(message)}: ${describeError(error)} — ${consumer.mover.describe(message)}.`,
     );

@@ -1,6 +1,6 @@
 // The crash guard blames only a message whose process really dies, and holds up little else while it looks for one.
 import { expect, test } from '@jest/globals';
-import { QueueConsumer } from 'nestjs-warren';
+import { DeadLetter, QueueConsumer } from 'nestjs-warren';
 import { controllerOf, controllerWith, range, recorder } from '../support/handlers.js';
 import { deferred, sleep } from '../support/waiting.js';
 import { describeOnBrokers } from '../support/world.js';
@@ -46,6 +46,24 @@ describeOnBrokers('the crash guard', (world) => {
       await kill(controllerWith(QueueConsumer('q'), hang), () => hang.calls.length > round, { duringShutdown: true });
 
     expect(await world.depth('q.dlq')).toBe(0);
+  });
+
+  test('does not run a crashing message again while its dead letter is refused', async () => {
+    const hang = recorder(() => deferred().promise);
+    const handler = () => controllerWith([QueueConsumer('q'), DeadLetter({ exchange: 'failures' })], hang);
+    const logged = (text) => world.logger.problems.filter((line) => line.includes(text)).length;
+    await (await world.start({ controllers: [handler()] })).close();
+    const full = { 'x-max-length': 0, 'x-overflow': 'reject-publish' };
+    await world.declareQueue('full', full, { exchange: 'failures', routingKey: '#' });
+    await world.send('q', '"crashes"', { deliveryMode: 2 });
+    const isRefused = () => logged('until it can be republished') > 0;
+    for (let round = 0; !isRefused(); round++) await kill(handler(), () => hang.calls.length > round || isRefused());
+    const runs = hang.calls.length;
+
+    await kill(handler(), () => hang.calls.length > runs || logged('ProcessCrashed') > 1);
+
+    expect(hang.calls).toHaveLength(runs);
+    await world.expectDepth('q', 1);
   });
 
   test('lets other queues go on while it starts the jobs that were running at a crash', async () => {

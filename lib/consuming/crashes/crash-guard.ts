@@ -106,8 +106,9 @@ export class CrashGuard {
     };
   }
 
-  /** The message is being dead-lettered, and starts afresh if it is replayed. */
+  /** The message has left its queue without running, and starts afresh if it is replayed. */
   forget(message: ReceivedMessage): void {
+    if (message.crashScore === undefined) return;
     for (const step of STEPS) void this.clear(step, message);
   }
 
