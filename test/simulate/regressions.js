@@ -306,6 +306,18 @@ export const REGRESSIONS = {
     ],
   },
 
+  'crash-is-seen-though-another-instance-started-since': {
+    instances: 3,
+    queue: { type: 'classic' },
+    consumer: { batch: { size: 3, wait: '1s' }, breaker: { failures: 1, coolDown: '2s' } },
+    handler: { takes: '2ms' },
+    events: [
+      { do: 'publish', count: 1, keys: 1, fault: 'crashes' },
+      { do: 'publish', count: 3, keys: 1 },
+      { do: 'outage', for: '1m' },
+    ],
+  },
+
   'downtime-begins-with-a-kill-at-the-moment-of-a-tick': {
     handler: {},
     schedule: { cron: '*/5 0-2 0 1 1 *', takes: '2ms' },

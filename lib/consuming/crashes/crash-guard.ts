@@ -8,14 +8,16 @@ import { CONSUMING, CRASHES } from '../../util/tuning/consuming.js';
 import { ignore } from '../../util/waiting.js';
 import { precautionFor } from './crash-score.js';
 import { Isolation } from './isolation.js';
-import { ScoreBoard } from './score-board.js';
+import { ScoreBoard, type Scores } from './score-board.js';
 
 /** What the journal holds for one channel, and must forget when that channel ends without a crash. */
 interface Session {
   queueEntry: string;
   /** How many consumers of this queue in a row have died. */
   deaths: number;
-  written: Promise<void>;
+  written: Promise<unknown>;
+  /** The last read of the journal that it has taken `deaths` from. */
+  lastRead?: Scores;
   /** The messages that are being watched, each with its score so far. */
   scores: Map<string, number>;
   /**
@@ -62,18 +64,10 @@ export class CrashGuard {
   /** Sets the suspect's `crashScore`, if it needs watching. */
   async inspect(message: ReceivedMessage): Promise<void> {
     const scores = await this.board.read();
-    const { channel, source } = message;
     if (!message.isUnsettled) return;
-    const queueEntry = `queue ${source}`;
-    const found = scores.get(queueEntry) ?? 0;
-    let session = this.sessions.get(channel);
-    if (!session || found > session.deaths) {
-      const written = this.board.write(queueEntry, found, 1);
-      session = { scores: new Map(), untried: new Set(), ...session, queueEntry, deaths: found, written };
-      this.sessions.set(channel, session);
-    }
+    const session = this.updateSession(message, scores);
     if (session.deaths > 0) {
-      message.crashScore = Math.max(...STEPS.map((step) => scores.get(entryOf(step, message)) ?? 0));
+      message.crashScore = Math.max(...STEPS.map((step) => scores.get(entryOf(step, message))?.points ?? 0));
       session.untried.add(entryOf('handling', message));
     }
     await session.written;
@@ -130,6 +124,31 @@ export class CrashGuard {
     const writes = Array.from(session.scores, ([entry, score]) => board.write(entry, score + added));
     const deaths = Math.max(Number(isLost), isExplained ? 0 : session.deaths);
     await Promise.all([...writes, board.write(session.queueEntry, deaths)]);
+  }
+
+  /**
+   * Each process has its own note for a queue, since a shared one would show only whether its last writer has died. A new
+   * note takes over the count of those that are final, and replaces them.
+   */
+  private updateSession({ channel, source }: ReceivedMessage, scores: Scores): Session {
+    const { board } = this;
+    let session = this.sessions.get(channel);
+    if (session?.lastRead === scores) return session;
+    const prefix = `queue ${JSON.stringify(source)} `;
+    const notes = [...scores].filter(([entry]) => entry.startsWith(prefix));
+    const deaths = notes.reduce((most, [, { points }]) => Math.max(most, points), 0);
+    if (!session || deaths > session.deaths) {
+      const queueEntry = prefix + board.presenceQueue;
+      const replaced = notes.filter(([entry, { isFinal }]) => isFinal && entry !== queueEntry);
+      const written = Promise.all([
+        board.write(queueEntry, deaths, 1),
+        ...replaced.map(([entry]) => board.write(entry, 0)),
+      ]);
+      session = { scores: new Map(), untried: new Set(), ...session, queueEntry, deaths, written };
+      this.sessions.set(channel, session);
+    }
+    session.lastRead = scores;
+    return session;
   }
 
   /** Waits for the messages' turn, if they need one, and notes them. Returns the function that ends that turn. */

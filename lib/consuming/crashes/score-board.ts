@@ -7,15 +7,22 @@ import { JOURNAL } from '../../util/tuning/consuming.js';
 import { settlesWithin } from '../../util/waiting.js';
 import { Journal, type Entries } from '../journal.js';
 
-export type Scores = ReadonlyMap<string, number>;
+export interface Score {
+  points: number;
+  /** False while its writer is alive and could still add its weight by dying. */
+  isFinal: boolean;
+}
+
+export type Scores = ReadonlyMap<string, Score>;
 
 /**
  * Named scores that the whole namespace shares. A write can add a weight that counts only if its writer has died.
  * Readers tell that by an exclusive queue, which the broker deletes with the writer's connection.
  */
 export class ScoreBoard {
+  /** Its name is unique to this process. */
+  readonly presenceQueue: string;
   private readonly journal: Journal;
-  private readonly presenceQueue: string;
   private presence?: Promise<unknown>;
   private readonly reads = new WeakMap<Promise<Entries>, Promise<Scores>>();
 
@@ -40,13 +47,14 @@ export class ScoreBoard {
   }
 
   private async addUp(entries: Entries): Promise<Scores> {
-    const scores = new Map<string, number>();
+    const scores = new Map<string, Score>();
     const deaths = new Map<string, boolean>();
     for (const [name, entry] of entries) {
       const writer = asText(entry.writer) ?? '';
       const [score = 0, weight = 0] = [entry.score, entry.weightIfDead].map(asCount);
       if (weight > 0 && !deaths.has(writer)) deaths.set(writer, await this.hasDied(writer));
-      scores.set(name, score + (deaths.get(writer) ? weight : 0));
+      const isDead = deaths.get(writer) === true;
+      scores.set(name, { points: score + (isDead ? weight : 0), isFinal: isDead || weight === 0 });
     }
     return scores;
   }
