@@ -190,8 +190,6 @@ export class History {
 
   #log(level, line) {
     this.logLines.push(String(line));
-    // A takeover may follow, and late timers would make its reads of the journals miss their deadline.
-    if (/RabbitMQ (ended the consumer|blocks publishes)/.test(line)) time.noteActivity();
     this.#trace(`    ${level}: ${line}`);
   }
 

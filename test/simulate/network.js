@@ -1,6 +1,17 @@
 import { slowDownConfirms } from '../support/slow-confirms.js';
 import { time } from './virtual-time.js';
 
+/** A takeover or a read of a journal begins with a new consumer. Late timers would make it miss its deadline. */
+function noteNewConsumers(connection) {
+  const openChannel = connection.openChannel.bind(connection);
+  connection.openChannel = async (events) => {
+    const channel = await openChannel(events);
+    const consume = channel.consume.bind(channel);
+    channel.consume = (...args) => (time.noteActivity(), consume(...args));
+    return channel;
+  };
+}
+
 /** The broker port as one instance sees it: the memory broker, behind a network that can fail. */
 export class Network {
   clock = time.clock;
@@ -23,6 +34,7 @@ export class Network {
       throw new Error('The process has ended.');
     }
     this.#connections.add(connection);
+    noteNewConsumers(connection);
     return slowDownConfirms(connection, (delay, fire) => time.after(delay, fire), this.#confirmDelay);
   }
 

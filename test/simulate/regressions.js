@@ -318,6 +318,20 @@ export const REGRESSIONS = {
     ],
   },
 
+  'retry-keeps-its-wait-when-it-is-requeued-in-an-alarm': {
+    broker: '4.3',
+    instances: 2,
+    consumer: { orderBy: true },
+    deadLetter: { retry: ['40m'] },
+    handler: { takes: '2ms' },
+    events: [
+      { do: 'publish', count: 1, keys: 1, fault: 'throws' },
+      { after: '300ms', do: 'publish', count: 8, keys: 1 },
+      { do: 'memoryAlarm', for: '40m' },
+      { do: 'deploy' },
+    ],
+  },
+
   'downtime-begins-with-a-kill-at-the-moment-of-a-tick': {
     handler: {},
     schedule: { cron: '*/5 0-2 0 1 1 *', takes: '2ms' },
