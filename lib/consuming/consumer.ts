@@ -277,10 +277,11 @@ export class Consumer implements JobHost, SourceHost, BalancerHost {
    * Retries or dead-letters a message whose outcome the caller has set with `claim`. Its bytes count against
    * `limits.consumerBytes` until the broker confirms the copy.
    */
-  async move(message: ReceivedMessage, outcome: Outcome, after?: Promise<void>): Promise<void> {
+  async move(message: ReceivedMessage, outcome: Outcome, after?: Promise<void>): Promise<boolean> {
     this.workload.reader.charge(message);
-    await this.mover.move(message, outcome, after);
+    const isMoved = await this.mover.move(message, outcome, after);
     this.workload.reader.release([message]);
+    return isMoved;
   }
 
   release(job: Job): void {

@@ -44,8 +44,12 @@ export class Parking {
     return destinationOf(this.addressFor(message, message.routingKey));
   }
 
-  /** The caller has claimed the message, and logs why. Resolves once it is parked, or the broker has it back. */
-  async park(message: ReceivedMessage, error: unknown, reason: DeadLetterInfo['reason'] = 'rejected'): Promise<void> {
+  /** The caller has claimed the message, and logs why. Resolves to true once it is parked, or false if it stays in its queue. */
+  async park(
+    message: ReceivedMessage,
+    error: unknown,
+    reason: DeadLetterInfo['reason'] = 'rejected',
+  ): Promise<boolean> {
     const { queue, exchange, routingKey, attempt: attempts, death: earlier } = message;
     const history = earlier && {
       [Header.deadBefore]: deathHeaders(earlier),
@@ -57,9 +61,11 @@ export class Parking {
     // its copy is made for each try.
     const copy = message.isAckedEarly ? undefined : newCopy();
     // The broker can move headers that are too large for us to write.
-    if (copy && !hasAllHeaders(copy, message) && this.isBackedByBroker)
-      return message.channel.reject(message.delivery.tag);
-    await this.services.republisher.move(message, (terms) => this.send(message, routingKey, copy ?? newCopy(), terms));
+    if (copy && !hasAllHeaders(copy, message) && this.isBackedByBroker) {
+      message.channel.reject(message.delivery.tag);
+      return message.channel.isOpen;
+    }
+    return this.services.republisher.move(message, (terms) => this.send(message, routingKey, copy ?? newCopy(), terms));
   }
 
   /**

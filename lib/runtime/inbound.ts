@@ -173,7 +173,9 @@ export class Inbound implements MessageReader {
     const { crashGuard, logger, telemetry } = this.services;
     if (!message.claim('dead-lettered')) return;
     // Until its dead letter is confirmed, the message can come again. Its crash score must then keep it from running.
-    void consumer.move(message, { kind: 'dead-lettered', error, reason }).then(() => crashGuard.forget(message));
+    void consumer
+      .move(message, { kind: 'dead-lettered', error, reason })
+      .then((isMoved) => isMoved && crashGuard.forget(message));
     logger.error(
       `${name} cannot take ${describeMessage(message)}: ${describeError(error)} — ${consumer.mover.describe(message)}.`,
     );

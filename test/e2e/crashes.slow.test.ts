@@ -1,4 +1,5 @@
 // The crash guard blames only a message whose process really dies, and holds up little else while it looks for one.
+import { randomUUID } from 'node:crypto';
 import { expect, test } from '@jest/globals';
 import { DeadLetter, QueueConsumer } from 'nestjs-warren';
 import { controllerOf, controllerWith, range, recorder } from '../support/handlers.js';
@@ -64,6 +65,44 @@ describeOnBrokers('the crash guard', (world) => {
 
     expect(hang.calls).toHaveLength(runs);
     await world.expectDepth('q', 1);
+  });
+
+  test('stops watching messages once a rolling deploy has replaced the instance that saw a crash', async () => {
+    const consumer = () => QueueConsumer({ queue: { name: 'q', type: 'classic' } });
+    const start = (handler) => world.start({ controllers: [controllerWith(consumer(), handler)] });
+    const redeliverUntil = async (isEnough: () => boolean) => {
+      await world.raw(async (channel) => {
+        await channel.consume('q', {}, () => {});
+        for (const n of range(12)) await world.send('q', String(n), { messageId: randomUUID() });
+      });
+      await world.until(isEnough);
+    };
+    const redeliveries = ({ calls }) => calls.filter(({ context }) => context.redelivered).length;
+    const hang = recorder(() => deferred().promise);
+    await (await start(hang)).close();
+    await world.send('q', '"hangs"', { deliveryMode: 2 });
+    for (const round of range(2)) await kill(controllerWith(consumer(), hang), () => hang.calls.length > round);
+
+    const [before, after] = [recorder(), recorder()];
+    const old = await start(before);
+    await world.until(() => before.calls.length === 1);
+    await start(after);
+    await redeliverUntil(() => before.calls.length + after.calls.length === 13);
+    expect(redeliveries(after)).toBeGreaterThan(0);
+    await old.close();
+
+    const notes = new Map();
+    await world.raw(async (channel) => {
+      let isRead = false;
+      await channel.consume('warren.v2.crashes', {}, ({ properties: { headers } }) => {
+        isRead ||= headers.isEnd;
+        if (headers['warren-journal-name']?.startsWith('queue '))
+          notes.set(headers['warren-journal-name'], headers.score);
+      });
+      await world.send('warren.v2.crashes', '', { headers: { isEnd: true } });
+      await world.until(() => isRead);
+    });
+    expect([...notes.values()].filter((score) => score !== undefined)).toEqual([0]);
   });
 
   test('lets other queues go on while it starts the jobs that were running at a crash', async () => {

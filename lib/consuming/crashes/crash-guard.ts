@@ -8,7 +8,7 @@ import { CONSUMING, CRASHES } from '../../util/tuning/consuming.js';
 import { ignore } from '../../util/waiting.js';
 import { precautionFor } from './crash-score.js';
 import { Isolation } from './isolation.js';
-import { ScoreBoard, type Scores } from './score-board.js';
+import { ScoreBoard, type Score, type Scores } from './score-board.js';
 
 /** What the journal holds for one channel, and must forget when that channel ends without a crash. */
 interface Session {
@@ -16,7 +16,7 @@ interface Session {
   /** How many consumers of this queue in a row have died. */
   deaths: number;
   written: Promise<unknown>;
-  /** The last read of the journal that it has taken `deaths` from. */
+  /** The read of the journal that `deaths` was last checked against. */
   lastRead?: Scores;
   /** The messages that are being watched, each with its score so far. */
   scores: Map<string, number>;
@@ -34,6 +34,9 @@ function entryOf(step: Step, { source, routingKey, wireHeaders, delivery }: Rece
   const identity = JSON.stringify([source, routingKey, wireHeaders[Header.attempt], delivery.properties.messageId]);
   return `${step} ${createHash('sha256').update(identity).update(delivery.content).digest('base64url')}`;
 }
+
+const mostPoints = (notes: [string, Score][]): number =>
+  notes.reduce((most, [, { points }]) => Math.max(most, points), 0);
 
 /**
  * Finds the message that crashes its process. The broker's delivery count cannot, since deploys and waits raise it too.
@@ -103,7 +106,7 @@ export class CrashGuard {
   /** The message has left its queue without running, and starts afresh if it is replayed. */
   forget(message: ReceivedMessage): void {
     if (message.crashScore === undefined) return;
-    for (const step of STEPS) void this.clear(step, message);
+    for (const step of STEPS) void this.erase(step, message);
   }
 
   /**
@@ -127,8 +130,8 @@ export class CrashGuard {
   }
 
   /**
-   * Each process has its own note for a queue, since a shared one would show only whether its last writer has died. A new
-   * note takes over the count of those that are final, and replaces them.
+   * Each process has its own note for a queue, since a shared one would show only whether its last writer has died. The
+   * session counts as many deaths as the highest note. Its own note replaces those of consumers that have ended.
    */
   private updateSession({ channel, source }: ReceivedMessage, scores: Scores): Session {
     const { board } = this;
@@ -136,13 +139,15 @@ export class CrashGuard {
     if (session?.lastRead === scores) return session;
     const prefix = `queue ${JSON.stringify(source)} `;
     const notes = [...scores].filter(([entry]) => entry.startsWith(prefix));
-    const deaths = notes.reduce((most, [, { points }]) => Math.max(most, points), 0);
+    const deaths = mostPoints(notes);
     if (!session || deaths > session.deaths) {
       const queueEntry = prefix + board.presenceQueue;
-      const replaced = notes.filter(([entry, { isFinal }]) => isFinal && entry !== queueEntry);
+      const ended = notes.filter(([, { isFinal }]) => isFinal);
+      // A count from a running instance is passed on only by dying. Otherwise it would outlive every rolling deploy.
+      const shown = mostPoints(ended);
       const written = Promise.all([
-        board.write(queueEntry, deaths, 1),
-        ...replaced.map(([entry]) => board.write(entry, 0)),
+        board.write(queueEntry, shown, deaths + 1 - shown),
+        ...ended.filter(([entry]) => entry !== queueEntry).map(([entry]) => board.write(entry, 0)),
       ]);
       session = { scores: new Map(), untried: new Set(), ...session, queueEntry, deaths, written };
       this.sessions.set(channel, session);
@@ -185,11 +190,16 @@ export class CrashGuard {
     await Promise.all(messages.map(write));
   }
 
+  /** Leaves the score alone if the session has ended, since the message may then be running elsewhere. */
   private async clear(step: Step, message: ReceivedMessage): Promise<void> {
+    if (this.sessions.has(message.channel)) await this.erase(step, message);
+  }
+
+  private async erase(step: Step, message: ReceivedMessage): Promise<void> {
     const session = this.sessions.get(message.channel);
     const entry = entryOf(step, message);
     session?.scores.delete(entry);
     session?.untried.delete(entry);
-    if (session) await this.board.write(entry, 0);
+    await this.board.write(entry, 0);
   }
 }

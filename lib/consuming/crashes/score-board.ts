@@ -47,16 +47,15 @@ export class ScoreBoard {
   }
 
   private async addUp(entries: Entries): Promise<Scores> {
-    const scores = new Map<string, Score>();
-    const deaths = new Map<string, boolean>();
-    for (const [name, entry] of entries) {
+    const deaths = new Map<string, Promise<boolean>>();
+    const scores = Array.from(entries, async ([name, entry]): Promise<[string, Score]> => {
       const writer = asText(entry.writer) ?? '';
       const [score = 0, weight = 0] = [entry.score, entry.weightIfDead].map(asCount);
-      if (weight > 0 && !deaths.has(writer)) deaths.set(writer, await this.hasDied(writer));
-      const isDead = deaths.get(writer) === true;
-      scores.set(name, { points: score + (isDead ? weight : 0), isFinal: isDead || weight === 0 });
-    }
-    return scores;
+      if (weight > 0 && !deaths.has(writer)) deaths.set(writer, this.hasDied(writer));
+      const isFinal = weight === 0 || (await deaths.get(writer)) === true;
+      return [name, { points: score + (isFinal ? weight : 0), isFinal }];
+    });
+    return new Map(await Promise.all(scores));
   }
 
   /**

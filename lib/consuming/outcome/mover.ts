@@ -25,8 +25,11 @@ export class Mover {
     private readonly parking: Parking,
   ) {}
 
-  /** The caller must have set the message's outcome with `claim`. A retry is not published until `after` resolves. */
-  async move(message: ReceivedMessage, outcome: Outcome, after?: Promise<void>): Promise<void> {
+  /**
+   * The caller must have set the message's outcome with `claim`. A retry is not published until `after` resolves.
+   * Resolves to false if the message stays in its queue.
+   */
+  async move(message: ReceivedMessage, outcome: Outcome, after?: Promise<void>): Promise<boolean> {
     if (outcome.kind === 'dead-lettered') return this.parking.park(message, outcome.error, outcome.reason);
     const { republisher, delayer, connector, logger } = this.services;
     const { delay, kind, headers } = outcome;
@@ -46,7 +49,7 @@ export class Mover {
       return delayer.send(copy, left, terms);
     };
     if (after) await after;
-    await republisher.move(message, send);
+    return republisher.move(message, send);
   }
 
   /** What happens to a message that has just been retried or dead-lettered, for a log line. */

@@ -44,7 +44,7 @@ export class EventJob extends Job {
   load?: () => Promise<unknown>;
   /** The messages that run again in place, once this job has given up its slot. */
   private repeats?: { outcome: RunAgain; notBefore: number; messages: NonEmpty<ReceivedMessage> }[];
-  private moves?: Promise<void>[];
+  private moves?: Promise<unknown>[];
   private released?: Promise<void>;
   private onRelease?: () => void;
 
