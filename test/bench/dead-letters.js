@@ -51,6 +51,8 @@ async function timed(name, work) {
 }
 
 function megabytesInUse() {
+  // V8 frees dead buffers in the background, and the second collection waits for that.
+  globalThis.gc();
   globalThis.gc();
   const { heapUsed, arrayBuffers } = process.memoryUsage();
   return Math.round((heapUsed + arrayBuffers) / 1e6);
